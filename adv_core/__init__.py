@@ -1,0 +1,44 @@
+"""What advtext's models share: one train state, one step, one loop, one run folder.
+
+`Task`, `Objective` and `TrainState` are provisional: they may change between releases.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from adv_core.config import load_config
+    from adv_core.errors import UserError
+    from adv_core.run import Run
+    from adv_core.state import Objective, TrainState
+    from adv_core.task import Task
+    from adv_core.training import load_run, train
+
+__all__ = [
+    "Objective",
+    "Run",
+    "Task",
+    "TrainState",
+    "UserError",
+    "load_config",
+    "load_run",
+    "train",
+]
+
+# Imported on first use, so that `advtext --help` does not wait for JAX.
+_HOMES = {
+    "Objective": "state",
+    "Run": "run",
+    "Task": "task",
+    "TrainState": "state",
+    "UserError": "errors",
+    "load_config": "config",
+    "load_run": "training",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

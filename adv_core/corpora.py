@@ -1,0 +1,119 @@
+"""Finding a named corpus's files: in the data folder, in an archive there, or by download."""
+
+import dataclasses
+import os
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from adv_core.display import say
+from adv_core.errors import UserError
+from adv_core.storage import cache_folder, digest, replacing
+
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
+
+
+@dataclasses.dataclass(frozen=True)
+class Download:
+    """One published file, or an archive of them."""
+
+    name: str
+    url: str
+    sha256: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Where a named corpus comes from.
+
+    Attributes:
+      folder: its folder in the data folder, and the start of the name of an archive of it.
+      files: the name of the file for each part.
+      downloads: what to fetch when the files are nowhere to be found.
+    """
+
+    folder: str
+    files: dict[str, str]
+    downloads: tuple[Download, ...]
+
+
+def data_folder(data_dir: Path | None) -> Path:
+    """The folder of named corpora: the one given, `$ADVTEXT_DATA`, or where downloads go."""
+    return Path(data_dir or os.environ.get("ADVTEXT_DATA") or cache_folder() / "data").expanduser()
+
+
+def locate(corpus: Corpus, data_dir: Path | None) -> dict[str, Path]:
+    """The file for each part of the corpus. The data folder is only read; the cache is written."""
+    given, downloaded = data_folder(data_dir), cache_folder() / "data" / corpus.folder
+    for folder in (given / corpus.folder, given, downloaded):
+        if files := _find(corpus, folder):
+            return files
+    for download in corpus.downloads:
+        _fetch(download, downloaded, corpus, given)
+    if files := _find(corpus, downloaded):
+        return files
+    raise UserError(f"The download in {downloaded} lacks {', '.join(corpus.files.values())}.")
+
+
+def _find(corpus: Corpus, folder: Path) -> dict[str, Path] | None:
+    if files := _unpacked(corpus, folder):
+        return files
+    published = {download.name for download in corpus.downloads}
+    for archive in sorted(folder.glob("*")):
+        is_ours = archive.name.startswith(corpus.folder) or archive.name in published
+        if is_ours and archive.name.endswith(_ARCHIVE_SUFFIXES):
+            target = cache_folder() / "unpacked" / digest([archive])
+            if not _unpacked(corpus, target):
+                _unpack(archive, set(corpus.files.values()), target)
+            if files := _unpacked(corpus, target):
+                return files
+    return None
+
+
+def _unpacked(corpus: Corpus, folder: Path) -> dict[str, Path] | None:
+    files = {part: folder / name for part, name in corpus.files.items()}
+    return files if all(path.exists() for path in files.values()) else None
+
+
+def _unpack(archive: Path, wanted: set[str], target: Path) -> None:
+    """Copies out the wanted files by their bare names, so that no member can choose its path."""
+    try:
+        for member, source in _members(archive):
+            if (name := PurePosixPath(member).name) in wanted:
+                with replacing(target / name) as draft, draft.open("wb") as file:
+                    shutil.copyfileobj(source, file)
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error):
+        raise UserError(f"{archive} is damaged or cut short. Replace it or remove it.") from None
+
+
+def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            for name in zipped.namelist():
+                with zipped.open(name) as source:
+                    yield name, source
+    else:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                if member.isfile() and (stream := tar.extractfile(member)):
+                    yield member.name, stream
+
+
+def _fetch(download: Download, folder: Path, corpus: Corpus, given: Path) -> None:
+    import pooch  # slow to import, and seldom needed
+
+    say(f"Downloading {download.url}")
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        pooch.retrieve(download.url, f"sha256:{download.sha256}", download.name, folder)
+    except (OSError, ValueError) as error:
+        cause = "the download failed" if isinstance(error, OSError) else "its checksum was wrong"
+        wanted = "".join(f"\n  {item.name}  from {item.url}" for item in corpus.downloads)
+        raise UserError(
+            f"{download.name} is not in the data folder, and {cause}. Put this in "
+            f"{given / corpus.folder}, or name another data folder with --data_dir:{wanted}"
+        ) from error

@@ -1,0 +1,67 @@
+"""What the user sees on standard error: a bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 20
+
+
+def say(message: str) -> None:
+    """Prints a line above the bar, if there is one."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def describe(metrics: Mapping[str, float]) -> str:
+    """Metrics as a short phrase.
+
+    >>> describe({"loss": 4.56789, "valid_perplexity": 12345.6})
+    'loss 4.568, valid perplexity 12,346'
+    """
+    return ", ".join(
+        f"{name.replace('_', ' ')} {value:{',.0f' if abs(value) >= 1000 else '.4g'}}"
+        for name, value in metrics.items()
+    )
+
+
+class ProgressDisplay:
+    """Shows one phase's step, loss, speed and time left."""
+
+    def __init__(self, name: str, unit: str, step: int) -> None:
+        self._name, self._unit = name, unit
+        self._bar = tqdm(
+            desc=name,
+            initial=step,
+            file=sys.stderr,
+            disable=None,  # off when standard error is no terminal
+            leave=False,
+            dynamic_ncols=True,
+            bar_format="{desc} |{bar}| {n}/{total}{postfix}",
+        )
+        self._first: tuple[float, int] | None = None
+        self._count = 0.0
+        self._last_line = time.monotonic()
+
+    def update(self, step: int, last_step: int, loss: float, count: float) -> None:
+        """Takes note of a finished step over `count` tokens or documents."""
+        now = time.monotonic()
+        if self._first is None:  # the first step's time is mostly compilation
+            self._first = now, step
+            return
+        seconds, steps = max(now - self._first[0], 1e-9), step - self._first[1]
+        self._count += count
+        left = tqdm.format_interval(max(0, last_step - step) * seconds / steps)
+        status = f"loss {loss:.3f}, {self._count / seconds:,.0f} {self._unit}/s, {left} left"
+        if not self._bar.disable:
+            self._bar.total = last_step
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update(step - self._bar.n)
+        elif now - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            say(f"{self._name}: step {step}/{last_step}, {status}")
+
+    def close(self) -> None:
+        """Removes the bar."""
+        self._bar.close()

@@ -1,0 +1,18 @@
+"""Errors that the user can cure."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a command, a config or a file. Its message names the cause and the cure."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or nothing when none is close.
+
+    >>> suggestion("sede", ["seed", "task"])
+    ' Did you mean seed?'
+    """
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

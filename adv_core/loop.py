@@ -1,0 +1,219 @@
+"""The one training loop."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from ml_collections import ConfigDict
+
+from adv_core.display import ProgressDisplay, describe, say
+from adv_core.errors import UserError
+from adv_core.interrupts import deferred_interrupts
+from adv_core.metrics import MetricsLog
+from adv_core.progress import Progress
+from adv_core.run_folder import RunFolder
+from adv_core.sharding import Layout
+from adv_core.state import Batch, ModelState, Objective, Params, TrainState
+from adv_core.step import StepReport, make_step
+
+_MOST_SKIPPED_IN_A_ROW = 10
+
+
+class Check(NamedTuple):
+    """A validation result."""
+
+    score: float  # selects the best weights; lower is better
+    metrics: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """A stretch of training under fixed objectives. Its functions are pure, so it can resume.
+
+    Attributes:
+      name: what the display calls it.
+      unit: what the first objective counts, such as "tokens".
+      objectives: what each step minimises, in order.
+      batch_at: the global batch for a step, counted from 0 over all phases.
+      next_check: the first step count after the given one at which to validate.
+      validate: scores weights on validation data.
+      last_step: the step count at which the phase ends, as far as can be told now.
+      should_average: whether to begin averaging; asked at the start and after each check.
+    """
+
+    name: str
+    unit: str
+    objectives: Sequence[Objective]
+    batch_at: Callable[[int], Batch]
+    next_check: Callable[[int], int]
+    validate: Callable[[Params], Check]
+    last_step: Callable[[Progress], int]
+    should_average: Callable[[Progress], bool] = lambda _: False
+
+
+class Trainer:
+    """Runs a recipe's phases in a run folder, from its newest checkpoint if it has one."""
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        folder: RunFolder,
+        initial: Callable[[Array], tuple[Params, ModelState]],
+    ) -> None:
+        self._config, self._initial, self._checkpoints = config, initial, folder.checkpoints
+        self._layout = Layout(micro_batch_size=config.micro_batch_size)
+        self._checkpoints.tidy()
+        self._saved_step = max(self._checkpoints.steps(), default=None)
+        self.progress = Progress()
+        if self._saved_step is not None:
+            self.progress = self._checkpoints.progress(self._saved_step)
+            say(f"Resuming from step {self._saved_step}.")
+        self.cut_short = False  # by `max_steps`
+        self._log = MetricsLog(folder.path, self.progress.step, self.progress.log_size)
+        self._phases_begun = 0
+        self._clock, self._counted = time.monotonic(), 0.0
+
+    def fit(self, phase: Phase) -> None:
+        """Trains the recipe's next phase to its end, or passes over it if that is already done.
+
+        Every phase but the first starts from the best weights so far, with fresh optimisers.
+        """
+        index, self._phases_begun = self._phases_begun, self._phases_begun + 1
+        if index < self.progress.phase:
+            return
+        if index > self.progress.phase and self._at_max_steps():
+            self.cut_short = True
+            return
+        state = self._open(phase, index)
+        display = ProgressDisplay(phase.name, phase.unit, self.progress.step)
+        with deferred_interrupts() as interrupted, contextlib.closing(display):
+            state = self._train(phase, state, display, interrupted)
+            self._save(state)
+            self._checkpoints.wait()
+            if interrupted:
+                say(f"Saved step {self.progress.step}. The same command resumes from there.")
+        self.cut_short = self.progress.step < phase.last_step(self.progress)
+
+    def close(self) -> None:
+        """Finishes the save in flight, and logs the steps since the last line."""
+        self._checkpoints.wait()
+        if self.progress.unlogged and self._saved_step == self.progress.step:
+            self._write_line(self.progress.step, "", {})
+        self._log.close()
+
+    def _open(self, phase: Phase, index: int) -> TrainState:
+        progress, replicated = self.progress, self._layout.replicated
+        initial_key, root_key = jax.random.split(jax.random.key(self._config.seed))
+
+        def create(params: Params, model_state: ModelState) -> TrainState:
+            return TrainState.create(root_key, params, model_state, phase.objectives, progress.step)
+
+        if index == progress.phase and self._saved_step is not None:
+            like = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated),
+                jax.eval_shape(lambda: create(*self._initial(initial_key))),
+            )
+            if progress.averaging_start is not None:
+                like = like.replace(averaged=like.params)
+            return self._checkpoints.restore(self._saved_step, like)
+
+        params, model_state = self._initial(initial_key)
+        if index > progress.phase:
+            params = self._checkpoints.weights(progress.best_step or progress.step)
+            progress.enter_phase(index)
+        variables = jax.device_put((params, model_state), replicated)
+        return self._maybe_average(phase, jax.jit(create, out_shardings=replicated)(*variables))
+
+    def _train(
+        self, phase: Phase, state: TrainState, display: ProgressDisplay, interrupted: list[int]
+    ) -> TrainState:
+        progress, step = self.progress, make_step(phase.objectives, self._layout)
+        last_step, next_check = phase.last_step(progress), phase.next_check(progress.step)
+        unread: list[tuple[int, StepReport]] = []
+
+        def read_reports(leave: int = 0) -> None:
+            while len(unread) > leave:
+                number, report = jax.device_get(unread.pop(0))
+                self._record(number, report)
+                total, count = report.metrics[phase.objectives[0].name]
+                goal = min(last_step, self._config.max_steps or last_step)
+                display.update(number, goal, total / max(count, 1), count)
+                if number % self._config.log_every == 0 and number != next_check:
+                    self._write_line(number, phase.unit, {})
+
+        while progress.step < last_step and not self._at_max_steps() and not interrupted:
+            state, report = step(state, self._layout.place(phase.batch_at(progress.step)))
+            progress.step += 1
+            unread.append((progress.step, report))
+            read_reports(leave=1)  # a step late, so that the device never waits for the host
+            if progress.step == next_check:
+                read_reports()
+                state = self._check(phase, state)
+                last_step, next_check = phase.last_step(progress), phase.next_check(progress.step)
+            if progress.step % self._config.checkpoint_every == 0 or (
+                progress.step == progress.best_step
+            ):
+                read_reports()
+                self._save(state)
+        read_reports()
+        return state
+
+    def _record(self, step: int, report: StepReport) -> None:
+        progress = self.progress
+        if report.finite:
+            progress.skipped_in_a_row = 0
+            self._counted += float(report.count)
+            for name, (total, count) in report.metrics.items():
+                old_total, old_count = progress.unlogged.get(name, (0.0, 0.0))
+                progress.unlogged[name] = old_total + float(total), old_count + float(count)
+            return
+        progress.skipped_steps += 1
+        progress.skipped_in_a_row += 1
+        say(f"Skipped step {step}: its loss or gradient was not finite.")
+        if progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"Training diverged: {progress.skipped_in_a_row} steps in a row were not finite. "
+                "Start a new run with a lower learning rate, or with precision=float32."
+            )
+
+    def _write_line(self, step: int, unit: str, validation: dict[str, float]) -> dict[str, float]:
+        means = {name: t / max(count, 1) for name, (t, count) in self.progress.unlogged.items()}
+        line = means | validation
+        if self.progress.skipped_steps:
+            line["skipped_steps"] = self.progress.skipped_steps
+        now = time.monotonic()
+        if unit:
+            line[f"{unit}_per_second"] = round(self._counted / max(now - self._clock, 1e-9), 1)
+        self._log.write(step, line)
+        self.progress.unlogged, self._clock, self._counted = {}, now, 0.0
+        return line
+
+    def _check(self, phase: Phase, state: TrainState) -> TrainState:
+        progress, (score, metrics) = self.progress, phase.validate(state.weights)
+        progress.add_check(score if math.isfinite(score) else math.inf)
+        self._write_line(progress.step, phase.unit, metrics)
+        best = " (best so far)" if progress.best_step == progress.step else ""
+        say(f"{phase.name}: step {progress.step}, {describe(metrics)}{best}")
+        return self._maybe_average(phase, state)
+
+    def _maybe_average(self, phase: Phase, state: TrainState) -> TrainState:
+        if state.averaged is not None or not phase.should_average(self.progress):
+            return state
+        self.progress.averaging_start = self.progress.step
+        say(f"{phase.name}: averaging the weights from step {self.progress.step}.")
+        return state.replace(averaged=jax.tree.map(jnp.copy, state.params))
+
+    def _save(self, state: TrainState) -> None:
+        if self._saved_step != self.progress.step:
+            self.progress.log_size = self._log.sync()
+            self._checkpoints.save(state, self.progress)
+            self._saved_step = self.progress.step
+
+    def _at_max_steps(self) -> bool:
+        return self._config.max_steps is not None and self.progress.step >= self._config.max_steps

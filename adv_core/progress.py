@@ -1,0 +1,43 @@
+"""The record of a run's progress that a checkpoint holds beside the train state."""
+
+import dataclasses
+
+
+@dataclasses.dataclass
+class Progress:
+    """All that the loop decides by. Scores are validation results, and lower is better."""
+
+    step: int = 0
+    phase: int = 0
+    checks: list[tuple[int, float]] = dataclasses.field(default_factory=list)  # this phase's
+    best_step: int | None = None  # over all phases
+    best_score: float | None = None
+    averaging_start: int | None = None
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    # Where the metrics log stood, so that a resumed run writes the lines of an unbroken one.
+    log_size: int = 0
+    unlogged: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def scores(self) -> list[float]:
+        """This phase's validation scores, oldest first."""
+        return [score for _, score in self.checks]
+
+    @property
+    def averaged_checks_without_gain(self) -> int:
+        """How many checks of averaged weights have passed since the best one."""
+        if self.averaging_start is None:
+            return 0
+        since = max(self.averaging_start, self.best_step or 0)
+        return sum(step > since for step, _ in self.checks)
+
+    def add_check(self, score: float) -> None:
+        """Records the current step's validation score."""
+        self.checks.append((self.step, score))
+        if self.best_score is None or score < self.best_score:
+            self.best_step, self.best_score = self.step, score
+
+    def enter_phase(self, phase: int) -> None:
+        """Forgets the last phase's history. Its best score stays the one to beat."""
+        self.phase, self.checks, self.averaging_start = phase, [], None

@@ -1,0 +1,121 @@
+"""Spreading a batch's rows over devices and micro-batches, without changing the mathematics."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from adv_core.state import Batch, ModelState, Params
+
+AXIS = "data"
+
+# (params, model_state, batch, key) -> (a pytree of sums over the batch's rows, model_state)
+RowFunction = Callable[[Params, ModelState, Batch, Any], tuple[Any, ModelState]]
+
+_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
+_STATE_SPECS = ModelState(rows=_SPLIT, shared=_WHOLE)
+_BATCH_SPECS = Batch(rows=_SPLIT, shared=_WHOLE, rate_scale=_WHOLE, row_ids=_SPLIT, is_real=_SPLIT)  # type: ignore[arg-type]
+
+
+def product_dtype(precision: str) -> DTypeLike:
+    """The type of matrix products' operands in training. A CPU is faster in float32."""
+    if precision == "auto":
+        return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    return jnp.dtype(precision)
+
+
+def _all_devices() -> Mesh:
+    return Mesh(np.array(jax.devices()), (AXIS,))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where rows go: evenly over the mesh, at most `micro_batch_size` at once on each device."""
+
+    mesh: Mesh = dataclasses.field(default_factory=_all_devices)
+    micro_batch_size: int | None = None
+
+    @property
+    def replicated(self) -> NamedSharding:
+        """The sharding of an array that every device holds whole."""
+        return NamedSharding(self.mesh, _WHOLE)
+
+    def place(self, batch: Batch) -> Batch:
+        """Pads a global batch until it divides evenly, and sends each device its rows."""
+        rows = len(jax.tree.leaves(batch.rows)[0])
+        on_device = math.ceil(rows / self.mesh.size)
+        pieces = self._micro_batches(on_device)
+        row_ids = np.arange(self.mesh.size * pieces * math.ceil(on_device / pieces), dtype=np.int32)
+        batch = batch._replace(
+            rows=jax.tree.map(lambda x: np.pad(x, _padding(x, len(row_ids))), batch.rows),
+            rate_scale=np.float32(batch.rate_scale),
+            row_ids=row_ids,
+            is_real=row_ids < rows,
+        )
+        return jax.device_put(batch, Batch(*(NamedSharding(self.mesh, s) for s in _BATCH_SPECS)))  # type: ignore[arg-type]
+
+    def sum_over_rows(self, function: RowFunction) -> RowFunction:
+        """Lifts a function of some rows to a placed batch; the sums cross devices once, at the end.
+
+        The whole function runs under `shard_map`. Left to the compiler, a fused loss's chunk loop
+        would gather the batch and compute every chunk on every device. Per-row state goes in and
+        comes out unpadded, so it does not depend on the layout.
+        """
+
+        def on_device(params: Params, state: ModelState, batch: Batch, key: Any) -> Any:
+            sums, state = self._accumulate(function, params, state, batch, key)
+            return lax.psum(sums, AXIS), state
+
+        # Unchecked, a gradient stays on its device until the one psum above.
+        sharded = jax.shard_map(
+            on_device,
+            mesh=self.mesh,
+            in_specs=(_WHOLE, _STATE_SPECS, _BATCH_SPECS, _WHOLE),
+            out_specs=(_WHOLE, _STATE_SPECS),
+            check_vma=False,
+        )
+
+        def lifted(params: Params, state: ModelState, batch: Batch, key: Any) -> Any:
+            padded = jax.tree.map(lambda x: jnp.pad(x, _padding(x, len(batch.row_ids))), state.rows)
+            sums, new = sharded(params, state._replace(rows=padded), batch, key)
+            rows = jax.tree.map(lambda x, old: x[: len(old)], new.rows, state.rows)
+            return sums, new._replace(rows=rows)
+
+        return lifted
+
+    def _micro_batches(self, rows: int) -> int:
+        return math.ceil(rows / (self.micro_batch_size or rows))
+
+    def _accumulate(
+        self, function: RowFunction, params: Params, state: ModelState, batch: Batch, key: Any
+    ) -> tuple[Any, ModelState]:
+        pieces = self._micro_batches(len(batch.row_ids))
+        if pieces == 1:
+            return function(params, state, batch, key)
+        if jax.tree.leaves(state.shared):
+            raise ValueError("A model with batch statistics cannot be split into micro-batches.")
+
+        def add(sums: Any, piece: tuple[Any, Any, Array, Array]) -> tuple[Any, Any]:
+            state_rows, rows, row_ids, is_real = piece
+            micro_batch = batch._replace(rows=rows, row_ids=row_ids, is_real=is_real)
+            more, new = function(params, state._replace(rows=state_rows), micro_batch, key)
+            return jax.tree.map(jnp.add, sums, more), new.rows
+
+        shapes, _ = jax.eval_shape(function, params, state, batch, key)
+        split = jax.tree.map(
+            lambda x: x.reshape(pieces, -1, *x.shape[1:]),
+            (state.rows, batch.rows, batch.row_ids, batch.is_real),
+        )
+        sums, rows = lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), split)
+        return sums, state._replace(rows=jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), rows))
+
+
+def _padding(x: Array | np.ndarray, rows: int) -> list[tuple[int, int]]:
+    return [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1)

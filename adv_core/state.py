@@ -1,0 +1,96 @@
+"""What the step takes and gives: the train state, batches and objectives."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+Params = dict[str, Any]
+
+
+class ModelState(NamedTuple):
+    """What a model carries from step to step without training it."""
+
+    rows: Any = None  # arrays whose first axis is the batch's: an LSTM's carried state
+    shared: Any = None  # arrays that are the same on every device: batch statistics
+
+
+class Batch(NamedTuple):
+    """One step's data. A task makes the global batch, and a loss sees one device's share of it."""
+
+    rows: dict[str, Any]  # arrays whose first axis is split over devices, and padded with zeros
+    shared: Any = None  # what every device sees whole
+    rate_scale: Any = 1.0  # multiplies this step's update
+    row_ids: Any = None  # [B] each row's place in the global batch; set by `Layout.place`
+    is_real: Any = None  # [B] False for padding rows; set by `Layout.place`
+
+
+class Aux(NamedTuple):
+    """What a loss returns beside its total. Totals and counts add up over rows."""
+
+    count: Array  # what the total is to be divided by: tokens, say
+    model_state: ModelState
+    metrics: dict[str, Array]  # more totals, logged after the same division
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A pure loss, the parameters it moves, and their optimiser. Provisional.
+
+    Attributes:
+      loss: `(params, model_state, batch, key) -> (total, Aux)`. It runs on each device's own rows,
+        where collectives over `sharding.AXIS` are allowed, and must give padding rows no weight.
+      optimizer: receives the gradient of the global total divided by the global count.
+      moves: top-level keys of the parameters; None for all.
+      name: the loss's name in the metrics.
+    """
+
+    loss: Callable[[Params, ModelState, Batch, Array], tuple[Array, Aux]]
+    optimizer: optax.GradientTransformation
+    moves: tuple[str, ...] | None = None
+    name: str = "loss"
+
+    def own(self, params: Params) -> Params:
+        """The part of `params` that this objective moves."""
+        return params if self.moves is None else {key: params[key] for key in self.moves}
+
+
+class TrainState(struct.PyTreeNode):
+    """All that training changes, as one pytree that is the same on every device. Provisional."""
+
+    step: Array
+    key: Array  # the root key; a step folds its own from it
+    params: Params
+    model_state: ModelState
+    optimizer_states: tuple[optax.OptState, ...]  # one an objective
+    averaged: Params | None  # the running mean of `params`, once averaging has begun
+    averaged_steps: Array
+
+    @classmethod
+    def create(
+        cls,
+        key: Array,
+        params: Params,
+        model_state: ModelState,
+        objectives: Sequence[Objective],
+        step: int = 0,
+    ) -> "TrainState":
+        """A state with fresh optimisers and no average."""
+        return cls(
+            step=jnp.int32(step),
+            key=key,
+            params=params,
+            model_state=model_state,
+            optimizer_states=tuple(o.optimizer.init(o.own(params)) for o in objectives),
+            averaged=None,
+            averaged_steps=jnp.int32(0),
+        )
+
+    @property
+    def weights(self) -> Params:
+        """The parameters to evaluate: the average, when there is one."""
+        return self.params if self.averaged is None else self.averaged

@@ -1,0 +1,45 @@
+"""Where advtext keeps what it can make again, and how it writes a file whole or not at all."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    """Holds downloads, prepared corpora and compiled programs. It is safe to delete."""
+    folder = os.environ.get("ADVTEXT_CACHE") or platformdirs.user_cache_dir("advtext")
+    return Path(folder).expanduser().absolute()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which replaces `path` once the block has ended well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
+        draft = Path(scratch) / path.name
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Writes a JSON file atomically."""
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def digest(files: Iterable[Path], *settings: object) -> str:
+    """A short hash of the files' bytes, in order, and of the settings they are read with."""
+    hashes = [repr(settings)]
+    for path in files:
+        with path.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()[:24]

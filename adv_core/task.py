@@ -1,0 +1,83 @@
+"""What a model package gives the shared machinery."""
+
+import abc
+import importlib.metadata
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from jax import Array
+from ml_collections import ConfigDict
+
+from adv_core.errors import UserError
+from adv_core.loop import Check, Phase
+from adv_core.run import Run
+from adv_core.state import ModelState, Params
+
+
+class Task(abc.ABC):
+    """One kind of model with its data. Provisional.
+
+    A config's `task` key names a subclass through the `advtext.tasks` entry points.
+
+    Attributes:
+      run_class: opens this task's run folders.
+      data_fingerprint: the same for the same examples, however they were stored.
+      summary: a line about the data, for the user.
+    """
+
+    run_class: ClassVar[type[Run]]
+    data_fingerprint: str
+    summary: str
+
+    @abc.abstractmethod
+    def __init__(
+        self, config: ConfigDict, data_dir: Path | None, vocabulary_from: Path | None
+    ) -> None:
+        """Reads and checks the data, under the vocabulary of a run folder if one is given."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def default_config() -> ConfigDict:
+        """Every key, locked. A new key's default must keep older runs as they were."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def check_config(config: ConfigDict) -> None:
+        """Raises `UserError` for a value that cannot work."""
+
+    @staticmethod
+    def resumable_keys(config: ConfigDict) -> set[str]:
+        """The task's own keys that may change when a run resumes."""
+        return set()
+
+    @abc.abstractmethod
+    def save_vocabulary(self, folder: Path) -> None:
+        """Writes what a loaded run needs in place of the corpus."""
+
+    @abc.abstractmethod
+    def initial(self, key: Array) -> tuple[Params, ModelState]:
+        """Untrained parameters, and the model's state before the first step."""
+
+    @abc.abstractmethod
+    def recipe(self, fit: Callable[[Phase], None]) -> None:
+        """Calls `fit` once for each phase of training."""
+
+    @abc.abstractmethod
+    def validate(self, params: Params) -> Check:
+        """Scores weights on validation data."""
+
+    @abc.abstractmethod
+    def results(self, run: Any, finished: bool) -> dict[str, Any]:
+        """The final figures; only the plain ones when `max_steps` cut the recipe short."""
+
+
+def find_task(name: str) -> type[Task]:
+    """The installed task of this name."""
+    tasks = importlib.metadata.entry_points(group="advtext.tasks")
+    if name not in tasks.names:
+        raise UserError(
+            f"There is no task {name!r}. Installed: {', '.join(sorted(tasks.names)) or 'none'}. "
+            "Install the package that has it; in a checkout, `pip install -r requirements.txt`."
+        )
+    return tasks[name].load()

@@ -1,0 +1,84 @@
+"""Reading the user's text files."""
+
+import gzip
+import io
+import os
+import re
+import sys
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from adv_core.errors import UserError
+
+SPLITS = ("train", "valid", "test")
+
+_SPLIT_NAMES = {
+    "train": {"train", "training"},
+    "valid": {"valid", "validation", "val", "dev"},
+    "test": {"test", "testing"},
+}
+
+
+def normalise(text: str) -> str:
+    """The one Unicode form, NFC, that all text is brought to."""
+    return unicodedata.normalize("NFC", text)
+
+
+def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[str]:
+    r"""The lines of a file, a gzipped file or `-` (standard input), normalised, without their ends.
+
+    Only \n and \r\n end a line. The encoding is never guessed.
+    """
+    try:
+        with io.TextIOWrapper(_open(os.fspath(path)), encoding, newline="\n") as file:
+            for line in file:
+                if "\0" in line:  # UTF-16 with no byte-order mark can pass for UTF-8
+                    raise UnicodeError
+                # Files joined end to end have byte-order marks at the start of later lines too.
+                yield normalise(line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r"))
+    except UnicodeError:
+        raise UserError(
+            f"{path} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding: "
+            "data.encoding=latin-1 in a config, say, or --encoding=latin-1 beside --input."
+        ) from None
+    except LookupError:
+        raise UserError(
+            f"There is no text encoding {encoding!r}. data.encoding takes Python's names, such as "
+            "utf-8, utf-16 and latin-1."
+        ) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
+
+
+def _open(name: str) -> io.BufferedReader | gzip.GzipFile:
+    if name == "-":
+        return open(sys.stdin.fileno(), "rb", closefd=False)
+    path = Path(name).expanduser()
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def as_lines(texts: str | Iterable[str]) -> list[str]:
+    """Texts given in Python, normalised like a file's lines. A lone string is one text."""
+    return [normalise(text) for text in ([texts] if isinstance(texts, str) else texts)]
+
+
+def split_files(folder: Path) -> dict[str, Path]:
+    """Each split's file in a folder, told by a word of its name: `train.txt`, `wiki.test.tokens`."""
+    files = [path for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
+    found = {}
+    for split, names in _SPLIT_NAMES.items():
+        matches = [path for path in files if names & set(re.split(r"[\W_]", path.name.lower()))]
+        if not matches:
+            raise UserError(
+                f"{folder} has no {split} file. Give a folder with train.txt, valid.txt and "
+                "test.txt, or one file to split."
+            )
+        if len(matches) > 1:
+            listed = " and ".join(path.name for path in matches[:2])
+            raise UserError(f"{folder} has more than one {split} file: {listed}. Keep one there.")
+        if matches[0] in found.values():
+            raise UserError(f"{matches[0]} is named for two splits. Rename it.")
+        found[split] = matches[0]
+    return found

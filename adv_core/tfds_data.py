@@ -1,0 +1,89 @@
+"""TensorFlow Datasets without TensorFlow. Import this only when needed: TFDS is slow to load."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import filelock
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core import read_only_builder
+
+from adv_core.corpora import Corpus, data_folder, locate
+from adv_core.errors import UserError
+from adv_core.storage import cache_folder, digest
+
+_TFDS_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
+_RECORDS_PER_READ = 4096
+
+
+class CorpusBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+    """A builder whose files come from `corpora.locate`, as TFDS's downloader needs TensorFlow."""
+
+    corpus: ClassVar[Corpus]
+
+    def __init__(self, *, corpora_dir: Path | None = None, **kwargs: Any) -> None:
+        self._corpora_dir = corpora_dir
+        super().__init__(**{"file_format": "array_record"} | kwargs)
+
+    def _split_files(self) -> dict[str, Path]:
+        files = locate(self.corpus, self._corpora_dir)
+        return {_TFDS_SPLITS.get(part, part): path for part, path in files.items()}
+
+    @classmethod
+    def prepared(cls, corpora_dir: Path | None) -> "CorpusBuilder":
+        """The dataset in advtext's cache, kept apart for each distinct copy of the files."""
+        folder = cache_folder() / "tfds" / digest(locate(cls.corpus, corpora_dir).values())
+        folder.mkdir(parents=True, exist_ok=True)
+        # TFDS prints its progress to standard output, which is for results.
+        with filelock.FileLock(folder / ".lock"), contextlib.redirect_stdout(io.StringIO()):
+            tfds.disable_progress_bar()
+            builder = cls(corpora_dir=corpora_dir, data_dir=folder)
+            config = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(download_config=config)
+        return builder
+
+
+def open_prepared(name: str, data_dir: Path | None) -> tfds.core.DatasetBuilder:
+    """A dataset that the user has prepared, in the data folder or in TFDS's own."""
+    for folder in (str(data_folder(data_dir)), None):
+        with contextlib.suppress(tfds.core.DatasetNotFoundError):
+            builder = read_only_builder.builder_from_files(name, data_dir=folder)
+            if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
+                return builder
+    raise UserError(
+        f"The TFDS dataset {name} is not prepared as array_record. Where TensorFlow is installed, "
+        f"run:\n  tfds build {name} --file_format=array_record --data_dir={data_folder(data_dir)}"
+    )
+
+
+def read_splits(
+    builder: tfds.core.DatasetBuilder, fields: Sequence[str]
+) -> dict[str, Iterator[tuple[str, ...]]]:
+    """The fields of every record as text, for each of our splits that the dataset has."""
+    features = builder.info.features
+    if missing := [field for field in fields if field not in features]:
+        raise UserError(
+            f"The TFDS dataset {builder.name} has no field {missing[0]!r}. Choose among "
+            f"{', '.join(features.keys())} with the data.*_column keys."
+        )
+    if "train" not in builder.info.splits:
+        raise UserError(f"The TFDS dataset {builder.name} has no train split.")
+    return {
+        ours: _records(builder, theirs, fields)
+        for ours, theirs in _TFDS_SPLITS.items()
+        if theirs in builder.info.splits
+    }
+
+
+def _records(
+    builder: tfds.core.DatasetBuilder, split: str, fields: Sequence[str]
+) -> Iterator[tuple[str, ...]]:
+    source = builder.as_data_source(split=split)
+    for start in range(0, len(source), _RECORDS_PER_READ):
+        for record in source.__getitems__(
+            range(start, min(len(source), start + _RECORDS_PER_READ))
+        ):
+            values = (record[field] for field in fields)
+            yield tuple(v.decode() if isinstance(v, bytes) else str(v) for v in values)
