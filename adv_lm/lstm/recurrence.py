@@ -1,0 +1,75 @@
+"""The LSTM's recurrence, with a backward pass that keeps weight gradients out of the loop.
+
+Autodiff of a scan adds a thin outer product to the recurrent matrix's gradient at every step,
+reading and writing the whole matrix each time. Here the loop only carries the state's gradient,
+and the matrix's is one large product after it.
+
+Shape key: T time, B batch, H hidden, G = 4H gates, in PyTorch's order: input, forget, cell, output.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+State = tuple[Array, Array]  # hidden and cell, each [B, H]
+
+
+def _cell(gates_BG: Array, cell_BH: Array) -> State:
+    enter, forget, candidate, leave = jnp.split(gates_BG, 4, axis=-1)
+    cell_BH = jax.nn.sigmoid(forget) * cell_BH + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(leave) * jnp.tanh(cell_BH), cell_BH
+
+
+def _dot(left: Array, right: Array, like: Array) -> Array:
+    """Multiplies in the type of `like`, and accumulates in that of `left`."""
+    return jnp.dot(
+        left.astype(like.dtype), right.astype(like.dtype), preferred_element_type=left.dtype
+    )
+
+
+def _unroll(inputs_TBG: Array, recurrent_HG: Array, state: State) -> tuple[State, Array]:
+    def step(state: State, input_BG: Array) -> tuple[State, tuple[State, Array]]:
+        gates_BG = input_BG + _dot(state[0], recurrent_HG, like=recurrent_HG)
+        state = _cell(gates_BG, state[1])
+        return state, (state, gates_BG)
+
+    return lax.scan(step, state, inputs_TBG)[1]
+
+
+def plain_lstm(inputs_TBG: Array, recurrent_HG: Array, state: State) -> State:
+    """Hidden and cell states after every step, each [T, B, H], from already projected inputs.
+
+    Products are made in the type of `recurrent_HG`; all else keeps the type of the state.
+    """
+    return _unroll(inputs_TBG, recurrent_HG, state)[0]
+
+
+def _forward(inputs_TBG: Array, recurrent_HG: Array, state: State) -> tuple[State, tuple]:
+    states, gates_TBG = _unroll(inputs_TBG, recurrent_HG, state)
+    before = jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs[:-1]]), state, states)
+    return states, (recurrent_HG, before, gates_TBG)
+
+
+def _backward(saved: tuple, d_states: State) -> tuple[Array, Array, State]:
+    recurrent_HG, (hidden_TBH, cell_TBH), gates_TBG = saved
+    recurrent_GH = recurrent_HG.T
+
+    def step(d_state: State, inputs: tuple[State, Array, Array]) -> tuple[State, Array]:
+        d_output, gates_BG, cell_BH = inputs
+        _, pull_back = jax.vjp(_cell, gates_BG, cell_BH)
+        d_gates_BG, d_cell_BH = pull_back(jax.tree.map(jnp.add, d_state, d_output))
+        return (_dot(d_gates_BG, recurrent_GH, like=recurrent_HG), d_cell_BH), d_gates_BG
+
+    zeros = jnp.zeros_like(cell_TBH[0])
+    d_state, d_gates_TBG = lax.scan(
+        step, (zeros, zeros), (d_states, gates_TBG, cell_TBH), reverse=True
+    )
+    width, gates = recurrent_HG.shape
+    d_recurrent_HG = _dot(
+        hidden_TBH.reshape(-1, width).T, d_gates_TBG.reshape(-1, gates), like=recurrent_HG
+    )
+    return d_gates_TBG, d_recurrent_HG.astype(recurrent_HG.dtype), d_state
+
+
+lstm = jax.custom_vjp(plain_lstm)
+lstm.defvjp(_forward, _backward)

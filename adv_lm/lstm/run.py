@@ -1,0 +1,216 @@
+"""A trained language model, and its commands."""
+
+import functools
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+from jax import Array
+from ml_collections import ConfigDict
+
+from adv_core.display import describe, say
+from adv_core.errors import UserError
+from adv_core.run import Run
+from adv_core.state import Params
+from adv_core.storage import replacing, write_json
+from adv_core.text_files import SPLITS, as_lines, normalise
+from adv_lm.lstm import dynamic as dynamic_evaluation
+from adv_lm.lstm import inference
+from adv_lm.lstm.evaluation import evaluate
+from adv_lm.lstm.model import Features, LanguageModel
+from adv_lm.lstm.sources import load_text
+from adv_lm.lstm.text import Stream, Text, tokenise
+from adv_lm.lstm.vocabulary import EOS, Vocabulary
+
+Texts = str | Iterable[str]
+
+
+def plain_model(config: ConfigDict, vocabulary: Vocabulary) -> LanguageModel:
+    """The config's model as it is evaluated: in float32, with no dropout or noise."""
+    return LanguageModel(words=len(vocabulary), **config.model.to_dict())
+
+
+class LanguageModelRun(Run):
+    """A trained AWD-LSTM or Mixture of Softmaxes. Texts are lines, split on white space."""
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The words, by id."""
+        return Vocabulary.load(self.workdir)
+
+    @functools.cached_property
+    def model(self) -> LanguageModel:
+        """The Flax module."""
+        return plain_model(self.config, self.vocabulary)
+
+    @property
+    def output_embedding(self) -> Array:
+        """[V, D] the output vectors, which are also the input vectors."""
+        return self.params["embedding"]
+
+    @property
+    def output_bias(self) -> Array:
+        """[V] the output bias."""
+        return self.params["output_bias"]
+
+    def targets(self, texts: Texts) -> np.ndarray:
+        """[N] the ids of the texts' tokens, end to end, each text closed by `<eos>`."""
+        return np.concatenate(self._encode(texts))
+
+    def hidden(self, texts: Texts) -> np.ndarray:
+        """The vector that predicts each of `targets(texts)`: [N, D], or [N, K, D] for a mixture."""
+        hidden_NKD = np.concatenate(self._measure(texts, _hidden))
+        return hidden_NKD if self.model.experts > 1 else hidden_NKD[:, 0]
+
+    def prior_logits(self, texts: Texts) -> np.ndarray:
+        """[N, K] the experts' weights for each of `targets(texts)`, before their softmax."""
+        return np.concatenate(self._measure(texts, _prior_logits))
+
+    def score(self, texts: Texts) -> list[dict[str, Any]]:
+        """Each text's `log_prob` in nats, its `tokens` with `<eos>`, and its `unknown` words."""
+        texts = as_lines(texts)
+        return [
+            {
+                "log_prob": math.fsum(log_p),
+                "tokens": len(log_p),
+                "unknown": sum(word not in self.vocabulary for word in text.split()),
+            }
+            for text, log_p in zip(
+                texts, self._measure(texts, inference.log_probabilities), strict=True
+            )
+        ]
+
+    def generate(
+        self, prompt: str = "", length: int = 100, temperature: float = 1.0, seed: int | None = None
+    ) -> str:
+        """The prompt and `length` sampled tokens, with a line break for each `<eos>`."""
+        seed = self.config.seed if seed is None else seed
+        for name, value in {"length": length, "temperature": temperature, "seed": seed}.items():
+            if not 0 <= value < math.inf:
+                raise UserError(f"{name} must be 0 or more, not {value}.")
+        words = [word for line in normalise(prompt).split("\n") for word in tokenise(line)][:-1]
+        if unknown := [word for word in words if word not in self.vocabulary]:
+            say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
+        prompt_ids = self.vocabulary.encode(words)
+        ids = inference.sample(self.model, self.params, prompt_ids, length, temperature, seed)
+        words += [self.vocabulary[index] for index in ids]
+        text = " ".join("\n" if word == EOS else word for word in words)
+        return "\n".join(line.strip() for line in text.split("\n"))
+
+    def evaluate(
+        self,
+        texts: Texts | None = None,
+        *,
+        split: str | None = None,
+        dynamic: bool = False,
+        tune: bool = False,
+    ) -> dict[str, Any]:
+        """The perplexity of a split (by default test), or of `texts` read as one stream.
+
+        Args:
+          texts: lines to score in place of a split.
+          split: "train", "valid" or "test".
+          dynamic: adapt a copy of the weights to the text while scoring it.
+          tune: first search the settings for that on validation data, and keep them in the run.
+        """
+        split, stream = self._choose_stream(texts, split)
+        cap, extra = self.config.max_eval_batches, {}
+        if dynamic or tune:
+            settings = self._tune() if tune else self._dynamic_settings()
+            score = dynamic_evaluation.evaluate_dynamically(
+                self.model, self.params, self._statistics, settings, stream, cap
+            )
+            extra = {"dynamic": settings._asdict()}
+        else:
+            one_piece = split in ("test", "input")
+            columns = self.config.evaluation["test_columns" if one_piece else "valid_columns"]
+            score = evaluate(self.model, self.params, stream, columns, cap)
+        return {
+            "split": split,
+            "step": self.step,
+            "perplexity": score.perplexity,
+            "loss": score.loss,
+            "tokens": score.tokens,
+            "unknown_share": stream.unknown / len(stream),
+            "partial": score.tokens < len(stream),
+            **extra,
+        }
+
+    def _encode(self, texts: Texts) -> list[np.ndarray]:
+        return [self.vocabulary.encode(tokenise(text)) for text in as_lines(texts)]
+
+    def _measure(self, texts: Texts, measure: inference.Measure) -> list[np.ndarray]:
+        return inference.measure_lines(self.model, self.params, self._encode(texts), measure)
+
+    def _choose_stream(self, texts: Texts | None, split: str | None) -> tuple[str, Stream]:
+        if texts is None:
+            if split not in (None, *SPLITS):
+                raise UserError(f"split must be one of {', '.join(SPLITS)}, not {split!r}.")
+            return split or "test", self._corpus.stream(split or "test", self.vocabulary)
+        if split is not None:
+            raise UserError("Give --input or --split, not both.")
+        text = Text.from_lines({"input": as_lines(texts)})
+        if not text.has_words("input"):
+            raise UserError("The input has no words.")
+        return "input", text.stream("input", self.vocabulary)
+
+    @functools.cached_property
+    def _corpus(self) -> Text:
+        text = load_text(self.config.data, self._data_dir)
+        self._check_data(text.fingerprint)
+        return text
+
+    @functools.cached_property
+    def _statistics(self) -> Params:
+        path = self._folder.evaluation / f"dynamic_statistics_{self.step}.npz"
+        if not path.exists():
+            say("Measuring gradients on the training text, for dynamic evaluation.")
+            train = self._corpus.stream("train", self.vocabulary)
+            statistics = dynamic_evaluation.gradient_statistics(
+                self.model,
+                self.params,
+                train.head(self.config.data.max_train_tokens),
+                self.config.max_eval_batches,
+            )
+            with replacing(path) as draft:
+                np.savez(draft, **traverse_util.flatten_dict(statistics, sep="/"))
+        with np.load(path) as saved:
+            return jax.device_put(traverse_util.unflatten_dict(dict(saved), sep="/"))
+
+    def _dynamic_settings(self) -> dynamic_evaluation.Settings:
+        path = self._folder.evaluation / f"dynamic_settings_{self.step}.json"
+        saved = json.loads(path.read_bytes()) if path.exists() else self.config.dynamic
+        return dynamic_evaluation.Settings(saved["rate"], saved["decay"], saved["floor"])
+
+    def _tune(self) -> dynamic_evaluation.Settings:
+        valid = self._corpus.stream("valid", self.vocabulary).head(self.config.dynamic.tune_tokens)
+
+        def loss(settings: dynamic_evaluation.Settings) -> float:
+            score = dynamic_evaluation.evaluate_dynamically(
+                self.model,
+                self.params,
+                self._statistics,
+                settings,
+                valid,
+                self.config.max_eval_batches,
+            )
+            say(f"Tuning: {describe(settings._asdict() | {'perplexity': score.perplexity})}")
+            return score.loss
+
+        # Always from the config's settings, so that a search which was killed repeats itself.
+        start = (self.config.dynamic[name] for name in dynamic_evaluation.Settings._fields)
+        best = dynamic_evaluation.search(loss, dynamic_evaluation.Settings(*start))
+        write_json(self._folder.evaluation / f"dynamic_settings_{self.step}.json", best._asdict())
+        return best
+
+
+def _hidden(params: Params, features: Features, targets: Array) -> Array:
+    return features.hidden
+
+
+def _prior_logits(params: Params, features: Features, targets: Array) -> Array:
+    return features.prior_logits

@@ -1,0 +1,120 @@
+"""From a config's `data` keys to text: the user's files, a named corpus, or a TFDS dataset."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from adv_core.corpora import locate
+from adv_core.errors import UserError, suggestion
+from adv_core.storage import cache_folder, digest
+from adv_core.text_files import SPLITS, normalise, read_lines, split_files
+from adv_lm.lstm.corpora import PUBLISHED, Published
+from adv_lm.lstm.sample import sample_lines
+from adv_lm.lstm.text import Text
+
+_CACHE_VERSION = 1  # raise it when the same bytes would give other tokens
+
+
+class _Source(NamedTuple):
+    names: dict[str, str]  # what to call each split that the source has
+    key: str  # a hash of all that the tokens depend on
+    lines: Callable[[], Mapping[str, Iterable[str]]]
+    published: Published | None = None
+
+
+def load_text(
+    data: ConfigDict, data_dir: Path | None, check: Callable[[Text], None] = lambda _: None
+) -> Text:
+    """The three splits, memory-mapped from the cache. Text that `check` refuses is not cached."""
+    source = _source(data, data_dir)
+    folder = cache_folder() / "tokens" / f"{_CACHE_VERSION}-{source.key}"
+    if cached := Text.load(folder):
+        check(cached)
+        return cached
+    text = Text.from_lines(source.lines())
+    for split, name in source.names.items():
+        if not text.has_words(split):
+            raise UserError(f"{name} has no words.")
+    if source.published:
+        _check_counts(text, source.published, source.names)
+    text = text.with_held_out()
+    check(text)
+    text.save(folder)
+    return Text.load(folder) or text
+
+
+def _source(data: ConfigDict, data_dir: Path | None) -> _Source:
+    if data.path:
+        return _files(Path(data.path), data.encoding)
+    if data.name.startswith("tfds:"):
+        return _tfds(data.name.removeprefix("tfds:"), data.text_column, data_dir)
+    if data.name:
+        return _named(data.name, data_dir)
+    lines = sample_lines()
+    return _Source({"train": "The sample text"}, digest([], lines), lambda: {"train": lines})
+
+
+def _files(path: Path, encoding: str) -> _Source:
+    if not path.exists():
+        raise UserError(f"data.path: there is no file or folder {path}.")
+    if not (path.is_dir() or path.is_file()):
+        raise UserError(f"data.path: {path} can be read only once. Save it as a file.")
+    files = split_files(path) if path.is_dir() else {"train": path}
+    return _Source(
+        names={split: str(file) for split, file in files.items()},
+        key=digest(files.values(), encoding),
+        lines=lambda: {split: read_lines(file, encoding) for split, file in files.items()},
+    )
+
+
+def _named(name: str, data_dir: Path | None) -> _Source:
+    if name not in PUBLISHED:
+        raise UserError(
+            f"data.name must be {', '.join(PUBLISHED)} or tfds:NAME, not {name!r}."
+            f"{suggestion(name, PUBLISHED)} Your own files go in data.path."
+        )
+    files = locate(PUBLISHED[name].corpus, data_dir)
+
+    def lines() -> dict[str, Iterator[str]]:
+        from adv_lm.lstm.builders import BUILDERS
+
+        return _tfds_lines(BUILDERS[name].prepared(data_dir), "text")
+
+    names = {split: str(file) for split, file in files.items()}
+    return _Source(names, digest(files.values(), name), lines, PUBLISHED[name])
+
+
+def _tfds(name: str, field: str, data_dir: Path | None) -> _Source:
+    from adv_core.tfds_data import open_prepared
+
+    builder = open_prepared(name, data_dir)
+    lines = _tfds_lines(builder, field)
+    return _Source(
+        names={split: f"The {split} split of {name}" for split in lines},
+        key=digest(sorted(Path(builder.data_dir).glob("*.array_record*")), field),
+        lines=lambda: lines,
+    )
+
+
+def _tfds_lines(builder: Any, field: str) -> dict[str, Iterator[str]]:
+    from adv_core.tfds_data import read_splits
+
+    def lines(records: Iterable[tuple[str, ...]]) -> Iterator[str]:
+        for (text,) in records:
+            yield from normalise(text).removesuffix("\n").split("\n")
+
+    return {split: lines(records) for split, records in read_splits(builder, [field]).items()}
+
+
+def _check_counts(text: Text, published: Published, names: dict[str, str]) -> None:
+    cure = "Replace it with the published file, or give it as data.path."
+    for split, tokens in zip(SPLITS, published.tokens, strict=True):
+        if (found := len(text.splits[split])) != tokens:
+            raise UserError(f"{names[split]} has {found:,} tokens, not {tokens:,}. {cure}")
+    if len(text.words) != published.words:
+        raise UserError(
+            f"The corpus at {names['train']} has {len(text.words):,} different words, not "
+            f"{published.words:,}. {cure}"
+        )

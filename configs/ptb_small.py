@@ -1,0 +1,22 @@
+"""One LSTM layer on the whole Penn Treebank, at a size that two CPU cores finish."""
+
+from ml_collections import ConfigDict
+
+from adv_lm import lstm
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = lstm.default_config()
+    config.data.update(name="ptb", partial_shuffle=True)
+    config.model.update(embedding_size=256, layer_sizes=(256,))
+    config.batch_size = 40
+    config.window.update(length=35, variable=False)
+    config.epochs = 10
+    config.dropout.update(word=0.05, input=0.15, recurrent=0.2, output=0.25)
+    config.penalty.update(activation=0.0, temporal=1.0)
+    config.adversary.update(alpha=0.002, input_noise=0.15)
+    config.optimizer.update(name="adamw", learning_rate=0.012, weight_decay=0.1, clip_norm=0.5)
+    config.optimizer.update(schedule="linear", warmup_steps=50)
+    config.averaging.start = "never"
+    config.dynamic.tune_tokens = 5000
+    return lstm.with_variant(config, variant)
