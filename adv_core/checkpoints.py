@@ -15,7 +15,7 @@ _NEWEST_KEPT = 2
 
 
 class Checkpoints:
-    """A folder with one checkpoint a step. It keeps the two newest, and the best that each names."""
+    """A folder of checkpoints by step. It keeps the two newest, and the best that each names."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()

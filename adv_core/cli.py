@@ -1,6 +1,7 @@
 """The `advtext` command. Results go to standard output, and all else to standard error."""
 
 import argparse
+import copy
 import inspect
 import json
 import os
@@ -12,14 +13,16 @@ from typing import Any, NoReturn
 from adv_core.config import flatten, load_config, override, shipped_configs, split_config_name
 from adv_core.errors import UserError, suggestion
 from adv_core.storage import cache_folder
-from adv_core.text_files import SPLITS, read_lines
+from adv_core.text_files import SPLITS
+
+# The keys that say how to read --input. The run's own hold by default, but for the encoding.
+_INPUT_KEYS = ("data.encoding", "data.text_column", "data.label_column")
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "config": {"help": "a config file or a shipped config's name, then :tiny or :baseline"},
     "workdir": {"help": "the run folder"},
     "data_dir": {"help": "the folder of named corpora (default: $ADVTEXT_DATA)"},
-    "input": {"help": "a text file, or - for standard input"},
-    "encoding": {"help": "the encoding of --input (default: utf-8)"},
+    "input": {"help": "a file, or - for standard input; --config.data.encoding applies to it"},
     "split": {"choices": SPLITS, "help": "the part of the run's corpus (default: test)"},
     "dynamic": {"action": "store_true", "help": "adapt to the text while scoring it"},
     "tune": {
@@ -33,7 +36,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 }
 
 # Each command's purpose, example and flags; a star marks those it needs. All but `train` call the
-# run's method of the same name, with the flags as keywords and the lines of --input as `texts`.
+# run's method of the same name, with the flags as keywords and what --input holds as `texts`.
 _COMMANDS = {
     "train": (
         "run a config's whole recipe, or resume it (the default)",
@@ -43,12 +46,12 @@ _COMMANDS = {
     "evaluate": (
         "print a run's figures as JSON",
         "--workdir=runs/lm --split=valid",
-        "workdir* split input encoding dynamic tune",
+        "workdir* split input dynamic tune",
     ),
     "score": (
         "print each line's log-probability as JSON",
         "--workdir=runs/lm --input=lines.txt",
-        "workdir* input* encoding",
+        "workdir* input*",
     ),
     "generate": (
         "sample text",
@@ -62,7 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command. A user's mistake exits with status 2 and no traceback."""
     try:
         command, flags, overrides = _parse(list(sys.argv[1:] if arguments is None else arguments))
-        _print(_train(flags, overrides) if command == "train" else _use_run(command, flags))
+        is_train = command == "train"
+        _print(_train(flags, overrides) if is_train else _use_run(command, flags, overrides))
     except BrokenPipeError:  # the reader has had enough; keep Python's last flush quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
@@ -77,7 +81,7 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def _parse(arguments: list[str]) -> tuple[str, dict[str, Any], list[str]]:
+def _parse(arguments: list[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
     if arguments[:1] in ([], ["-h"], ["--help"]):
         print(_overview())
         sys.exit(0)
@@ -98,14 +102,18 @@ def _parse(arguments: list[str]) -> tuple[str, dict[str, Any], list[str]]:
         parser.add_argument(f"--{name}", **_FLAGS[name])
     namespace, extras = parser.parse_known_args(arguments)
     # A mistyped flag is reported before the needed one that it was meant to be.
+    overrides = {}
     for extra in extras:
-        if command != "train" or not extra.startswith("--config."):
+        key, _, text = extra.removeprefix("--config.").partition("=")
+        applies = command == "train" or ("input" in namespace and key in _INPUT_KEYS)
+        if not (applies and extra.startswith("--config.")):
             raise UserError(_unknown_argument(extra, command, required, namespace))
         if "=" not in extra:
             raise UserError(f"{extra} needs its value after an equals sign: {extra}=VALUE.")
+        overrides[key] = text
     if missing := [name for name in required if required[name] and name not in namespace]:
         parser.error(f"--{missing[0]} is required")
-    return command, vars(namespace), extras
+    return command, vars(namespace), overrides
 
 
 def _unknown_argument(
@@ -132,10 +140,9 @@ def _overview() -> str:
     )
 
 
-def _train(flags: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
+def _train(flags: dict[str, Any], overrides: dict[str, str]) -> dict[str, Any]:
     config = load_config(flags["config"])
-    for argument in overrides:
-        key, _, text = argument.removeprefix("--config.").partition("=")
+    for key, text in overrides.items():
         override(config, key, text)
     path, variant = split_config_name(flags["config"])
     name = "-".join([path.stem, *sorted(filter(None, variant.split(",")))])
@@ -149,11 +156,7 @@ def _train(flags: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
     return run.results
 
 
-def _use_run(command: str, flags: dict[str, Any]) -> Any:
-    encoding = flags.pop("encoding", "utf-8")
-    if "input" in flags:
-        flags["texts"] = list(read_lines(flags.pop("input"), encoding))
-
+def _use_run(command: str, flags: dict[str, Any], overrides: dict[str, str]) -> Any:
     from adv_core.training import load_run
 
     _keep_compiled_programs()
@@ -162,6 +165,11 @@ def _use_run(command: str, flags: dict[str, Any]) -> Any:
     if not hasattr(run, command):
         raise UserError(f"{described}, which has no command {command}.")
     method = getattr(run, command)
+    if "input" in flags:
+        config = copy.deepcopy(run.config)
+        for key, text in ({"data.encoding": "utf-8"} | overrides).items():
+            override(config, key, text)
+        flags["texts"] = run.read_input(flags.pop("input"), config.data)
     if unknown := sorted(set(flags) - set(inspect.signature(method).parameters)):
         raise UserError(f"{described}, whose {command} has no flag --{unknown[0]}.")
     return method(**flags)

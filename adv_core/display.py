@@ -1,8 +1,8 @@
 """What the user sees on standard error: a bar on a terminal, and plain lines elsewhere."""
 
 import sys
-import time
 from collections.abc import Mapping
+from time import monotonic
 
 from tqdm import tqdm
 
@@ -42,11 +42,11 @@ class ProgressDisplay:
         )
         self._first: tuple[float, int] | None = None
         self._count = 0.0
-        self._last_line = time.monotonic()
+        self._last_line = monotonic()
 
     def update(self, step: int, last_step: int, loss: float, count: float) -> None:
         """Takes note of a finished step over `count` tokens or documents."""
-        now = time.monotonic()
+        now = monotonic()
         if self._first is None:  # the first step's time is mostly compilation
             self._first = now, step
             return

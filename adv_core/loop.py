@@ -3,9 +3,8 @@
 import contextlib
 import dataclasses
 import math
-import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from adv_core.progress import Progress
 from adv_core.run_folder import RunFolder
 from adv_core.sharding import Layout
 from adv_core.state import Batch, ModelState, Objective, Params, TrainState
-from adv_core.step import StepReport, make_step
+from adv_core.step import StepReport, make_dispatch
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -45,6 +44,8 @@ class Phase:
       validate: scores weights on validation data.
       last_step: the step count at which the phase ends, as far as can be told now.
       should_average: whether to begin averaging; asked at the start and after each check.
+      steps_per_dispatch: above 1 for short steps, whose batches must all have one shape.
+      resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
     """
 
     name: str
@@ -55,6 +56,8 @@ class Phase:
     validate: Callable[[Params], Check]
     last_step: Callable[[Progress], int]
     should_average: Callable[[Progress], bool] = lambda _: False
+    steps_per_dispatch: int = 1
+    resident: Any = None
 
 
 class Trainer:
@@ -75,9 +78,8 @@ class Trainer:
             self.progress = self._checkpoints.progress(self._saved_step)
             say(f"Resuming from step {self._saved_step}.")
         self.cut_short = False  # by `max_steps`
-        self._log = MetricsLog(folder.path, self.progress.step, self.progress.log_size)
+        self._log = MetricsLog(folder.path, self.progress)
         self._phases_begun = 0
-        self._clock, self._counted = time.monotonic(), 0.0
 
     def fit(self, phase: Phase) -> None:
         """Trains the recipe's next phase to its end, or passes over it if that is already done.
@@ -104,7 +106,7 @@ class Trainer:
         """Finishes the save in flight, and logs the steps since the last line."""
         self._checkpoints.wait()
         if self.progress.unlogged and self._saved_step == self.progress.step:
-            self._write_line(self.progress.step, "", {})
+            self._log.write(self.progress.step, None)
         self._log.close()
 
     def _open(self, phase: Phase, index: int) -> TrainState:
@@ -133,33 +135,34 @@ class Trainer:
     def _train(
         self, phase: Phase, state: TrainState, display: ProgressDisplay, interrupted: list[int]
     ) -> TrainState:
-        progress, step = self.progress, make_step(phase.objectives, self._layout)
-        last_step, next_check = phase.last_step(progress), phase.next_check(progress.step)
-        unread: list[tuple[int, StepReport]] = []
+        progress, every = self.progress, self._config.checkpoint_every
+        most = phase.steps_per_dispatch
+        dispatch = make_dispatch(phase.objectives, self._layout, most, phase.resident)
+        goal, next_check = self._goal(phase), phase.next_check(progress.step)
+        unread: list[tuple[int, Callable[[], list[StepReport]]]] = []
 
         def read_reports(leave: int = 0) -> None:
             while len(unread) > leave:
-                number, report = jax.device_get(unread.pop(0))
-                self._record(number, report)
-                total, count = report.metrics[phase.objectives[0].name]
-                goal = min(last_step, self._config.max_steps or last_step)
-                display.update(number, goal, total / max(count, 1), count)
-                if number % self._config.log_every == 0 and number != next_check:
-                    self._write_line(number, phase.unit, {})
+                steps_before, fetch = unread.pop(0)
+                for step, report in enumerate(fetch(), start=steps_before + 1):
+                    self._record(step, report)
+                    total, count = report.metrics[phase.objectives[0].name]
+                    display.update(step, goal, float(total / max(count, 1)), float(count))
+                    if step % self._config.log_every == 0 and step != next_check:
+                        self._log.write(step, phase.unit)
 
-        while progress.step < last_step and not self._at_max_steps() and not interrupted:
-            state, report = step(state, self._layout.place(phase.batch_at(progress.step)))
-            progress.step += 1
-            unread.append((progress.step, report))
-            read_reports(leave=1)  # a step late, so that the device never waits for the host
-            if progress.step == next_check:
-                read_reports()
+        while progress.step < goal and not interrupted:
+            start, next_save = progress.step, every * (progress.step // every + 1)
+            end = min(start + most, next_check, next_save, goal)
+            state, fetch = dispatch(state, [phase.batch_at(step) for step in range(start, end)])
+            progress.step = end
+            unread.append((start, fetch))
+            # Reports are read a dispatch late, so that the devices never wait for the host.
+            read_reports(leave=0 if end in (next_check, next_save, goal) else 1)
+            if end == next_check:
                 state = self._check(phase, state)
-                last_step, next_check = phase.last_step(progress), phase.next_check(progress.step)
-            if progress.step % self._config.checkpoint_every == 0 or (
-                progress.step == progress.best_step
-            ):
-                read_reports()
+                goal, next_check = self._goal(phase), phase.next_check(end)
+            if end in (next_save, progress.best_step):
                 self._save(state)
         read_reports()
         return state
@@ -168,10 +171,7 @@ class Trainer:
         progress = self.progress
         if report.finite:
             progress.skipped_in_a_row = 0
-            self._counted += float(report.count)
-            for name, (total, count) in report.metrics.items():
-                old_total, old_count = progress.unlogged.get(name, (0.0, 0.0))
-                progress.unlogged[name] = old_total + float(total), old_count + float(count)
+            self._log.add(report)
             return
         progress.skipped_steps += 1
         progress.skipped_in_a_row += 1
@@ -182,22 +182,10 @@ class Trainer:
                 "Start a new run with a lower learning rate, or with precision=float32."
             )
 
-    def _write_line(self, step: int, unit: str, validation: dict[str, float]) -> dict[str, float]:
-        means = {name: t / max(count, 1) for name, (t, count) in self.progress.unlogged.items()}
-        line = means | validation
-        if self.progress.skipped_steps:
-            line["skipped_steps"] = self.progress.skipped_steps
-        now = time.monotonic()
-        if unit:
-            line[f"{unit}_per_second"] = round(self._counted / max(now - self._clock, 1e-9), 1)
-        self._log.write(step, line)
-        self.progress.unlogged, self._clock, self._counted = {}, now, 0.0
-        return line
-
     def _check(self, phase: Phase, state: TrainState) -> TrainState:
         progress, (score, metrics) = self.progress, phase.validate(state.weights)
         progress.add_check(score if math.isfinite(score) else math.inf)
-        self._write_line(progress.step, phase.unit, metrics)
+        self._log.write(progress.step, phase.unit, metrics)
         best = " (best so far)" if progress.best_step == progress.step else ""
         say(f"{phase.name}: step {progress.step}, {describe(metrics)}{best}")
         return self._maybe_average(phase, state)
@@ -211,9 +199,13 @@ class Trainer:
 
     def _save(self, state: TrainState) -> None:
         if self._saved_step != self.progress.step:
-            self.progress.log_size = self._log.sync()
+            self._log.sync()
             self._checkpoints.save(state, self.progress)
             self._saved_step = self.progress.step
+
+    def _goal(self, phase: Phase) -> int:
+        last_step, max_steps = phase.last_step(self.progress), self._config.max_steps
+        return last_step if max_steps is None else min(last_step, max_steps)
 
     def _at_max_steps(self) -> bool:
         return self._config.max_steps is not None and self.progress.step >= self._config.max_steps

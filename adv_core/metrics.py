@@ -3,30 +3,58 @@
 import json
 import os
 from pathlib import Path
+from time import monotonic
 
 from tensorboardX import SummaryWriter
 
+from adv_core.progress import Progress
+from adv_core.step import StepReport
+
 
 class MetricsLog:
-    """Appends to `metrics.jsonl`, after cutting off what was logged past the resumed checkpoint."""
+    """Writes lines of means over the steps since the line before.
 
-    def __init__(self, folder: Path, step: int, size: int) -> None:
+    Its place and its running sums are kept in `progress`, and what was logged past the resumed
+    checkpoint is cut off. So a resumed run writes the lines of an unbroken one, but for speeds.
+    """
+
+    def __init__(self, folder: Path, progress: Progress) -> None:
+        self._progress = progress
         self._lines = (folder / "metrics.jsonl").open("ab")
-        self._lines.truncate(min(size, self._lines.tell()))
-        self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        self._lines.truncate(min(progress.log_size, self._lines.tell()))
+        self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=progress.step + 1)
+        self._clock, self._counted = monotonic(), 0.0
 
-    def write(self, step: int, metrics: dict[str, float]) -> None:
-        """Logs one step."""
-        self._lines.write(json.dumps({"step": step, **metrics}).encode() + b"\n")
+    def add(self, report: StepReport) -> None:
+        """Counts a step towards the next line."""
+        sums = self._progress.unlogged
+        self._counted += float(report.count)
+        for name, (total, count) in report.metrics.items():
+            old_total, old_count = sums.get(name, (0.0, 0.0))
+            sums[name] = old_total + float(total), old_count + float(count)
+
+    def write(
+        self, step: int, unit: str | None, validation: dict[str, float] | None = None
+    ) -> None:
+        """Writes a line, with the speed in `unit`s a second if one is given."""
+        progress, now = self._progress, monotonic()
+        line = {name: total / max(count, 1) for name, (total, count) in progress.unlogged.items()}
+        line |= validation or {}
+        if progress.skipped_steps:
+            line["skipped_steps"] = progress.skipped_steps
+        if unit:
+            line[f"{unit}_per_second"] = round(self._counted / max(now - self._clock, 1e-9), 1)
+        progress.unlogged, self._clock, self._counted = {}, now, 0.0
+        self._lines.write(json.dumps({"step": step, **line}).encode() + b"\n")
         self._lines.flush()
-        for name, value in metrics.items():
+        for name, value in line.items():
             self._events.add_scalar(name, value, step)
 
-    def sync(self) -> int:
-        """Makes the lines so far durable, and returns their size for a checkpoint to record."""
+    def sync(self) -> None:
+        """Makes the lines so far durable, and notes their end for the coming checkpoint."""
         os.fsync(self._lines.fileno())
         self._events.flush()
-        return os.fstat(self._lines.fileno()).st_size
+        self._progress.log_size = os.fstat(self._lines.fileno()).st_size
 
     def close(self) -> None:
         """Closes both files."""

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from adv_core.errors import UserError
 from adv_core.run_folder import RunFolder
 from adv_core.state import Params
+from adv_core.text_files import read_lines
 
 
 class Run:
@@ -46,6 +47,10 @@ class Run:
     def parameters(self) -> int:
         """The number of trained values."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.params))
+
+    def read_input(self, path: str, data: ConfigDict) -> list[Any]:
+        """What a command's `--input` holds, read under these `data` keys: by default, its lines."""
+        return list(read_lines(path, data.encoding))
 
     def _check_data(self, fingerprint: str) -> None:
         record = self._folder.record()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,10 @@ RowFunction = Callable[[Params, ModelState, Batch, Any], tuple[Any, ModelState]]
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 _STATE_SPECS = ModelState(rows=_SPLIT, shared=_WHOLE)
-_BATCH_SPECS = Batch(rows=_SPLIT, shared=_WHOLE, rate_scale=_WHOLE, row_ids=_SPLIT, is_real=_SPLIT)  # type: ignore[arg-type]
+
+
+def _batch_of(split: Any, whole: Any) -> Batch:
+    return Batch(split, whole, whole, whole, row_ids=split, is_real=split)
 
 
 def product_dtype(precision: str) -> DTypeLike:
@@ -31,15 +34,15 @@ def product_dtype(precision: str) -> DTypeLike:
     return jnp.dtype(precision)
 
 
-def _all_devices() -> Mesh:
-    return Mesh(np.array(jax.devices()), (AXIS,))
+def _devices() -> list[jax.Device]:
+    return jax.devices()
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Where rows go: evenly over the mesh, at most `micro_batch_size` at once on each device."""
 
-    mesh: Mesh = dataclasses.field(default_factory=_all_devices)
+    mesh: Mesh = dataclasses.field(default_factory=lambda: Mesh(np.array(_devices()), (AXIS,)))
     micro_batch_size: int | None = None
 
     @property
@@ -49,17 +52,14 @@ class Layout:
 
     def place(self, batch: Batch) -> Batch:
         """Pads a global batch until it divides evenly, and sends each device its rows."""
-        rows = len(jax.tree.leaves(batch.rows)[0])
-        on_device = math.ceil(rows / self.mesh.size)
-        pieces = self._micro_batches(on_device)
-        row_ids = np.arange(self.mesh.size * pieces * math.ceil(on_device / pieces), dtype=np.int32)
-        batch = batch._replace(
-            rows=jax.tree.map(lambda x: np.pad(x, _padding(x, len(row_ids))), batch.rows),
-            rate_scale=np.float32(batch.rate_scale),
-            row_ids=row_ids,
-            is_real=row_ids < rows,
-        )
-        return jax.device_put(batch, Batch(*(NamedSharding(self.mesh, s) for s in _BATCH_SPECS)))  # type: ignore[arg-type]
+        split = NamedSharding(self.mesh, _SPLIT)
+        return jax.device_put(self._pad(batch), _batch_of(split, self.replicated))
+
+    def place_stacked(self, batches: Sequence[Batch]) -> Batch:
+        """`place` for batches of one shape, stacked on a new first axis."""
+        stacked = jax.tree.map(lambda *xs: np.stack(xs), *map(self._pad, batches))
+        split = NamedSharding(self.mesh, PartitionSpec(None, AXIS))
+        return jax.device_put(stacked, _batch_of(split, self.replicated))
 
     def sum_over_rows(self, function: RowFunction) -> RowFunction:
         """Lifts a function of some rows to a placed batch; the sums cross devices once, at the end.
@@ -77,7 +77,7 @@ class Layout:
         sharded = jax.shard_map(
             on_device,
             mesh=self.mesh,
-            in_specs=(_WHOLE, _STATE_SPECS, _BATCH_SPECS, _WHOLE),
+            in_specs=(_WHOLE, _STATE_SPECS, _batch_of(_SPLIT, _WHOLE), _WHOLE),
             out_specs=(_WHOLE, _STATE_SPECS),
             check_vma=False,
         )
@@ -89,6 +89,18 @@ class Layout:
             return sums, new._replace(rows=rows)
 
         return lifted
+
+    def _pad(self, batch: Batch) -> Batch:
+        rows = len(jax.tree.leaves(batch.rows)[0])
+        on_device = math.ceil(rows / self.mesh.size)
+        pieces = self._micro_batches(on_device)
+        row_ids = np.arange(self.mesh.size * pieces * math.ceil(on_device / pieces), dtype=np.int32)
+        return batch._replace(
+            rows=jax.tree.map(lambda x: np.pad(x, _padding(x, len(row_ids))), batch.rows),
+            rate_scale=np.float32(batch.rate_scale),
+            row_ids=row_ids,
+            is_real=row_ids < rows,
+        )
 
     def _micro_batches(self, rows: int) -> int:
         return math.ceil(rows / (self.micro_batch_size or rows))

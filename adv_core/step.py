@@ -57,6 +57,45 @@ def make_step(
     return jax.jit(step, donate_argnums=0, out_shardings=layout.replicated)
 
 
+def make_dispatch(
+    objectives: Sequence[Objective], layout: Layout, most_steps: int, resident: Any = None
+) -> Callable[[TrainState, Sequence[Batch]], tuple[TrainState, Callable[[], list[StepReport]]]]:
+    """The step for up to `most_steps` global batches at once, as short steps need.
+
+    It does not wait for the devices. It returns the state and a function that fetches the reports.
+    """
+    step, resident = make_step(objectives, layout), jax.device_put(resident, layout.replicated)
+
+    # The count is an argument, so that a run gives the same bits however its steps are grouped.
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=layout.replicated)
+    def repeat(state: TrainState, stacked: Batch, count: Array, resident: Any) -> Any:
+        def batch_at(index: Any) -> Batch:
+            return jax.tree.map(lambda x: x[index], stacked)._replace(resident=resident)
+
+        def advance(index: Array, carry: tuple[TrainState, StepReport]) -> Any:
+            state, report = step(carry[0], batch_at(index))
+            return state, jax.tree.map(lambda xs, x: xs.at[index].set(x), carry[1], report)
+
+        _, report = jax.eval_shape(step, state, batch_at(0))
+        reports = jax.tree.map(lambda x: jnp.zeros(most_steps, x.dtype), report)
+        return jax.lax.fori_loop(0, count, advance, (state, reports))
+
+    def dispatch(state: TrainState, batches: Sequence[Batch]) -> Any:
+        if most_steps == 1:
+            state, report = step(state, layout.place(batches[0])._replace(resident=resident))
+            return state, lambda: [jax.device_get(report)]
+        stacked = layout.place_stacked([*batches, *[batches[0]] * (most_steps - len(batches))])
+        state, reports = repeat(state, stacked, len(batches), resident)
+        return state, lambda: _unstack(jax.device_get(reports))[: len(batches)]
+
+    return dispatch
+
+
+def _unstack(reports: StepReport) -> list[StepReport]:
+    leaves, structure = jax.tree.flatten(reports)
+    return [structure.unflatten(values) for values in zip(*leaves, strict=True)]
+
+
 def _differentiate(
     objective: Objective, params: Params, model_state: ModelState, batch: Batch, key: Array
 ) -> tuple[Any, ModelState]:

@@ -41,7 +41,7 @@ def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterato
     except UnicodeError:
         raise UserError(
             f"{path} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding: "
-            "data.encoding=latin-1 in a config, say, or --encoding=latin-1 beside --input."
+            "--config.data.encoding=latin-1, say."
         ) from None
     except LookupError:
         raise UserError(
@@ -65,7 +65,7 @@ def as_lines(texts: str | Iterable[str]) -> list[str]:
 
 
 def split_files(folder: Path) -> dict[str, Path]:
-    """Each split's file in a folder, told by a word of its name: `train.txt`, `wiki.test.tokens`."""
+    """Each split's file in a folder, by a word of its name: `train.txt`, `wiki.test.tokens`."""
     files = [path for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
     found = {}
     for split, names in _SPLIT_NAMES.items():
