@@ -1,6 +1,5 @@
 """A trained run."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,8 @@ class Run:
     Attributes:
       config: the resolved config.
       step: the step whose weights `params` holds.
+      params: those weights.
+      results: what `results.json` held when the run was opened; empty if it had not ended.
       model: the Flax module.
       vocabulary: the words that the model knows.
     """
@@ -32,16 +33,12 @@ class Run:
         self.config, self.step = config, step
         self._folder, self._data_dir = folder, data_dir
         self.params: Params = folder.checkpoints.weights(step)
+        self.results: dict[str, Any] = folder.results() or {}
 
     @property
     def workdir(self) -> Path:
         """The run folder."""
         return self._folder.path
-
-    @functools.cached_property
-    def results(self) -> dict[str, Any]:
-        """What `results.json` holds; empty for a run that has not ended."""
-        return self._folder.results() or {}
 
     @property
     def parameters(self) -> int:

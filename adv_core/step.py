@@ -54,7 +54,8 @@ def make_step(
         new = optax.tree.where(finite, _average(new), state).replace(step=state.step + 1)
         return new, StepReport(metrics, metrics[objectives[0].name][1], finite)
 
-    return jax.jit(step, donate_argnums=0, out_shardings=layout.replicated)
+    whole = layout.replicated
+    return jax.jit(step, donate_argnums=0, in_shardings=(whole, None), out_shardings=whole)
 
 
 def make_dispatch(

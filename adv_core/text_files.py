@@ -64,6 +64,16 @@ def as_lines(texts: str | Iterable[str]) -> list[str]:
     return [normalise(text) for text in ([texts] if isinstance(texts, str) else texts)]
 
 
+def users_path(name: str) -> Path:
+    """`data.path`, checked. It is read once for its hash and once for its text, so no pipe does."""
+    path = Path(name)
+    if not path.exists():
+        raise UserError(f"data.path: there is no file or folder {path}.")
+    if not (path.is_dir() or path.is_file()):
+        raise UserError(f"data.path: {path} can be read only once. Save it as a file.")
+    return path
+
+
 def split_files(folder: Path) -> dict[str, Path]:
     """Each split's file in a folder, by a word of its name: `train.txt`, `wiki.test.tokens`."""
     files = [path for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
@@ -72,8 +82,8 @@ def split_files(folder: Path) -> dict[str, Path]:
         matches = [path for path in files if names & set(re.split(r"[\W_]", path.name.lower()))]
         if not matches:
             raise UserError(
-                f"{folder} has no {split} file. Give a folder with train.txt, valid.txt and "
-                "test.txt, or one file to split."
+                f"{folder} has no {split} file. Give a folder with three files named train, "
+                "valid and test, or one file to split."
             )
         if len(matches) > 1:
             listed = " and ".join(path.name for path in matches[:2])

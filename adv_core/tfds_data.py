@@ -22,10 +22,21 @@ class CorpusBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
     """A builder whose files come from `corpora.locate`, as TFDS's downloader needs TensorFlow."""
 
     corpus: ClassVar[Corpus]
+    fields: ClassVar[tuple[str, ...]] = ("text",)  # all of them text
 
     def __init__(self, *, corpora_dir: Path | None = None, **kwargs: Any) -> None:
         self._corpora_dir = corpora_dir
         super().__init__(**{"file_format": "array_record"} | kwargs)
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        return tfds.core.DatasetInfo(
+            builder=self,
+            description=self.__doc__,
+            features=tfds.features.FeaturesDict(
+                {name: tfds.features.Text() for name in self.fields}
+            ),
+            disable_shuffling=True,  # a language model reads across records
+        )
 
     def _split_files(self) -> dict[str, Path]:
         files = locate(self.corpus, self._corpora_dir)
@@ -56,6 +67,11 @@ def open_prepared(name: str, data_dir: Path | None) -> tfds.core.DatasetBuilder:
         f"The TFDS dataset {name} is not prepared as array_record. Where TensorFlow is installed, "
         f"run:\n  tfds build {name} --file_format=array_record --data_dir={data_folder(data_dir)}"
     )
+
+
+def records_digest(builder: tfds.core.DatasetBuilder, fields: Sequence[str]) -> str:
+    """A hash of a prepared dataset's records, and of the fields that are read from them."""
+    return digest(sorted(Path(builder.data_dir).glob("*.array_record*")), tuple(fields))
 
 
 def read_splits(

@@ -68,7 +68,8 @@ def train(config: ConfigDict, workdir: PathLike, *, data_dir: PathLike | None = 
         step = _select(task, folder, trainer.progress)
         run = task.run_class(folder, config, step, _path(data_dir))
         about = {"step": trainer.progress.step, "selected_step": step, "parameters": run.parameters}
-        folder.write_results(about | task.results(run, finished=not trainer.cut_short))
+        run.results = about | task.results(run, finished=not trainer.cut_short)
+        folder.write_results(run.results)
     return run
 
 

@@ -18,5 +18,5 @@ def get_config(variant: str = "") -> ConfigDict:
     config.optimizer.update(name="adamw", learning_rate=0.012, weight_decay=0.1, clip_norm=0.5)
     config.optimizer.update(schedule="linear", warmup_steps=50)
     config.averaging.start = "never"
-    config.dynamic.tune_tokens = 5000
+    config.dynamic.update(tune=False, tune_tokens=5000, rate=5e-5, decay=3e-3, floor=1e-5)
     return lstm.with_variant(config, variant)

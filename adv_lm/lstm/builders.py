@@ -12,14 +12,6 @@ from adv_lm.lstm.corpora import PUBLISHED
 
 
 class _LineBuilder(CorpusBuilder, skip_registration=True):
-    def _info(self) -> tfds.core.DatasetInfo:
-        return tfds.core.DatasetInfo(
-            builder=self,
-            description=self.__doc__,
-            features=tfds.features.FeaturesDict({"text": tfds.features.Text()}),
-            disable_shuffling=True,  # a language model reads across line ends
-        )
-
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
         return {split: self._generate_examples(path) for split, path in self._split_files().items()}
 

@@ -120,6 +120,8 @@ def _shrink(config: ConfigDict) -> None:
     config.data.update(max_train_tokens=8000, max_vocabulary=1000)
     config.window.length = 12
     config.optimizer.warmup_steps = min(config.optimizer.warmup_steps, 5)
+    if config.optimizer.name == "adamw":
+        config.optimizer.learning_rate = 0.06  # so that it learns something in its few steps
     config.averaging.update(epoch=1, interval=1)
     config.finetune.rounds = min(config.finetune.rounds, 1)
     config.dynamic.tune_tokens = 200

@@ -128,11 +128,11 @@ class _Layer(nn.Module):
         recurrent_HG = self.param("recurrent", init, (self.size, gates))
         # One bias would give the same function, but not the same training: with PyTorch's two, the
         # sum moves twice as fast and counts twice in the clipped norm. The recipes were tuned so.
-        bias_G = self.param("input_bias", init, (gates,))
-        bias_G += self.param("recurrent_bias", init, (gates,))
+        biases = [self.param(name, init, (gates,)) for name in ("input_bias", "recurrent_bias")]
         if noise is not None:
-            recurrent_HG *= noise.shared_mask(str(self.name), self.drop_connect, recurrent_HG.shape)
-        inputs_TBG = _project(inputs_TBD, input_DG, self.dtype) + bias_G
+            mask_HG = noise.shared_mask(str(self.name), self.drop_connect, recurrent_HG.shape)
+            recurrent_HG = recurrent_HG * mask_HG
+        inputs_TBG = _project(inputs_TBD, input_DG, self.dtype) + (biases[0] + biases[1])
         return lstm(inputs_TBG, recurrent_HG.astype(self.dtype), state)
 
 

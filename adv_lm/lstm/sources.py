@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from adv_core.corpora import locate
 from adv_core.errors import UserError, suggestion
 from adv_core.storage import cache_folder, digest
-from adv_core.text_files import SPLITS, normalise, read_lines, split_files
+from adv_core.text_files import SPLITS, normalise, read_lines, split_files, users_path
 from adv_lm.lstm.corpora import PUBLISHED, Published
 from adv_lm.lstm.sample import sample_lines
 from adv_lm.lstm.text import Text
@@ -47,7 +47,7 @@ def load_text(
 
 def _source(data: ConfigDict, data_dir: Path | None) -> _Source:
     if data.path:
-        return _files(Path(data.path), data.encoding)
+        return _files(users_path(data.path), data.encoding)
     if data.name.startswith("tfds:"):
         return _tfds(data.name.removeprefix("tfds:"), data.text_column, data_dir)
     if data.name:
@@ -57,10 +57,6 @@ def _source(data: ConfigDict, data_dir: Path | None) -> _Source:
 
 
 def _files(path: Path, encoding: str) -> _Source:
-    if not path.exists():
-        raise UserError(f"data.path: there is no file or folder {path}.")
-    if not (path.is_dir() or path.is_file()):
-        raise UserError(f"data.path: {path} can be read only once. Save it as a file.")
     files = split_files(path) if path.is_dir() else {"train": path}
     return _Source(
         names={split: str(file) for split, file in files.items()},
@@ -87,13 +83,13 @@ def _named(name: str, data_dir: Path | None) -> _Source:
 
 
 def _tfds(name: str, field: str, data_dir: Path | None) -> _Source:
-    from adv_core.tfds_data import open_prepared
+    from adv_core.tfds_data import open_prepared, records_digest
 
     builder = open_prepared(name, data_dir)
     lines = _tfds_lines(builder, field)
     return _Source(
         names={split: f"The {split} split of {name}" for split in lines},
-        key=digest(sorted(Path(builder.data_dir).glob("*.array_record*")), field),
+        key=records_digest(builder, [field]),
         lines=lambda: lines,
     )
 

@@ -6,13 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from adv_core.errors import UserError
-from adv_core.storage import replacing
+from adv_core.word_list import load_words, save_words
 
 EOS, UNK = "<eos>", "<unk>"
 EOS_ID, UNK_ID = 0, 1
-
-_FILE = "vocabulary.txt"
 
 
 class Vocabulary(Sequence[str]):
@@ -40,14 +37,11 @@ class Vocabulary(Sequence[str]):
     @classmethod
     def load(cls, folder: Path) -> "Vocabulary":
         """Reads a run folder's vocabulary."""
-        if not (folder / _FILE).exists():
-            raise UserError(f"The run in {folder} has lost its {_FILE}.")
-        return cls((folder / _FILE).read_text(encoding="utf-8").split())
+        return cls(load_words(folder))
 
     def save(self, folder: Path) -> None:
         """Writes one word a line into a run folder."""
-        with replacing(folder / _FILE) as draft:
-            draft.write_text("".join(f"{word}\n" for word in self), encoding="utf-8")
+        save_words(folder, self)
 
     def encode(self, words: Iterable[str]) -> np.ndarray:
         """The words' ids, with `<unk>` for those not known."""

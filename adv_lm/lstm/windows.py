@@ -21,6 +21,7 @@ Window = dict[str, np.ndarray]
 # The published lengths, N(70, 5) or one time in twenty N(35, 5), as shares of the mean length.
 _SPREAD, _SHORT_CHANCE, _LONGEST = 5 / 70, 0.05, 90 / 70
 _PADDED_LENGTHS = (40 / 70, 1, 80 / 70, _LONGEST)  # each is compiled once
+_LEAST_PADDED_LENGTH = 20  # a shorter shape saves less than its compilation costs
 
 
 def window_at(stream: Stream, positions_BT: np.ndarray, is_real_BT: np.ndarray) -> Window:
@@ -55,9 +56,8 @@ class TrainingWindows:
         self._length, self._variable, self._shuffle, self._seed = length, variable, shuffle, seed
         self._longest = round(length * _LONGEST) if variable else length
         padded = (5 * math.ceil(round(length * share, 6) / 5) for share in _PADDED_LENGTHS)
-        self.padded_lengths = (
-            sorted({min(n, self._longest) for n in padded}) if variable else [length]
-        )
+        padded = (min(max(n, _LEAST_PADDED_LENGTH), self._longest) for n in padded)
+        self._padded_lengths = sorted(padded) if variable else [length]
         self._first_steps = [0]  # of each epoch, as far as has been asked
         self._plan = functools.lru_cache(maxsize=2)(self._draw_plan)
 
@@ -79,7 +79,7 @@ class TrainingWindows:
         epoch = self.epoch_at(step)
         index, (edges, offsets_B1) = step - self.first_step(epoch), self._plan(epoch)
         length = int(edges[index + 1] - edges[index])
-        times_T = np.arange(next(n for n in self.padded_lengths if n >= length))
+        times_T = np.arange(next(n for n in self._padded_lengths if n >= length))
         positions_BT = (edges[index] + offsets_B1 + times_T) % self._height
         positions_BT += self._height * np.arange(self._columns)[:, None]
         is_real_BT = np.broadcast_to(times_T < length, positions_BT.shape)
