@@ -1,0 +1,129 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from adv_core import load_config
+from adv_core.cli import main
+from adv_core.config import override
+from tests.support import COMMAND, snapshot
+
+LM = "--config=lm:tiny"
+
+MISTAKES = {
+    "trian": "no command trian. Did you mean train?",
+    "train": "--config is required",
+    "--confg=lm": "Did you mean --config?",
+    f"{LM} --wrokdir=x": "Did you mean --workdir?",
+    f"{LM} --max_steps=3": "Did you mean --config.max_steps?",
+    f"{LM} config.max_steps=3": "Did you mean --config.max_steps?",
+    f"{LM} --config.max_steps 3": "--config.max_steps=VALUE",
+    f"{LM} --config.adversary.alhpa=0": "Did you mean adversary.alpha?",
+    f"{LM} --config.alpha=0": "Did you mean adversary.alpha?",
+    f"{LM} --config.max_steps=many": "max_steps must be a whole number",
+    f"{LM} --config.batch_size=None": "batch_size must be above 0",
+    f"{LM} --config.dropout.input=1.5": "dropout.input must be at least 0 and below 1",
+    f"{LM} --config.adversary.alpha=-1": "adversary.alpha must be 0 or more",
+    f"{LM} --config.adversary.alpha=nan": "adversary.alpha must be 0 or more",
+    f"{LM} --config.adversary.epsilon=0.1": "Set one of them to 0",
+    f"{LM} --config.model.experts=0": "model.experts must be above 0",
+    f"{LM} --config.model.embedding_size=9": "tied",
+    f"{LM} --config.model.layer_sizes=a,b": "a list such as",
+    f"{LM} --config.task=other": "no task 'other'",
+    f"{LM} --config.init_from=nowhere": "init_from: There is no run",
+    f"{LM} --config.data.name=wikitext-2": "Did you mean wikitext2?",
+    f"{LM} --config.data.path=missing.txt": "no file or folder",
+    f"{LM} --config.data.path=empty.txt": "empty.txt has no words",
+    f"{LM} --config.data.path=short.txt": "too short: it has 2 tokens, and batch_size=15",
+    f"{LM} --config.data.path=short.txt --config.data.encoding=utf9": "no text encoding 'utf9'",
+    f"{LM} --workdir=short.txt": "is a file",
+    f"{LM} --workdir=other": "config.json is not advtext's",
+    f"{LM} --workdir=RUN --config.seed=1": "another config: seed was 0, now 1",
+    "--config=wt2_mso": "Did you mean wt2_mos?",
+    "--config=lm:tinny": "no variant :tinny",
+    "--config=typo.py": "typo.py, line 4",
+    "--config=empty.txt": "defines no get_config",
+    "evaluate --workdir=nowhere": "no run in nowhere",
+    "evaluate --workdir=RUN --split=dev": "invalid choice",
+    "evaluate --workdir=RUN --input=empty.txt": "no words",
+    "evaluate --workdir=RUN --input=short.txt --split=test": "not both",
+    "evaluate --workdir=RUN --config.seed=1": "evaluate has no flag --config.seed",
+    "score --workdir=RUN": "--input is required",
+    "score --workdir=RUN --input=missing.txt": "Cannot read missing.txt",
+    "generate --workdir=RUN --temperature=-1": "temperature must be 0 or more",
+}
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_a_mistake_gets_a_short_error_and_changes_nothing(
+    line, trained, tmp_path, empty_cache, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").write_text("")
+    (tmp_path / "short.txt").write_text("three short words")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "config.json").write_text("{}")
+    (tmp_path / "typo.py").write_text(
+        "from adv_lm import lstm\ndef get_config():\n"
+        "    config = lstm.default_config()\n    config.dropout.inptu = 0\n"
+    )
+    before = snapshot(tmp_path), snapshot(trained.workdir)
+    with pytest.raises(SystemExit) as stop:
+        main([word.replace("RUN", str(trained.workdir)) for word in shlex.split(line)])
+    out, error = capsys.readouterr()
+    assert (stop.value.code, out) == (2, "")
+    assert MISTAKES[line] in error
+    assert error.count("\n") <= 3
+    assert (snapshot(tmp_path), snapshot(trained.workdir)) == before
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("model.layer_sizes", "(8, 4)", (8, 4)),
+        ("model.layer_sizes", "[8,4]", (8, 4)),
+        ("model.layer_sizes", "8", (8,)),
+        ("adversary.gate", "false", False),
+        ("adversary.alpha", "0", 0.0),
+        ("data.max_vocabulary", "None", None),
+        ("max_steps", "10_000", 10_000),
+        ("data.path", "007", "007"),
+    ],
+)
+def test_an_override_takes_its_keys_type(key, text, value):
+    override(config := load_config("lm"), key, text)
+    assert repr(config[key]) == repr(value)
+
+
+def test_training_prints_only_its_results_and_names_its_folder_after_the_config(
+    corpus, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    main([LM, f"--config.data.path={corpus}", "--config.max_steps=2"])
+    results = json.loads((tmp_path / "runs" / "lm-tiny" / "results.json").read_text())
+    assert json.loads(capsys.readouterr().out) == results
+    assert results["step"] == 2
+
+
+def test_score_reads_standard_input_and_prints_a_line_for_each(trained):
+    command = [*COMMAND, "score", f"--workdir={trained.workdir}", "--input=-"]
+    out = subprocess.check_output(command, input="a fac\u0327ade\r\n\r\nokapi\u2028tide".encode())
+    expected = trained.score(["a façade", "", "okapi tide"])
+    assert [json.loads(line) for line in out.splitlines()] == expected
+
+
+def test_an_inputs_encoding_can_be_named(trained, tmp_path, capsys):
+    (tmp_path / "old.txt").write_text("a façade", encoding="latin-1")
+    flags = [f"--workdir={trained.workdir}", f"--input={tmp_path / 'old.txt'}"]
+    main(["score", *flags, "--config.data.encoding=latin-1"])
+    assert [json.loads(capsys.readouterr().out)] == trained.score("a façade")
+
+
+def test_help_lists_commands_and_configs_without_loading_jax():
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "advtext generate --workdir" in done.stdout
+    assert "wt2_mos" in done.stdout
+    assert "jaxlib" not in done.stderr

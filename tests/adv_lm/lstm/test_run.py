@@ -1,0 +1,88 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from adv_core import UserError, load_run, train
+from adv_lm import losses
+from tests.adv_lm import reference
+from tests.support import assert_same_bits, sentences
+
+LINE = "the keeper sketches a façade at dawn ."
+
+
+def test_the_tiny_model_learns_the_grammar(trained):
+    assert trained.results["test_perplexity"] < len(trained.vocabulary) / 4
+    right, wrong = trained.score([LINE, " ".join(reversed(LINE.split()))])
+    assert right["log_prob"] > wrong["log_prob"] + 5
+
+
+def test_lines_are_scored_independently_and_in_order(trained):
+    long = " ".join(sentences(30))
+    scores = trained.score([LINE, "", "okapi  tapir", long, *sentences(20), LINE])
+    assert scores[0] == scores[-1] == trained.score(LINE)[0]
+    assert [(s["tokens"], s["unknown"]) for s in scores[:3]] == [(9, 0), (1, 0), (3, 2)]
+    assert scores[2]["log_prob"] == trained.score("<unk> <unk>")[0]["log_prob"]
+
+    ids = np.append(0, trained.targets(long))[None]
+    params, state = reference.float64((trained.params, trained.model.initial_state(1)))
+    expected = reference.language_model_loss(params, ids[:, :-1], ids[:, 1:], state)
+    assert scores[3]["log_prob"] == pytest.approx(-expected * scores[3]["tokens"], rel=1e-5)
+    assert trained.score([]) == []
+
+
+def test_hidden_vectors_feed_the_pure_losses(trained):
+    texts = sentences(3)
+    hidden, targets, bias = trained.hidden(texts), trained.targets(texts), trained.output_bias
+    loss = losses.adversarial_cross_entropy(hidden, trained.output_embedding, targets, 0, bias=bias)
+    assert -loss.sum() == pytest.approx(sum(s["log_prob"] for s in trained.score(texts)), rel=1e-5)
+
+
+def test_a_mixtures_vectors_feed_the_pure_losses(tiny, tmp_path):
+    run = train(tiny("wt2_mos", max_steps=0), tmp_path)
+    arguments = run.hidden(LINE), run.prior_logits(LINE), run.output_embedding, run.targets(LINE)
+    loss = losses.adversarial_mos_cross_entropy(*arguments, 0, bias=run.output_bias)
+    assert -loss.sum() == pytest.approx(run.score(LINE)[0]["log_prob"], rel=1e-5)
+
+
+def test_samples_continue_the_prompt_and_follow_the_seed(trained):
+    text = trained.generate("okapi\nour guide", length=30, seed=1)
+    assert text.startswith("okapi\nour guide ")
+    assert len(text.replace("\n", " <eos> ").split()) == 34
+    assert text == trained.generate("okapi\nour guide", length=30, seed=1)
+    assert text != trained.generate("okapi\nour guide", length=30, seed=2)
+
+
+def test_temperature_zero_takes_the_likeliest_word(trained):
+    logits = trained.hidden("our")[1] @ trained.output_embedding.T + trained.output_bias
+    expected = f"our {trained.vocabulary[int(logits.argmax())]}"
+    assert trained.generate("our", length=1, temperature=0) == expected
+
+
+def test_evaluate_repeats_the_results_and_reports_unknown_words(trained):
+    assert trained.evaluate()["perplexity"] == trained.results["test_perplexity"]
+    assert trained.evaluate(split="valid")["perplexity"] == trained.results["valid_perplexity"]
+    assert not trained.results["partial"]
+    figures, (score,) = trained.evaluate("the okapi counts"), trained.score("the okapi counts")
+    assert (figures["tokens"], figures["unknown_share"]) == (4, 0.25)
+    assert figures["loss"] == pytest.approx(-score["log_prob"] / 4, rel=1e-5)
+    assert trained.evaluate(sentences(500))["partial"]
+
+
+def test_a_moved_run_evaluates_dynamically_with_its_tuned_settings_and_no_corpus(
+    tiny, corpus, tmp_path
+):
+    text = shutil.copy(corpus, tmp_path / "text.txt")
+    run = train(tiny(data__path=str(text), dynamic__enabled=True), tmp_path / "run")
+    assert run.results["dynamic_settings"]["rate"] != run.config.dynamic.rate
+    assert run.results["valid_dynamic_perplexity"] < run.results["valid_perplexity"]
+    text.unlink()
+    moved = load_run((tmp_path / "run").rename(tmp_path / "moved"))
+    assert_same_bits(moved.params, run.params)
+    figures = moved.evaluate([LINE] * 20, dynamic=True)
+    assert figures["dynamic"] == run.results["dynamic_settings"]
+    assert figures["perplexity"] < moved.evaluate([LINE] * 20)["perplexity"]
+
+    text.write_text("other words\n" * 100)
+    with pytest.raises(UserError, match="not what the run"):
+        moved.evaluate(split="test")

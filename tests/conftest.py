@@ -1,0 +1,87 @@
+"""Every test runs offline, on the CPU, with a cache of its own."""
+
+import os
+import socket
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+from adv_core import load_config, sharding, train
+from tests.support import sentences
+
+os.environ["JAX_PLATFORMS"] = "cpu"  # for the commands that tests start
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=30
+)
+hypothesis.settings.load_profile("seeded")
+
+REAL_DATA = os.environ.pop("ADVTEXT_DATA", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def sandbox(tmp_path_factory):
+    cache, look_up = tmp_path_factory.mktemp("cache"), socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **keywords):
+        assert host == "127.0.0.1", f"a test tried to reach {host}"
+        return look_up(host, *arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ADVTEXT_CACHE", str(cache))
+        patch.setenv("TFDS_DATA_DIR", str(cache / "own-tfds"))
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setattr(socket, "getaddrinfo", loopback_only)
+        patch.setattr(sharding, "_devices", lambda: jax.devices()[:1])
+        jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        yield
+
+
+@pytest.fixture
+def use_devices(monkeypatch):
+    """Call it with a number to train on that many of the eight CPU devices, rather than on one."""
+    return lambda count: monkeypatch.setattr(sharding, "_devices", lambda: jax.devices()[:count])
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ADVTEXT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not REAL_DATA or not all((Path(REAL_DATA) / n).is_dir() for n in ("ptb", "wikitext-2")):
+        pytest.skip("needs ptb/ and wikitext-2/ in the folder that ADVTEXT_DATA names")
+    return Path(REAL_DATA).absolute()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "text.txt"
+    path.write_text("".join(f"{line}\n" for line in sentences(400)), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(corpus):
+    """Makes a shipped config's `:tiny` form on the made-up corpus; `a__b=1` sets the key a.b."""
+
+    def make(name="lm", **changes):
+        config = load_config(f"{name}:tiny")
+        config.data.path = str(corpus)
+        config.update_from_flattened_dict({k.replace("__", "."): v for k, v in changes.items()})
+        return config
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def trained(tiny, tmp_path_factory):
+    """A finished run of `lm:tiny`. Copy its folder before changing it."""
+    return train(tiny(), tmp_path_factory.mktemp("trained"))

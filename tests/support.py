@@ -1,0 +1,52 @@
+"""Made-up text, and ways to look at what a run left on disk."""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, str(ROOT / "launch" / "main.py")]
+
+_GRAMMAR = [
+    ["the keeper", "a señor", "our guide", "every heron"],
+    ["counts", "follows", "sketches"],
+    ["the tide", "three boats", "a façade", "the ferry"],
+    ["at dawn .", "in winter .", "twice ."],
+]
+
+
+def sentences(count, seed=0):
+    chooser = random.Random(seed)
+    return [" ".join(map(chooser.choice, _GRAMMAR)) for _ in range(count)]
+
+
+def logged(workdir):
+    """The metrics log, less the speeds, which differ from run to run."""
+    lines = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if not k.endswith("per_second")} for line in lines]
+
+
+def snapshot(folder):
+    """Every path under a folder, with its bytes and time of change."""
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns) if path.is_file() else None
+        for path in Path(folder).rglob("*")
+    }
+
+
+def assert_same_bits(one, other):
+    jax.tree.map(np.testing.assert_array_equal, one, other)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Each array agrees to `tolerance` times the largest size in the expected one."""
+
+    def check(a, e):
+        atol = tolerance * np.max(np.abs(np.asarray(e, np.float64)), initial=1e-6)
+        np.testing.assert_allclose(np.asarray(a, np.float64), e, rtol=0, atol=atol, equal_nan=False)
+
+    jax.tree.map(check, actual, expected)

@@ -1,0 +1,62 @@
+"""The manual's examples, the demo and the wheel, used as a newcomer would."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from adv_core.cli import main
+from tests.support import COMMAND, ROOT, logged
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["named corpora", "own files"])
+def test_the_readmes_commands_run_at_tiny(named, request, corpus, tmp_path, monkeypatch, capsys):
+    commands = "".join(blocks(PAGES[0], "bash")).replace("=configs/", f"={ROOT}/configs/")
+    commands = re.sub(r"(--config=\S+)", r"\1:tiny", commands).splitlines()
+    on_named_corpus = [command for command in commands if re.search("wt2|ptb|news20", command)]
+    if named:
+        monkeypatch.setenv("ADVTEXT_DATA", str(request.getfixturevalue("real_data")))
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(corpus, "my.txt")
+    chosen = [command for command in commands if (command in on_named_corpus) == named]
+    assert chosen
+    for command in chosen:
+        assert command.startswith("python launch/main.py ")
+        main(shlex.split(command, comments=True)[2:])
+        assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("".join(blocks(page, "python")), {})
+
+
+@pytest.mark.slow
+def test_the_demo_learns_real_english(tmp_path):
+    subprocess.run([*COMMAND, "--config=lm", f"--workdir={tmp_path}"], check=True)
+    checks = [line["valid_perplexity"] for line in logged(tmp_path) if "valid_perplexity" in line]
+    assert min(checks) < min(checks[0] / 2, 100)
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_only_our_packages_and_trains_a_shipped_config(tmp_path):
+    site = tmp_path / "site"
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={site}"]
+    subprocess.run([*pip, ROOT], check=True)
+    assert {path.name[:3] for path in site.iterdir()} == {"adv", "bin"}
+    assert (site / "adv_core" / "shipped_configs" / "lm.py").exists()
+    command = [site / "bin" / "advtext", "--config=lm:tiny", "--config.max_steps=2"]
+    out = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    assert json.loads(out)["step"] == 2
