@@ -1,0 +1,43 @@
+# Every target sets up .venv first. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO := runs/demo
+
+.PHONY: install demo lint test test-all pins
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "advtext needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements.txt
+	@touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	@touch $@
+
+demo: install
+	$(BIN)/python launch/main.py --config=configs/lm.py --workdir=$(DEMO)
+	@echo
+	$(BIN)/python launch/main.py generate --workdir=$(DEMO) --prompt="if the object" --temperature=0.7
+	@printf '\nThe run is in %s.\n' $(DEMO)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: lint test
+	$(BIN)/pytest -m slow -rP
+
+# Rewrites both requirements files from pyproject.toml. It needs uv.
+COMPILE := uv pip compile --quiet --universal --python-version 3.11 --fork-strategy fewest --no-header --no-annotate
+pins:
+	echo "-e ." | $(COMPILE) - -o requirements.txt
+	grep == requirements.txt | $(COMPILE) --group dev -c - -o requirements-dev.txt
