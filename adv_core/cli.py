@@ -178,7 +178,7 @@ def _use_run(command: str, flags: dict[str, Any], overrides: dict[str, str]) -> 
 def _keep_compiled_programs() -> None:
     import jax
 
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
 
 

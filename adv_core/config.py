@@ -118,7 +118,7 @@ def parse_variants(variant: str, known: Collection[str]) -> set[str]:
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Every value under its dotted key, with JSON's lists turned back into tuples."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, ConfigDict | Mapping):
             flat |= flatten(value, f"{prefix}{key}.")

@@ -28,7 +28,7 @@ class MetricsLog:
     def add(self, report: StepReport) -> None:
         """Counts a step towards the next line."""
         sums = self._progress.unlogged
-        self._counted += float(report.count)
+        self._counted += float(report.examples)
         for name, (total, count) in report.metrics.items():
             old_total, old_count = sums.get(name, (0.0, 0.0))
             sums[name] = old_total + float(total), old_count + float(count)

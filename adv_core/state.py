@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     is_real: Any = None  # [B] False for padding rows; set by `Layout.place`
 
 
-class Aux(NamedTuple):
+class Aux(struct.PyTreeNode):
     """What a loss returns beside its total. Totals and counts add up over rows."""
 
     count: Array  # what the total is to be divided by: tokens, say

@@ -16,9 +16,9 @@ from adv_core.state import Batch, ModelState, Objective, Params, TrainState
 class StepReport(NamedTuple):
     """What one step measured."""
 
-    metrics: dict[str, tuple[Array, Array]]  # a total and a count for each name
-    count: Array  # the first objective's count, for the speed
-    finite: Array  # False if the step was skipped
+    metrics: dict[str, tuple[Any, Any]]  # a total and a count for each name
+    examples: Any  # the first objective's count, for the speed
+    finite: Any  # False if the step was skipped
 
 
 def make_step(
@@ -32,7 +32,8 @@ def make_step(
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]:
         params, model_state = state.params, state.model_state
-        optimizer_states, metrics, finite = [], {}, jnp.bool(True)
+        optimizer_states, finite = [], jnp.bool(True)
+        metrics: dict[str, tuple[Array, Array]] = {}
         for turn, objective in enumerate(objectives):
             key = jax.random.fold_in(jax.random.fold_in(state.key, state.step), turn)
             differentiate = layout.sum_over_rows(functools.partial(_differentiate, objective))
@@ -94,7 +95,7 @@ def make_dispatch(
 
 def _unstack(reports: StepReport) -> list[StepReport]:
     leaves, structure = jax.tree.flatten(reports)
-    return [structure.unflatten(values) for values in zip(*leaves, strict=True)]
+    return [jax.tree.unflatten(structure, values) for values in zip(*leaves, strict=True)]
 
 
 def _differentiate(

@@ -77,7 +77,7 @@ def users_path(name: str) -> Path:
 def split_files(folder: Path) -> dict[str, Path]:
     """Each split's file in a folder, by a word of its name: `train.txt`, `wiki.test.tokens`."""
     files = [path for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
-    found = {}
+    found: dict[str, Path] = {}
     for split, names in _SPLIT_NAMES.items():
         matches = [path for path in files if names & set(re.split(r"[\W_]", path.name.lower()))]
         if not matches:

@@ -18,7 +18,7 @@ _TFDS_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
 _RECORDS_PER_READ = 4096
 
 
-class CorpusBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class CorpusBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """A builder whose files come from `corpora.locate`, as TFDS's downloader needs TensorFlow."""
 
     corpus: ClassVar[Corpus]

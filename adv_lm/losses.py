@@ -320,7 +320,7 @@ def _rivals(chunk: _Tokens, embedding_VD: Array, bias_V: Array) -> tuple[Array, 
 @jax.custom_vjp
 def _fused(tokens: _Tokens, embedding_VD: Array, bias_V: Array) -> Array:
     def score(_: None, chunk: _Tokens) -> tuple[None, Array]:
-        rivals_CK, _, _ = _rivals(chunk, embedding_VD, bias_V)  # type: ignore[assignment]
+        rivals_CK = _rivals(chunk, embedding_VD, bias_V)[0]
         return None, _token_loss(rivals_CK, chunk.target_logit, chunk.log_prior)
 
     return _scan_chunks(score, None, tokens, tokens.hidden.shape)[1]
@@ -359,9 +359,7 @@ def _sum_and_gradients(
         learn, zeros, (tokens, weights_N), tokens.hidden.shape
     )
     gradients = (
-        tokens._replace(
-            hidden=d_tokens[0], target_logit=d_tokens[1], log_prior=d_tokens[2], targets=None
-        ),  # type: ignore[arg-type]
+        _Tokens._make([*d_tokens, None]),  # targets have none
         d_embedding_VD.astype(embedding_VD.dtype),
         d_bias_V.astype(bias_V.dtype),
     )
@@ -372,10 +370,11 @@ def _scale_gradients(gradients: tuple[_Tokens, Array, Array], cotangent: Array) 
     return *jax.tree.map(lambda g: (g * cotangent).astype(g.dtype), gradients), None
 
 
-_fused.defvjp(
-    lambda *inputs: (_fused(*inputs), inputs),
-    lambda inputs, cotangent_N: _sum_and_gradients(*inputs, cotangent_N)[1],
-)
+def _recompute(inputs: tuple[_Tokens, Array, Array], cotangent_N: Array) -> tuple[Any, ...]:
+    return _sum_and_gradients(*inputs, cotangent_N)[1]
+
+
+_fused.defvjp(lambda *inputs: (_fused(*inputs), inputs), _recompute)
 _fused_sum.defvjp(_sum_and_gradients, _scale_gradients)
 
 

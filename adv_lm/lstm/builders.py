@@ -11,7 +11,7 @@ from adv_core.tfds_data import CorpusBuilder
 from adv_lm.lstm.corpora import PUBLISHED
 
 
-class _LineBuilder(CorpusBuilder, skip_registration=True):
+class _LineBuilder(CorpusBuilder, skip_registration=True):  # type: ignore[call-arg]
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
         return {split: self._generate_examples(path) for split, path in self._split_files().items()}
 

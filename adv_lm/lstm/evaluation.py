@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -32,8 +33,8 @@ class Score(NamedTuple):
     @classmethod
     def of(cls, sums: Iterable[tuple[Array, Array]]) -> "Score":
         """From each batch's total loss and token count, added up in float64."""
-        total, tokens = np.sum(jax.device_get(list(sums)), axis=0, dtype=np.float64)
-        return cls(float(total / tokens), int(tokens))
+        total, tokens = map(math.fsum, zip(*jax.device_get(list(sums)), strict=True))
+        return cls(total / tokens, int(tokens))
 
     @property
     def perplexity(self) -> float:

@@ -8,6 +8,7 @@ import bisect
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from adv_lm.lstm.config import SHORTEST_WINDOW
 from adv_lm.lstm.text import Stream
 from adv_lm.lstm.vocabulary import EOS_ID
 
-Window = dict[str, np.ndarray]
+Window = dict[str, Any]  # NumPy arrays here, and JAX arrays in compiled code
 
 # The published lengths, N(70, 5) or one time in twenty N(35, 5), as shares of the mean length.
 _SPREAD, _SHORT_CHANCE, _LONGEST = 5 / 70, 0.05, 90 / 70
