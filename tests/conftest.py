@@ -20,7 +20,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-REAL_DATA = os.environ.pop("ADVTEXT_DATA", None)
+REAL_DATA = os.environ.get("ADVTEXT_DATA")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,6 +32,7 @@ def sandbox(tmp_path_factory):
         return look_up(host, *arguments, **keywords)
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("ADVTEXT_DATA", raising=False)
         patch.setenv("ADVTEXT_CACHE", str(cache))
         patch.setenv("TFDS_DATA_DIR", str(cache / "own-tfds"))
         patch.setenv("no_proxy", "127.0.0.1")
@@ -56,8 +57,9 @@ def empty_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def real_data():
-    if not REAL_DATA or not all((Path(REAL_DATA) / n).is_dir() for n in ("ptb", "wikitext-2")):
-        pytest.skip("needs ptb/ and wikitext-2/ in the folder that ADVTEXT_DATA names")
+    names = ["ptb", "wikitext-2", "20news-bydate.tar.gz", "20newsgroups.vocab"]
+    if not REAL_DATA or not all((Path(REAL_DATA) / name).exists() for name in names):
+        pytest.skip(f"needs {', '.join(names)} in the folder that ADVTEXT_DATA names")
     return Path(REAL_DATA).absolute()
 
 
