@@ -33,15 +33,20 @@ def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterato
     """
     try:
         with io.TextIOWrapper(_open(os.fspath(path)), encoding, newline="\n") as file:
-            for line in file:
+            for number, line in enumerate(file, start=1):
                 if "\0" in line:  # UTF-16 with no byte-order mark can pass for UTF-8
-                    raise UnicodeError
+                    raise UnicodeError(f"line {number} holds a NUL character")
+                if number == 1 and not line.endswith("\n") and line.count("\r") > 1:
+                    raise UserError(
+                        f"{path} ends its lines with a lone \\r, as old Macs did. Save it with "
+                        "\\n or \\r\\n line ends."
+                    )
                 # Files joined end to end have byte-order marks at the start of later lines too.
                 yield normalise(line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r"))
-    except UnicodeError:
+    except UnicodeError as error:
         raise UserError(
-            f"{path} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding: "
-            "--config.data.encoding=latin-1, say."
+            f"{path} is not {encoding.upper()} text ({getattr(error, 'reason', error)}). Save it "
+            "as UTF-8, or name its encoding: --config.data.encoding=latin-1, say."
         ) from None
     except LookupError:
         raise UserError(

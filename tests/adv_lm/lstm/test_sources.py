@@ -67,8 +67,13 @@ def test_another_encoding_is_named_and_never_guessed(encoding, tmp_path):
     assert load(path, encoding=encoding).fingerprint == clean.fingerprint
 
 
+def test_a_file_whose_only_line_ends_are_carriage_returns_is_refused(tmp_path):
+    with pytest.raises(UserError, match="lone"):
+        load(written(tmp_path / "a.txt", CLEAN.replace("\n", "\r")))
+
+
 def test_utf16_that_is_also_valid_utf8_is_refused(tmp_path):
-    with pytest.raises(UserError, match="not UTF-8"):
+    with pytest.raises(UserError, match=r"not UTF-8.*line 1 holds a NUL"):
         load(written(tmp_path / "a.txt", "plain words\n".encode("utf-16-le") * 50))
 
 
