@@ -3,6 +3,7 @@
 import argparse
 import copy
 import inspect
+import io
 import json
 import os
 import sys
@@ -19,7 +20,7 @@ from adv_core.text_files import SPLITS
 _INPUT_KEYS = ("data.encoding", "data.text_column", "data.label_column")
 
 _FLAGS: dict[str, dict[str, Any]] = {
-    "config": {"help": "a config file or a shipped config's name, then :tiny or :baseline"},
+    "config": {"help": "a config file or a shipped config's name, and any :variant"},
     "workdir": {"help": "the run folder"},
     "data_dir": {"help": "the folder of named corpora (default: $ADVTEXT_DATA)"},
     "input": {"help": "a file, or - for standard input; --config.data.encoding applies to it"},
@@ -29,6 +30,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "action": "store_true",
         "help": "first search --dynamic's settings on validation data",
     },
+    "baselines": {"action": "store_true", "help": "also score TF-IDF and LSA on the same words"},
+    "output": {"help": "the file to write"},
+    "query": {"help": "the text to search with"},
+    "top": {"type": int, "help": "how many to list (default: 10)"},
     "prompt": {"help": "the text to continue"},
     "length": {"type": int, "help": "how many tokens to add (default: 100)"},
     "temperature": {"type": float, "help": "0 takes the likeliest word (default: 1)"},
@@ -46,7 +51,7 @@ _COMMANDS = {
     "evaluate": (
         "print a run's figures as JSON",
         "--workdir=runs/lm --split=valid",
-        "workdir* split input dynamic tune",
+        "workdir* split input dynamic tune baselines",
     ),
     "score": (
         "print each line's log-probability as JSON",
@@ -58,6 +63,17 @@ _COMMANDS = {
         '--workdir=runs/lm --prompt="the value of"',
         "workdir* prompt length temperature seed",
     ),
+    "embed": (
+        "write each document's vector, and its source",
+        "--workdir=runs/adm --input=posts.csv --output=posts.npy",
+        "workdir* input* output*",
+    ),
+    "search": (
+        "print the training documents nearest to a text",
+        '--workdir=runs/adm --query="close the socket"',
+        "workdir* query* top",
+    ),
+    "topics": ("print each hidden unit's strongest words", "--workdir=runs/adm", "workdir* top"),
 }
 
 
@@ -183,6 +199,8 @@ def _keep_compiled_programs() -> None:
 
 
 def _print(result: Any) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale
     for item in result if isinstance(result, list) else [result]:
         print(item if isinstance(item, str) else json.dumps(item, ensure_ascii=False))
     sys.stdout.flush()

@@ -34,11 +34,13 @@ class Corpus:
       folder: its folder in the data folder, and the start of the name of an archive of it.
       files: the name of the file for each part.
       downloads: what to fetch when the files are nowhere to be found.
+      unpacked: for a file that is itself an archive, the folders that may stand in for it.
     """
 
     folder: str
     files: dict[str, str]
     downloads: tuple[Download, ...]
+    unpacked: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def data_folder(data_dir: Path | None) -> Path:
@@ -75,8 +77,10 @@ def _find(corpus: Corpus, folder: Path) -> dict[str, Path] | None:
 
 
 def _unpacked(corpus: Corpus, folder: Path) -> dict[str, Path] | None:
-    files = {part: folder / name for part, name in corpus.files.items()}
-    return files if all(path.exists() for path in files.values()) else None
+    for names in filter(None, (corpus.files, corpus.unpacked)):
+        if all((folder / name).exists() for name in names.values()):
+            return {part: folder / name for part, name in names.items()}
+    return None
 
 
 def _unpack(archive: Path, wanted: set[str], target: Path) -> None:

@@ -34,6 +34,14 @@ class Noise(struct.PyTreeNode):
         """[B, *shape] standard normal values. A longer `shape[0]` extends a shorter one."""
         return jax.vmap(lambda key: jax.random.normal(key, shape))(self._row_keys(name))
 
+    def uniform(self, name: str, shape: tuple[int, ...]) -> Array:
+        """[B, *shape] values from 0 to 1."""
+        return jax.vmap(lambda key: jax.random.uniform(key, shape))(self._row_keys(name))
+
+    def shared_permutation(self, name: str, size: int) -> Array:
+        """One random order of `range(size)` for the whole batch."""
+        return jax.random.permutation(self._key(name), size)
+
     def _key(self, name: str) -> Array:
         return jax.random.fold_in(self.key, zlib.crc32(name.encode()))
 

@@ -36,10 +36,14 @@ def write_json(path: Path, value: Any) -> None:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
-def digest(files: Iterable[Path], *settings: object) -> str:
-    """A short hash of the files' bytes, in order, and of the settings they are read with."""
-    hashes = [repr(settings)]
-    for path in files:
-        with path.open("rb") as file:
-            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()[:24]
+def digest(paths: Iterable[Path], *settings: object) -> str:
+    """A short hash of files or whole folders, in order, and of the settings they are read with."""
+    sha = hashlib.sha256(repr(settings).encode())
+    for path in paths:
+        # A "**" alone would not enter a subfolder that is a link, as the readers do.
+        inside = sorted([*path.glob("*"), *path.glob("*/**/*")])
+        for file in filter(Path.is_file, [path, *inside]):
+            with file.open("rb") as content:
+                sha.update(hashlib.file_digest(content, "sha256").digest())
+            sha.update(os.fsencode(file.relative_to(path)))
+    return sha.hexdigest()[:24]

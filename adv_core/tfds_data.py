@@ -101,5 +101,10 @@ def _records(
         for record in source.__getitems__(
             range(start, min(len(source), start + _RECORDS_PER_READ))
         ):
-            values = (record[field] for field in fields)
-            yield tuple(v.decode() if isinstance(v, bytes) else str(v) for v in values)
+            yield tuple(_as_text(record[field], builder.info.features[field]) for field in fields)
+
+
+def _as_text(value: Any, feature: tfds.features.FeatureConnector) -> str:
+    if isinstance(feature, tfds.features.ClassLabel):
+        return feature.int2str(int(value)) if value >= 0 else ""  # TFDS marks no label with -1
+    return value.decode() if isinstance(value, bytes) else str(value)

@@ -1,3 +1,4 @@
+import io
 import json
 import shlex
 import subprocess
@@ -119,6 +120,12 @@ def test_an_inputs_encoding_can_be_named(trained, tmp_path, capsys):
     flags = [f"--workdir={trained.workdir}", f"--input={tmp_path / 'old.txt'}"]
     main(["score", *flags, "--config.data.encoding=latin-1"])
     assert [json.loads(capsys.readouterr().out)] == trained.score("a façade")
+
+
+def test_results_are_utf8_in_any_locale(trained, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    main(["generate", f"--workdir={trained.workdir}", "--prompt=a façade", "--length=0"])
+    assert sys.stdout.buffer.getvalue().decode() == "a façade\n"
 
 
 def test_help_lists_commands_and_configs_without_loading_jax():

@@ -1,0 +1,102 @@
+"""Training batches of documents, as a function of the seed and the step alone."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from jax import Array
+from scipy import sparse
+
+from adv_core.state import Batch
+
+_MOST_RESIDENT_BYTES = 1 << 28
+_LONGEST_ROW = 512  # words; DocNADE sees a random part of a longer document at each visit
+
+
+class Shuffled:
+    """An endless sequence of row numbers: one new permutation after another."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size = size
+        self._order = functools.lru_cache(maxsize=2)(
+            lambda epoch: np.random.default_rng([seed, epoch]).permutation(size).astype(np.int32)
+        )
+
+    def take(self, start: int, count: int) -> np.ndarray:
+        """Places `start` to `start + count` of the sequence."""
+        pieces, end = [], start + count
+        for epoch in range(start // self._size, math.ceil(end / self._size)):
+            offset = epoch * self._size
+            pieces.append(self._order(epoch)[max(0, start - offset) : end - offset])
+        return np.concatenate(pieces)
+
+
+class BagBatches:
+    """Batches for the autoencoders. If the bags fit on the device, a batch is only row numbers.
+
+    Attributes:
+      resident: what stays on the device: each word's frequency and mean value, and perhaps `bags`.
+    """
+
+    def __init__(self, bags: sparse.csr_array, batch_size: int, seed: int) -> None:
+        self._bags, self._batch_size = bags, batch_size
+        self._shuffled = Shuffled(bags.shape[0], seed)
+        found_in = np.bincount(bags.indices, minlength=bags.shape[1])
+        self.resident: dict[str, Any] = {
+            "frequencies": np.float32(found_in / bags.shape[0]),
+            "typical_values": np.float32(bags.sum(axis=0) / np.maximum(found_in, 1)),
+        }
+        if math.prod(bags.shape) * bags.dtype.itemsize <= _MOST_RESIDENT_BYTES:
+            self.resident["bags"] = bags.toarray()
+
+    def batch_at(self, step: int) -> Batch:
+        """A step's batch, to be read with `documents_of`."""
+        rows = self._shuffled.take(step * self._batch_size, self._batch_size)
+        return Batch(
+            {"rows": rows} if "bags" in self.resident else {"bags": self._bags[rows].toarray()}
+        )
+
+
+def documents_of(batch: Batch) -> Array:
+    """[B, V] the bags of words of a batch from `BagBatches`."""
+    return (
+        batch.rows["bags"] if "bags" in batch.rows else batch.resident["bags"][batch.rows["rows"]]
+    )
+
+
+class PackedBatches:
+    """Batches for DocNADE: documents with their words freshly shuffled, end to end in rows.
+
+    The number of rows varies with the documents' lengths, in a few fixed sizes.
+    """
+
+    def __init__(self, counts: sparse.csr_array, batch_size: int, seed: int) -> None:
+        self._counts, self._batch_size, self._seed = counts, batch_size, seed
+        self._shuffled = Shuffled(counts.shape[0], seed)
+        self._length = int(min(_LONGEST_ROW, counts.sum(axis=1).max()))
+
+    def batch_at(self, step: int) -> Batch:
+        """`words`, the place where each one's document `starts`, and `weights` of 0 for padding."""
+        random = np.random.default_rng([self._seed, step, 1])
+        documents = []
+        for row in self._shuffled.take(step * self._batch_size, self._batch_size):
+            span = slice(*self._counts.indptr[row : row + 2])
+            words = np.repeat(self._counts.indices[span], self._counts.data[span].astype(int))
+            documents.append(random.permutation(words)[: self._length])
+
+        words, starts, weights = np.zeros((3, self._batch_size, self._length), np.int32)
+        used = np.zeros(self._batch_size, int)
+        for document in sorted(documents, key=len, reverse=True):
+            row = np.argmax(used + len(document) <= self._length)
+            place = row, slice(used[row], used[row] + len(document))
+            words[place], starts[place], weights[place] = document, used[row], 1
+            used[row] += len(document)
+        rows = _rounded_up(max(1, int(np.count_nonzero(used))))
+        return Batch({"words": words[:rows], "starts": starts[:rows], "weights": weights[:rows]})
+
+
+def _rounded_up(count: int) -> int:
+    """To three significant bits, so that few shapes are compiled."""
+    unit = 1 << max(0, count.bit_length() - 3)
+    return unit * math.ceil(count / unit)

@@ -1,0 +1,100 @@
+"""Documents as sparse counts of all their words, before any vocabulary is chosen."""
+
+import array
+import dataclasses
+import functools
+import hashlib
+import json
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import regex
+from scipy import sparse
+
+from adv_core.storage import replacing, write_json
+from adv_docgan.files import Document
+
+# Addresses, paths and hyphenated names stay whole, as under NLTK, so that their parts (edu, com)
+# do not count as words. Unlike `re`, `regex` keeps combining marks inside a word.
+_WORD = regex.compile(r"\w+(?:[-.@/]\w+)*")
+_SNIPPET_LENGTH = 200
+
+
+def tokenise(text: str) -> list[str]:
+    """The words of a text, in lower case.
+
+    >>> tokenise("Ask me@host.example: it's well-known.")
+    ['ask', 'me@host.example', 'it', 's', 'well-known']
+    """
+    return _WORD.findall(text.lower())
+
+
+@dataclasses.dataclass(frozen=True)
+class Collection:
+    """N documents. All but `words` have one row or entry for each."""
+
+    words: list[str]
+    counts: sparse.csr_array  # [N, len(words)]
+    labels: list[str]
+    sources: list[str]
+    snippets: list[str]
+    splits: list[str]
+
+    @classmethod
+    def from_documents(cls, documents: Iterable[Document]) -> "Collection":
+        """Reads each document once, and keeps none of their texts whole."""
+        ids: dict[str, int] = {}
+        columns, counts, starts = array.array("i"), array.array("i"), array.array("q", [0])
+        labels, sources, snippets, splits = [], [], [], []
+        for document in documents:
+            bag = Counter(tokenise(document.text))
+            columns.extend([ids.setdefault(word, len(ids)) for word in bag])
+            counts.extend(bag.values())
+            starts.append(len(columns))
+            labels.append(document.label)
+            sources.append(document.source)
+            snippets.append(
+                " ".join(document.text.split(maxsplit=_SNIPPET_LENGTH))[:_SNIPPET_LENGTH]
+            )
+            splits.append(document.split)
+        parts = np.asarray(counts, np.int32), np.asarray(columns, np.int32), np.asarray(starts)
+        matrix = sparse.csr_array(parts, shape=(len(labels), len(ids)))
+        matrix.sort_indices()
+        return cls(list(ids), matrix, labels, sources, snippets, splits)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Collection | None":
+        """What `save` wrote; None if it is not all there."""
+        if not ((folder / "counts.npz").exists() and (folder / "lists.json").exists()):
+            return None
+        lists = json.loads((folder / "lists.json").read_bytes())
+        return cls(counts=sparse.load_npz(folder / "counts.npz"), **lists)
+
+    def save(self, folder: Path) -> None:
+        """Writes the counts and the lists."""
+        lists = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        with replacing(folder / "counts.npz") as draft:
+            sparse.save_npz(draft, lists.pop("counts"), compressed=False)
+        write_json(folder / "lists.json", lists)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def lookalike_labels(self) -> list[list[str]]:
+        """Groups of labels that differ only in case, letter width or a final full stop."""
+        groups: dict[str, list[str]] = {}
+        for label in sorted(set(self.labels) - {""}):
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            groups.setdefault(plain, []).append(label)
+        return [group for group in groups.values() if len(group) > 1]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the counts, labels and splits, the same however they were stored."""
+        sha = hashlib.sha256(json.dumps([self.words, self.labels, self.splits]).encode())
+        for part in (self.counts.indptr, self.counts.indices, self.counts.data):
+            sha.update(part.astype(np.int64).data)
+        return sha.hexdigest()[:24]

@@ -1,0 +1,117 @@
+"""The document models' config keys, their defaults and their variants.
+
+The defaults are those of Glover's code. docs/documents.md describes every key.
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from adv_core.config import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    RATE,
+    SHARED_RULES,
+    Rule,
+    check_values,
+    one_of,
+    optional,
+    parse_variants,
+    shared_config,
+)
+from adv_core.errors import UserError
+
+__all__ = ["default_config", "use_glovers_data", "use_weighted_model", "with_variant"]
+
+
+def default_config() -> ConfigDict:
+    """Every key of the document task, locked so that a mistyped one raises."""
+    config = shared_config("documents")
+    config.update(
+        batch_size=64,
+        steps=150_000,
+        validate_every=500,
+        checkpoint_every=5000,
+        log_every=100,
+        figures=True,
+        data={
+            "text_column": "text",
+            "label_column": "label",
+            "vocabulary": "",
+            "max_vocabulary": 2000,
+            "keep_headers": True,
+            "max_documents": placeholder(int),
+            "weighting": "binary",
+            "idf_power": 1.5,
+        },
+        model={
+            "kind": "autoencoder",
+            "size": 50,
+            "leak": 0.2,
+            "corruption": 0.4,
+            "shared_mask": True,
+            "centre": False,
+        },
+        adversary={"negatives": "generator", "margin": placeholder(float)},
+        optimizer={"learning_rate": 1e-4, "beta1": 0.5, "schedule": "constant"},
+    )
+    return config.lock()
+
+
+def use_glovers_data(config: ConfigDict) -> None:
+    """20 Newsgroups as the published curves had it: his 2,000 words, and headers kept."""
+    config.data.update(name="news20", vocabulary="glover")
+
+
+def use_weighted_model(config: ConfigDict) -> None:
+    """Our best model: a denoising autoencoder of term weights, with a linear, centred code."""
+    config.data.weighting = "tfidf"
+    config.model.update(leak=1.0, corruption=0.7, shared_mask=False, centre=True)
+    config.adversary.negatives = "none"
+    config.optimizer.update(learning_rate=2e-3, beta1=0.9, schedule="linear")
+    config.steps = 5000
+
+
+def with_variant(config: ConfigDict, variant: str) -> ConfigDict:
+    """Applies `:paper`, Glover's model and training on the config's data, and `:tiny`."""
+    names = parse_variants(variant, ("tiny", "paper"))
+    if "paper" in names:
+        paper = default_config().to_dict()
+        config.update({key: paper[key] for key in ("steps", "model", "adversary", "optimizer")})
+        config.data.weighting = paper["data"]["weighting"]
+    if "tiny" in names:
+        config.update(steps=300, validate_every=100, checkpoint_every=100, log_every=1)
+        config.batch_size = 15
+        config.optimizer.learning_rate *= 10  # so that it learns something in its few steps
+        config.data.update(max_documents=500, max_vocabulary=500)
+    return config
+
+
+_RULES: dict[str, Rule] = {
+    **SHARED_RULES,
+    **dict.fromkeys(["steps", "validate_every", "data.max_vocabulary", "model.size"], POSITIVE),
+    "data.max_documents": optional((lambda n: n >= 10, "at least 10")),
+    "data.weighting": one_of("binary", "tfidf"),
+    "data.idf_power": (lambda x: 0 <= x <= 4, "from 0 to 4"),
+    "model.kind": one_of("autoencoder", "docnade"),
+    "model.leak": (lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "model.corruption": RATE,
+    "adversary.negatives": one_of("generator", "none", "shuffled", "random"),
+    "adversary.margin": optional(NOT_NEGATIVE),
+    "optimizer.learning_rate": POSITIVE,
+    "optimizer.beta1": RATE,
+    "optimizer.schedule": one_of("constant", "linear"),
+}
+
+
+def check_config(config: ConfigDict) -> None:
+    """Raises `UserError` for a value that cannot work."""
+    check_values(config, _RULES)
+    if config.adversary.negatives == "none":
+        return
+    if config.model.kind == "docnade":
+        raise UserError("DocNADE has no adversary. Set adversary.negatives=none.")
+    if config.micro_batch_size:
+        raise UserError(
+            "The adversary uses statistics of the whole batch, so it cannot be split. "
+            "Set micro_batch_size=None."
+        )

@@ -1,0 +1,115 @@
+"""The document model as a scikit-learn transformer."""
+
+import copy
+import json
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from adv_core import load_config, load_run, train
+from adv_docgan.run import DocumentRun, collect
+
+
+class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Turns a list of texts into an [N, n_components] array. It uses no labels.
+
+    Args:
+      n_components: the vectors' size.
+      max_steps: stops training early; None runs the config's whole schedule.
+      random_state: the seed.
+      workdir: keeps the run there, to be resumed or opened by the commands. A folder holds one run,
+        so leave this None in a search over settings.
+      config: a `ConfigDict`, or what `load_config` takes. The default is "adm", our best model;
+        "adm:paper" is Glover's.
+
+    Attributes:
+      vocabulary_: the words, by id.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 50,
+        max_steps: int | None = None,
+        random_state: int | None = 0,
+        workdir: str | os.PathLike[str] | None = None,
+        config: ConfigDict | str | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.max_steps = max_steps
+        self.random_state = random_state
+        self.workdir = workdir
+        self.config = config
+
+    @classmethod
+    def from_run(cls, workdir: str | os.PathLike[str]) -> "AdversarialDocumentModel":
+        """A fitted transformer from a run folder. Fitting it again leaves that folder alone."""
+        run = load_run(workdir)
+        if not isinstance(run, DocumentRun):
+            raise ValueError(f"{workdir} holds a {run.config.task} run, not a document model.")
+        config = run.config
+        return cls(config.model.size, config.max_steps, config.seed, config=config)._adopt(run)
+
+    def fit(self, X: Iterable[str], y: Any = None) -> "AdversarialDocumentModel":
+        """Trains on the texts, a tenth of which (at most 1,000) select the checkpoint."""
+        texts, config = _texts(X), self._config()
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "texts.jsonl")
+            with path.open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+            config.data.update(
+                path=str(path), text_column="text", label_column="", encoding="utf-8"
+            )
+            return self._adopt(train(config, self.workdir or Path(scratch, "run")))
+
+    def transform(self, X: Iterable[str]) -> np.ndarray:
+        """The texts' vectors."""
+        check_is_fitted(self)
+        counts = self._encoder.bag.counts(collect(_texts(X)))
+        return self._encoder.vectors(self._params, counts, self._origin)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string, tags.input_tags.two_d_array = True, False
+        return tags
+
+    def _config(self) -> ConfigDict:
+        given = self.config
+        config = (
+            copy.deepcopy(given) if isinstance(given, ConfigDict) else load_config(given or "adm")
+        )
+        if config.task != "documents":
+            raise ValueError(f"config is for the task {config.task}, not for a document model.")
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31)
+        config.update(seed=int(seed), figures=False)
+        config.model.size = int(self.n_components)  # a grid may hold NumPy integers
+        if self.max_steps is not None:
+            config.max_steps = int(self.max_steps)
+        return config
+
+    def _adopt(self, run: DocumentRun) -> "AdversarialDocumentModel":
+        """Keeps only arrays and plain objects, so that it pickles and outlives the folder."""
+        self._params = jax.device_get({"model": {"encoder": run.params["model"]["encoder"]}})
+        self._encoder, self._origin = run.encoder, run.index.origin
+        self._n_features_out, self.vocabulary_ = run.config.model.size, run.vocabulary
+        return self
+
+
+def _texts(given: Iterable[str]) -> list[str]:
+    if isinstance(given, str) or getattr(given, "ndim", 1) != 1:
+        raise ValueError("Give a list of texts, or one column of them.")
+    texts = list(given)
+    for row, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise ValueError(f"Row {row} is {text!r:.40}, not a text. Give '' for a missing one.")
+    return texts

@@ -1,0 +1,107 @@
+"""How good a set of document vectors is for retrieval."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+from scipy import sparse
+
+from adv_core.errors import UserError
+from adv_docgan.bag_of_words import BagOfWords
+from adv_docgan.collection import Collection
+from adv_docgan.retrieval import mean_reciprocal_rank, precision_at_fractions
+from adv_docgan.splits import split_rows
+
+FRACTIONS = (0.0001, 0.0002, 0.0005, 0.002, 0.01, 0.05, 0.2)
+SELECTION_FRACTION = 0.0002
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """A collection, split. Validation queries the training documents, and test queries both."""
+
+    collection: Collection
+    rows: dict[str, np.ndarray]
+    labels: np.ndarray
+    most_queries: int | None
+
+    @classmethod
+    def of(cls, collection: Collection, config: ConfigDict) -> "Corpus":
+        """Splits a collection as a config says."""
+        rows = split_rows(collection.splits, any(collection.labels), config.data.max_documents)
+        if not len(rows["train"]):
+            raise UserError(f"{config.data.path or config.data.name} has no training documents.")
+        most = config.max_eval_batches and config.max_eval_batches * config.batch_size
+        return cls(collection, rows, np.array(collection.labels, object), most)
+
+    def queries(self, split: str) -> np.ndarray:
+        """The rows of a split that are evaluated."""
+        return self.rows[split][: self.most_queries]
+
+    def database(self, split: str) -> np.ndarray:
+        """The rows that a split's queries search."""
+        if split == "test":
+            return np.union1d(self.rows["train"], self.rows["valid"])
+        return self.rows["train"]
+
+    def precision(
+        self, vectors: Any, split: str, fractions: Sequence[float] = FRACTIONS
+    ) -> dict[str, float] | None:
+        """`precision` for a split, from the vectors of all documents."""
+        queries, database = self.queries(split), self.database(split)
+        return precision(
+            vectors[queries],
+            self.labels[queries],
+            vectors[database],
+            self.labels[database],
+            fractions,
+        )
+
+
+def precision(
+    queries: Any,
+    query_labels: np.ndarray,
+    database: Any,
+    database_labels: np.ndarray,
+    fractions: Sequence[float] = FRACTIONS,
+) -> dict[str, float] | None:
+    """Precision by fraction among the documents that have a label; None if either side has none."""
+    asked, known = np.flatnonzero(query_labels != ""), np.flatnonzero(database_labels != "")
+    if not (len(asked) and len(known)):
+        return None
+    values = precision_at_fractions(
+        queries[asked], query_labels[asked], database[known], database_labels[known], fractions
+    )
+    return dict(zip(map(str, fractions), values.tolist(), strict=True))
+
+
+def half_match(counts: sparse.csr_array, encode: Callable[[sparse.csr_array], np.ndarray]) -> float:
+    """The score that needs no labels: how well half of a document finds its own other half.
+
+    Each document's distinct words are dealt into two halves at random. The score is the mean
+    reciprocal rank of the right second half among all second halves.
+    """
+    first = counts.copy()
+    first.data *= np.random.default_rng(0).integers(2, size=counts.nnz, dtype=np.int32)
+    first.eliminate_zeros()
+    return mean_reciprocal_rank(encode(first), encode(counts - first))
+
+
+def baseline_precision(
+    corpus: Corpus, bag: BagOfWords, split: str, size: int, centre: bool, seed: int
+) -> dict[str, Any]:
+    """The precision of scikit-learn's TF-IDF and LSA, with the same words and centring."""
+    from sklearn.decomposition import TruncatedSVD  # slow to import
+    from sklearn.feature_extraction.text import TfidfTransformer
+
+    counts, train = bag.counts(corpus.collection), corpus.rows["train"]
+    tfidf = TfidfTransformer(sublinear_tf=True).fit(counts[train]).transform(counts)
+    svd = TruncatedSVD(min(size, *tfidf[train].shape), random_state=seed)
+    lsa = svd.fit(tfidf[train]).transform(tfidf)
+    lsa -= centre * lsa[train].mean(axis=0)
+    return {
+        "tfidf_precision": corpus.precision(tfidf, split),
+        "lsa_precision": corpus.precision(lsa, split),
+    }

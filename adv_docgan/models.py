@@ -1,0 +1,117 @@
+"""The generator, the autoencoder that is its discriminator, and DocNADE.
+
+Shape key: B batch, V vocabulary, H code, L words in a packed row.
+"""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+NOISE_SIZE = 50
+_GENERATOR_LAYERS = (300, 300)
+_NORM_EPSILON = 1e-3
+
+_HE_NORMAL = nn.initializers.he_normal()
+
+
+class Autoencoder(nn.Module):
+    """h = leaky ReLU(W_e·x + b_e), y = W_d·h + b_d. A leak of 1 makes the code linear."""
+
+    words: int
+    size: int
+    leak: float
+    dtype: DTypeLike = jnp.float32
+
+    @nn.nowrap
+    def activate(self, x: Any) -> Array:
+        """The code, from W_e·x + b_e."""
+        return jax.nn.leaky_relu(x, self.leak)
+
+    @nn.compact
+    def __call__(self, documents_BV: Array) -> Array:
+        code_BH = self.activate(_Dense(self.size, self.dtype, name="encoder")(documents_BV))
+        return _Dense(self.words, self.dtype, name="decoder")(code_BH)
+
+
+class Generator(nn.Module):
+    """z → 300 → 300, each with batch normalisation and ReLU → [B, V] logits.
+
+    It runs only in training, so it keeps no running statistics. Its batch statistics are over the
+    real rows of all devices on `axis_name`.
+    """
+
+    words: int
+    axis_name: str | None = None
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Array, is_real_B: Array) -> Array:
+        for index, size in enumerate(_GENERATOR_LAYERS):
+            x = _Dense(size, self.dtype, name=f"layer_{index}")(x)
+            x -= batch_mean(x, is_real_B, self.axis_name)
+            x *= jax.lax.rsqrt(batch_mean(x**2, is_real_B, self.axis_name) + _NORM_EPSILON)
+            x *= self.param(f"scale_{index}", nn.initializers.ones, (size,))
+            x = jax.nn.relu(x + self.param(f"shift_{index}", nn.initializers.zeros, (size,)))
+        return _Dense(self.words, self.dtype, name="output")(x)
+
+
+class DocNADE(nn.Module):
+    """Predicts each word from tanh(c + the sum of its document's earlier words' vectors).
+
+    Larochelle and Lauly's (2012) model, with a full softmax. Documents lie end to end in rows.
+    """
+
+    words: int
+    size: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.nowrap
+    def activate(self, x: Any) -> Array:
+        """The state, from c + the sum of word vectors."""
+        return jnp.tanh(x)
+
+    @nn.compact
+    def __call__(self, words_BL: Array, starts_BL: Array) -> Array:
+        """[B, L] −log p of each word. `starts_BL` is where its document starts in its row."""
+        limit = 1 / (self.words * self.size)
+        encoder = self.param(
+            "encoder",
+            lambda key: {
+                "kernel": jax.random.uniform(key, (self.words, self.size), maxval=limit),
+                "bias": jnp.zeros(self.size),
+            },
+        )
+        vectors_BLH = encoder["kernel"][words_BL]
+        earlier_BLH = jnp.cumsum(vectors_BLH, axis=1) - vectors_BLH
+        earlier_BLH -= jnp.take_along_axis(earlier_BLH, starts_BL[..., None], axis=1)
+        states_BLH = self.activate(encoder["bias"] + earlier_BLH)
+        decoder = _Dense(self.words, self.dtype, nn.initializers.glorot_uniform(), name="decoder")
+        logits_NV = decoder(states_BLH.reshape(-1, self.size))
+        chosen_N = jnp.take_along_axis(logits_NV, words_BL.reshape(-1, 1), axis=1)[:, 0]
+        return (jax.nn.logsumexp(logits_NV, axis=1) - chosen_N).reshape(words_BL.shape)
+
+
+def batch_mean(x: Array, is_real_B: Array, axis_name: str | None) -> Array:
+    """The mean over the real rows of all devices, which may hold different numbers of them."""
+    sums = jnp.where(is_real_B, x.T, 0).T.sum(axis=0), is_real_B.sum()
+    total, count = sums if axis_name is None else jax.lax.psum(sums, axis_name)
+    return total / count
+
+
+class _Dense(nn.Module):
+    """`nn.Dense`, but with a float32 result whatever the type of the product's operands."""
+
+    size: int
+    dtype: DTypeLike
+    kernel_init: nn.initializers.Initializer = _HE_NORMAL
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
+        bias = self.param("bias", nn.initializers.zeros, (self.size,))
+        operands = x.astype(self.dtype), kernel.astype(self.dtype)
+        return jnp.dot(*operands, preferred_element_type=jnp.float32) + bias

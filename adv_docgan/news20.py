@@ -1,0 +1,79 @@
+"""20 Newsgroups (Lang 1995) in Jason Rennie's split by date, and the words that Glover used."""
+
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from adv_core.corpora import Corpus, Download
+from adv_core.errors import UserError
+from adv_docgan.files import Document, label_files
+
+DOCUMENTS = {"train": 11_314, "test": 7_532}
+
+NEWS20 = Corpus(
+    folder="20news-bydate",
+    files={"archive": "20news-bydate.tar.gz"},
+    unpacked={split: f"20news-bydate-{split}" for split in DOCUMENTS},
+    downloads=(
+        Download(
+            "20news-bydate.tar.gz",
+            "https://ndownloader.figshare.com/files/5975967",
+            "8f1b2514ca22a5ade8fbb9cfa5727df95fa587f4c87b786e15c759fa66d95610",
+        ),
+    ),
+)
+GLOVERS_WORDS = Corpus(
+    folder="20news-bydate",
+    files={"words": "20newsgroups.vocab"},
+    downloads=(
+        Download(
+            "20newsgroups.vocab",
+            "https://raw.githubusercontent.com/AYLIEN/adversarial-document-model/master/data/"
+            "20newsgroups.vocab",
+            "2c238e0c722a22725ed459ac83842e3aceff508947cc87bae773337042e568a8",
+        ),
+    ),
+)
+
+
+def read_posts(files: dict[str, Path]) -> list[Document]:
+    """Every post of the archive or of its two folders, in one order whatever the packing."""
+    posts = [
+        Document(content.decode("latin-1"), path.parts[-2], "/".join(path.parts[-2:]), split)
+        for path, content in _contents(files)
+        for split in DOCUMENTS
+        if path.parts[-3:-2] == (f"20news-bydate-{split}",) and path.name.isdigit()
+    ]
+    for split, expected in DOCUMENTS.items():
+        if (found := sum(post.split == split for post in posts)) != expected:
+            raise UserError(
+                f"{files.get(split) or files['archive']} has {found:,} {split} documents, not "
+                f"{expected:,}. Replace it with the published copy, or give a folder as data.path."
+            )
+    return sorted(posts, key=lambda post: post.source)
+
+
+def without_header(post: str) -> str:
+    """A post's subject and body.
+
+    >>> without_header("From: a\\nSubject: Re: tides\\nLines: 1\\n\\nAt dawn.")
+    'Re: tides\\nAt dawn.'
+    """
+    header, _, body = post.partition("\n\n")
+    lines = header.split("\n")
+    subject = [line.removeprefix("Subject: ") for line in lines if line.startswith("Subject: ")]
+    return "\n".join([*subject, body])
+
+
+def _contents(files: dict[str, Path]) -> Iterator[tuple[PurePosixPath, bytes]]:
+    if "archive" not in files:
+        paths = (path for folder in files.values() for path in label_files(folder))
+        yield from ((PurePosixPath(path.as_posix()), path.read_bytes()) for path in paths)
+        return
+    try:
+        with tarfile.open(files["archive"]) as archive:
+            for member in archive:
+                if member.isfile() and (stream := archive.extractfile(member)):
+                    yield PurePosixPath(member.name), stream.read()
+    except (tarfile.TarError, EOFError):
+        raise UserError(f"{files['archive']} is damaged or cut short. Replace it.") from None

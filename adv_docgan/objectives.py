@@ -1,0 +1,106 @@
+"""What the document models minimise.
+
+Parameters are {"model": the autoencoder or DocNADE, "generator": ...}.
+Shape key: B batch, V vocabulary, L words in a packed row.
+"""
+
+import dataclasses
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from adv_core.noise import Noise
+from adv_core.sharding import AXIS
+from adv_core.state import Aux, Batch, ModelState, Params
+from adv_docgan import losses
+from adv_docgan.bag_of_words import WEIGHTED_LENGTH
+from adv_docgan.batches import documents_of
+from adv_docgan.models import NOISE_SIZE, Autoencoder, DocNADE, Generator, batch_mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Game:
+    """The two players' losses, as in Glover's code. Without negatives it is a plain autoencoder.
+
+    Attributes:
+      autoencoder: the discriminator.
+      generator: used when `negatives` is "generator".
+      negatives: the documents whose energy is pushed up: "generator", "none", "shuffled" (a real
+        document's values on random words) or "random" (each word drawn at its own frequency).
+      weighted: whether documents are term weights of a fixed length, rather than binary.
+      margin: the mean energy of negatives past which they are left alone.
+      corruption: the share of the input that is zeroed, without rescaling.
+      shared_mask: one corruption mask for the whole batch, rather than one a document.
+    """
+
+    autoencoder: Autoencoder
+    generator: Generator
+    negatives: str
+    weighted: bool
+    margin: float
+    corruption: float
+    shared_mask: bool
+
+    def discriminator_loss(
+        self, params: Params, state: ModelState, batch: Batch, key: Array
+    ) -> tuple[Array, Aux]:
+        """f_D, with the hinge on the batch's mean energy."""
+        noise, real_BV, count = Noise(key, batch.row_ids), documents_of(batch), batch.is_real.sum()
+        keep = self._corruption_mask(noise)
+        if self.negatives == "none":
+            total = jnp.sum(batch.is_real * self._energy(params, real_BV, keep))
+            return total, Aux(count, state, {})
+        fake_BV = self._negatives(params, batch, noise)
+        energies_2B = self._energy(params, jnp.stack([real_BV, fake_BV]), keep)
+        real, fake = batch_mean(energies_2B.T, batch.is_real, AXIS)
+        metrics = {"real_energy": count * real, "fake_energy": count * fake}
+        return count * losses.discriminator_loss(real, fake, self.margin), Aux(
+            count, state, metrics
+        )
+
+    def generator_loss(
+        self, params: Params, state: ModelState, batch: Batch, key: Array
+    ) -> tuple[Array, Aux]:
+        """f_G. Its gradient flows through both the autoencoder's input and its target."""
+        noise = Noise(key, batch.row_ids)
+        fake_BV, keep = self._negatives(params, batch, noise), self._corruption_mask(noise)
+        total = jnp.sum(batch.is_real * losses.generator_loss(self._energy(params, fake_BV, keep)))
+        return total, Aux(batch.is_real.sum(), state, {})
+
+    def _energy(self, params: Params, documents: Array, keep: Array) -> Array:
+        inputs = (documents * keep).reshape(-1, self.autoencoder.words)
+        outputs = cast(Array, self.autoencoder.apply({"params": params["model"]}, inputs))
+        return losses.reconstruction_energy(documents, outputs.reshape(documents.shape))
+
+    def _corruption_mask(self, noise: Noise) -> Array:
+        draw = noise.shared_mask if self.shared_mask else noise.mask
+        return draw("corruption", self.corruption, (self.autoencoder.words,)) > 0
+
+    def _negatives(self, params: Params, batch: Batch, noise: Noise) -> Array:
+        words = self.autoencoder.words
+        if self.negatives == "shuffled":
+            return documents_of(batch)[:, noise.shared_permutation("shuffled", words)]
+        if self.negatives == "random":
+            is_drawn_BV = noise.uniform("random", (words,)) < batch.resident["frequencies"]
+            fake_BV = is_drawn_BV * batch.resident["typical_values"]
+        else:
+            z = noise.normal("z", (NOISE_SIZE,))
+            logits_BV: Any = self.generator.apply({"params": params["generator"]}, z, batch.is_real)
+            fake_BV = jax.nn.sigmoid(logits_BV)
+        if not self.weighted:
+            return fake_BV
+        return (
+            WEIGHTED_LENGTH * fake_BV * jax.lax.rsqrt(jnp.sum(fake_BV**2, 1, keepdims=True) + 1e-12)
+        )
+
+
+def docnade_loss(
+    model: DocNADE, params: Params, state: ModelState, batch: Batch, key: Array
+) -> tuple[Array, Aux]:
+    """−log p summed over each document's words, counted by documents."""
+    words_BL, starts_BL, weights_BL = (batch.rows[name] for name in ("words", "starts", "weights"))
+    losses_BL = cast(Array, model.apply({"params": params["model"]}, words_BL, starts_BL))
+    is_first_BL = starts_BL == jnp.arange(starts_BL.shape[1])
+    return jnp.sum(weights_BL * losses_BL), Aux(jnp.sum(weights_BL * is_first_BL), state, {})

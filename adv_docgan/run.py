@@ -1,0 +1,200 @@
+"""A trained document model, and its commands."""
+
+import functools
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from adv_core.display import say
+from adv_core.errors import UserError
+from adv_core.run import Run
+from adv_core.storage import replacing, write_json
+from adv_core.text_files import normalise
+from adv_docgan.bag_of_words import BagOfWords
+from adv_docgan.collection import Collection, tokenise
+from adv_docgan.encoder import Encoder
+from adv_docgan.evaluation import Corpus, baseline_precision, half_match, precision
+from adv_docgan.files import Document, read_documents
+from adv_docgan.retrieval import cosines
+from adv_docgan.sources import load_collection
+
+Texts = str | Iterable[str | Document]
+
+
+class Index(NamedTuple):
+    """The training and validation documents, as the run folder keeps them."""
+
+    origin: np.ndarray  # what was taken off every code
+    vectors: np.ndarray
+    sources: list[str]
+    labels: list[str]
+    snippets: list[str]
+
+
+class DocumentRun(Run):
+    """A trained autoencoder or DocNADE, which turns documents into vectors."""
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        """Turns counts into codes."""
+        return Encoder.of(self.config, BagOfWords.load(self.workdir))
+
+    @functools.cached_property
+    def vocabulary(self) -> tuple[str, ...]:
+        """The words, by id."""
+        return self.encoder.bag.words
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """The Flax module of `params["model"]`."""
+        return self.encoder.model
+
+    def read_input(self, path: str, data: ConfigDict) -> list[Document]:
+        return list(read_documents(Path(path).expanduser(), data))
+
+    def embed(self, texts: Texts, output: str | os.PathLike[str] | None = None) -> Any:
+        """[N, size] vectors, a row for every text, known words or none.
+
+        With `output` (`X.npy`), writes them there and their sources to `X.ids.txt`, and returns a
+        summary in their place.
+        """
+        if output is not None and Path(output).suffix != ".npy":
+            raise UserError(f"--output must end in .npy, not {Path(output).name}.")
+        collection = collect(texts)
+        inputs = self.encoder.inputs(collection)
+        vectors = self.encoder.codes(self.params, inputs) - self.index.origin
+        if output is None:
+            return vectors
+        path = Path(output).expanduser()
+        ids = "".join(" ".join(source.splitlines()) + "\n" for source in collection.sources)
+        with replacing(path) as draft, replacing(path.with_suffix(".ids.txt")) as ids_draft:
+            np.save(draft, vectors)
+            ids_draft.write_text(ids, encoding="utf-8")
+        blank = int(np.sum(np.diff(inputs.indptr) == 0))
+        return {"output": str(path), "documents": len(vectors), "without_known_words": blank}
+
+    def search(self, query: str, top: int = 10) -> list[dict[str, Any]]:
+        """The `top` training and validation documents nearest to a text, by cosine."""
+        _check_top(top)
+        if not set(tokenise(normalise(query))) & set(self.vocabulary):
+            raise UserError("No word of the query is in the run's vocabulary.")
+        index = self.index
+        ((_, (cosines_N,)),) = cosines(self.embed(query), index.vectors)
+        return [
+            {
+                "cosine": round(float(cosines_N[row]), 6),
+                "source": index.sources[row],
+                "label": index.labels[row] or None,
+                "text": index.snippets[row],
+            }
+            for row in np.argsort(-cosines_N, kind="stable")[:top]
+        ]
+
+    def topics(self, top: int = 10) -> list[dict[str, Any]]:
+        """Each hidden unit's `top` words, by the size of their encoder weights."""
+        _check_top(top)
+        strengths_HV = np.abs(self.params["model"]["encoder"]["kernel"]).T
+        return [
+            {"unit": unit, "words": [self.vocabulary[word] for word in words[:top]]}
+            for unit, words in enumerate(np.argsort(-strengths_HV, kind="stable"))
+        ]
+
+    def evaluate(
+        self, texts: Texts | None = None, *, split: str | None = None, baselines: bool = False
+    ) -> dict[str, Any]:
+        """Retrieval precision where there are labels, and the label-free `half_match`.
+
+        Args:
+          texts: documents to query the training and validation documents with, in place of a split.
+          split: "valid" or "test"; by default test, or valid for a corpus that has no test split.
+          baselines: also score TF-IDF and LSA on the split.
+        """
+        if texts is not None:
+            if split or baselines:
+                raise UserError(
+                    "--split and --baselines are for the run's corpus, not for --input."
+                )
+            return self._figures("input", collect(texts), slice(None), self.index)
+        corpus = self.corpus
+        split = split or ("test" if len(corpus.rows["test"]) else "valid")
+        if split not in ("valid", "test") or not len(corpus.rows[split]):
+            raise UserError(f"The run has no {split} queries. Use --split=valid.")
+        queries, database = corpus.queries(split), self._index_of(corpus.database(split))
+        figures = self._figures(split, corpus.collection, queries, database)
+        if baselines:
+            model = self.config.model
+            settings = split, model.size, model.centre, self.config.seed
+            figures |= baseline_precision(corpus, self.encoder.bag, *settings)
+        return figures | {"partial": len(queries) < len(corpus.rows[split])}
+
+    @functools.cached_property
+    def corpus(self) -> Corpus:
+        """The documents that the run trained and tested on, read again from their source."""
+        collection = load_collection(self.config.data, self._data_dir)
+        self._check_data(collection.fingerprint)
+        return Corpus.of(collection, self.config)
+
+    @functools.cached_property
+    def corpus_vectors(self) -> np.ndarray:
+        """The vector of every document of `corpus`."""
+        return self._codes - self.index.origin
+
+    @functools.cached_property
+    def index(self) -> Index:
+        """What `search` searches. A run that has ended keeps it, and then needs no corpus."""
+        path = self._folder.evaluation / f"documents_{self.step}.npz"
+        if not path.exists():
+            say("Indexing the training documents.")
+            lists = self._index_of(self.corpus.database("test"))._asdict()
+            arrays = {name: lists.pop(name) for name in ("origin", "vectors")}
+            write_json(path.with_suffix(".json"), lists)
+            with replacing(path) as draft:
+                np.savez(draft, **arrays)
+        with np.load(path) as saved:
+            return Index(**saved, **json.loads(path.with_suffix(".json").read_bytes()))
+
+    @functools.cached_property
+    def _codes(self) -> np.ndarray:
+        return self.encoder.codes(self.params, self.encoder.inputs(self.corpus.collection))
+
+    def _index_of(self, rows: np.ndarray) -> Index:
+        origin = self.encoder.origin(self._codes[self.corpus.rows["train"]])
+        collection = self.corpus.collection
+        lists = (collection.sources, collection.labels, collection.snippets)
+        return Index(origin, self._codes[rows] - origin, *([xs[r] for r in rows] for xs in lists))
+
+    def _figures(
+        self, split: str, collection: Collection, rows: Any, database: Index
+    ) -> dict[str, Any]:
+        encoder, counts = self.encoder, self.encoder.bag.counts(collection)[rows]
+        if not counts.nnz:
+            raise UserError(f"No word of the {split} documents is in the run's vocabulary.")
+
+        def encode(counts: Any) -> np.ndarray:
+            return encoder.vectors(self.params, counts, database.origin)
+
+        labels = np.array(collection.labels, object)[rows]
+        curve = precision(
+            encode(counts), labels, database.vectors, np.array(database.labels, object)
+        )
+        figures = {"split": split, "step": self.step, "queries": len(labels)}
+        figures |= {"precision": curve} if curve else {}
+        return figures | {"half_match": half_match(counts, encode)}
+
+
+def collect(texts: Texts) -> Collection:
+    """Counts texts given in Python, or documents read from a file."""
+    return Collection.from_documents(
+        text if isinstance(text, Document) else Document(normalise(text), source=str(number))
+        for number, text in enumerate([texts] if isinstance(texts, str) else texts)
+    )
+
+
+def _check_top(top: int) -> None:
+    if top < 1:
+        raise UserError(f"top must be above 0, not {top}.")

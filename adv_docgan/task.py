@@ -1,0 +1,178 @@
+"""The document task: its data, its one phase of training and its results."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from ml_collections import ConfigDict
+
+from adv_core.errors import UserError
+from adv_core.loop import Check, Phase
+from adv_core.sharding import AXIS, product_dtype
+from adv_core.state import ModelState, Objective, Params
+from adv_core.storage import replacing
+from adv_core.task import Task
+from adv_docgan.bag_of_words import BagOfWords, telling_words
+from adv_docgan.batches import BagBatches, PackedBatches
+from adv_docgan.config import check_config, default_config
+from adv_docgan.encoder import Encoder
+from adv_docgan.evaluation import SELECTION_FRACTION, Corpus, half_match
+from adv_docgan.models import NOISE_SIZE, DocNADE, Generator
+from adv_docgan.objectives import Game, docnade_loss
+from adv_docgan.run import DocumentRun
+from adv_docgan.sources import given_words, load_collection
+
+_STEPS_PER_DISPATCH = 50
+_MARGIN_PER_WORD = 0.05
+
+
+class DocumentModelling(Task):
+    """An autoencoder with or without an adversary, or DocNADE, on bags of words."""
+
+    run_class = DocumentRun
+    default_config = staticmethod(default_config)
+    check_config = staticmethod(check_config)
+
+    def __init__(
+        self, config: ConfigDict, data_dir: Path | None, vocabulary_from: Path | None
+    ) -> None:
+        self._config, data = config, config.data
+        collection = load_collection(data, data_dir)
+        self._corpus = Corpus.of(collection, config)
+        train, valid, test = self._corpus.rows.values()
+        if vocabulary_from:
+            bag = BagOfWords.load(vocabulary_from)
+        else:
+            if data.vocabulary:
+                words = given_words(data, data_dir)
+            else:
+                words = telling_words(collection, train, data.idf_power, data.max_vocabulary)
+            bag = BagOfWords.fit(words, collection, train, data.idf_power)
+        self._encoder = Encoder.of(config, bag)
+        counts = bag.counts(collection)
+        for split, rows in self._corpus.rows.items():
+            if len(rows) and not counts[self._corpus.queries(split)].nnz:
+                raise UserError(
+                    f"No word of the {split} documents is in the vocabulary. Give more text, or "
+                    "other words as data.vocabulary."
+                )
+        self._inputs = bag.weigh(counts, self._encoder.weighting)
+        self._valid_counts = counts[self._corpus.queries("valid")]
+        self.data_fingerprint = collection.fingerprint
+        labels = len(set(collection.labels) - {""})
+        self.summary = (
+            f"{len(train):,} training, {len(valid):,} validation and {len(test):,} test documents; "
+            f"{len(bag.words):,} words; {labels or 'no'} labels."
+        )
+        for group in collection.lookalike_labels()[:5]:
+            self.summary += (
+                f"\nWarning: {' and '.join(map(repr, group))} count as different labels."
+            )
+
+    @staticmethod
+    def resumable_keys(config: ConfigDict) -> set[str]:
+        return {"figures", "steps"} if config.optimizer.schedule == "constant" else {"figures"}
+
+    def save_vocabulary(self, folder: Path) -> None:
+        self._encoder.bag.save(folder)
+
+    def initial(self, key: Array) -> tuple[Params, ModelState]:
+        model, (model_key, generator_key) = self._encoder.model, jax.random.split(key)
+        word = jnp.zeros((1, 1), jnp.int32)
+        example = (word, word) if isinstance(model, DocNADE) else (jnp.zeros((1, model.words)),)
+        params = {"model": model.init(model_key, *example)["params"]}
+        if self._config.adversary.negatives == "generator":
+            noise, is_real = jnp.zeros((1, NOISE_SIZE)), jnp.ones(1, bool)
+            params["generator"] = Generator(model.words).init(generator_key, noise, is_real)[
+                "params"
+            ]
+        return params, ModelState()
+
+    def recipe(self, fit: Callable[[Phase], None]) -> None:
+        config, inputs = self._config, self._inputs[self._corpus.rows["train"]]
+        steps, every = config.steps, config.validate_every
+        phase = functools.partial(
+            Phase,
+            name="train",
+            unit="documents",
+            objectives=self._objectives(),
+            next_check=lambda step: every * (step // every + 1),
+            validate=self.validate,
+            last_step=lambda _: steps,
+        )
+        if config.model.kind == "docnade":
+            fit(phase(batch_at=PackedBatches(inputs, config.batch_size, config.seed).batch_at))
+        else:
+            bags = BagBatches(inputs, config.batch_size, config.seed)
+            many = _STEPS_PER_DISPATCH
+            fit(phase(batch_at=bags.batch_at, steps_per_dispatch=many, resident=bags.resident))
+
+    def validate(self, params: Params) -> Check:
+        encoder = self._encoder
+        codes = encoder.codes(params, self._inputs)
+        origin = encoder.origin(codes[self._corpus.rows["train"]])
+        if curve := self._corpus.precision(codes - origin, "valid", [SELECTION_FRACTION]):
+            (value,) = curve.values()
+            return Check(-value, {"valid_precision": value})
+        value = half_match(self._valid_counts, lambda c: encoder.vectors(params, c, origin))
+        return Check(-value, {"valid_half_match": value})
+
+    def results(self, run: DocumentRun, finished: bool) -> dict[str, Any]:
+        splits = [split for split in ("valid", "test") if len(self._corpus.rows[split])]
+        figures = {split: run.evaluate(split=split) for split in splits}
+        curves = {s: figures[s]["precision"] for s in splits if "precision" in figures[s]}
+        vectors = run.corpus_vectors  # which also stores the index in the run folder
+        with replacing(run.workdir / "topics.txt") as draft:
+            rows = (f"{topic['unit']:>3}  {' '.join(topic['words'])}\n" for topic in run.topics())
+            draft.write_text("".join(rows), encoding="utf-8")
+        if self._config.figures:
+            self._draw(run.workdir, curves, vectors)
+        return {
+            **{f"{split}_precision": curve for split, curve in curves.items()},
+            "valid_half_match": figures["valid"]["half_match"],
+            "documents": {split: len(rows) for split, rows in self._corpus.rows.items()},
+            "partial": any(figures[split]["partial"] for split in splits),
+        }
+
+    def _objectives(self) -> list[Objective]:
+        config, settings = self._config, self._config.optimizer
+        rate = settings.learning_rate
+        schedule = optax.linear_schedule(rate, 0, config.steps)
+        adam = optax.adam(schedule if settings.schedule == "linear" else rate, b1=settings.beta1)
+        dtype = product_dtype(config.precision)
+        model = self._encoder.model.clone(dtype=dtype)
+        if isinstance(model, DocNADE):
+            return [Objective(functools.partial(docnade_loss, model), adam)]
+        margin = config.adversary.margin
+        game = Game(
+            autoencoder=model,
+            generator=Generator(model.words, AXIS, dtype),
+            negatives=config.adversary.negatives,
+            weighted=config.data.weighting == "tfidf",
+            margin=_MARGIN_PER_WORD * model.words if margin is None else margin,
+            corruption=config.model.corruption,
+            shared_mask=config.model.shared_mask,
+        )
+        players = [Objective(game.discriminator_loss, adam, ("model",))]
+        if game.negatives == "generator":
+            players.append(Objective(game.generator_loss, adam, ("generator",), "generator_loss"))
+        return players
+
+    def _draw(self, folder: Path, curves: dict[str, Any], vectors: np.ndarray) -> None:
+        from adv_docgan import figures  # slow to import
+
+        corpus, seed = self._corpus, self._config.seed
+        if curves:
+            figures.save(figures.precision_plot(curves), folder / "precision_recall.png")
+        rows = (
+            corpus.queries("test") if len(corpus.queries("test")) > 1 else corpus.database("test")
+        )
+        rows = np.random.default_rng(seed).permutation(rows)[: figures.MOST_MAPPED]
+        plot = figures.document_map(vectors[rows], corpus.labels[rows].tolist(), seed)
+        figures.save(plot, folder / "map.png")

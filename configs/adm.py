@@ -1,0 +1,11 @@
+"""Vectors for your own documents (`data.path`), or else for the standard library's docstrings."""
+
+from ml_collections import ConfigDict
+
+from adv_docgan import config as documents
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = documents.default_config()
+    documents.use_weighted_model(config)
+    return documents.with_variant(config, variant)

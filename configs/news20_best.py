@@ -1,0 +1,12 @@
+"""Our best 50 dimensions from 2,000 words on 20 Newsgroups, trained without labels."""
+
+from ml_collections import ConfigDict
+
+from adv_docgan import config as documents
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = documents.default_config()
+    config.data.update(name="news20", keep_headers=False, idf_power=2.0)
+    documents.use_weighted_model(config)
+    return documents.with_variant(config, variant)

@@ -1,0 +1,46 @@
+import pickle
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline
+
+from adv_core import load_run
+from adv_docgan import AdversarialDocumentModel
+from tests.adv_docgan.conftest import labelled_texts
+from tests.support import assert_same_bits
+
+LABELS, TEXTS = map(list, zip(*labelled_texts(90), strict=True))
+
+
+def test_it_works_in_a_pipeline_under_grid_search():
+    steps = [("adm", AdversarialDocumentModel(config="adm:tiny")), ("fit", LogisticRegression())]
+    search = GridSearchCV(Pipeline(steps), {"adm__n_components": np.array([1, 8])}, cv=2)
+    assert search.fit(TEXTS, LABELS).best_params_ == {"adm__n_components": 8}
+    assert search.best_score_ > 0.95
+    assert len(search.best_estimator_["adm"].get_feature_names_out()) == 8
+
+
+def test_a_clone_gives_the_same_vectors_and_the_workdir_keeps_the_run(tmp_path):
+    model = AdversarialDocumentModel(4, max_steps=20, config="adm:tiny")
+    vectors = model.fit_transform(TEXTS)
+    assert vectors.shape == (90, 4)
+    assert_same_bits(clone(model).set_params(workdir=tmp_path).fit_transform(TEXTS), vectors)
+    assert_same_bits(load_run(tmp_path).embed(TEXTS), vectors)
+    assert_same_bits(pickle.loads(pickle.dumps(model)).transform(TEXTS), vectors)
+
+
+def test_from_run_is_fitted_and_its_clone_is_not(documents_run):
+    model = AdversarialDocumentModel.from_run(documents_run.workdir)
+    assert_same_bits(model.transform(["", *TEXTS]), documents_run.embed(["", *TEXTS]))
+    with pytest.raises(NotFittedError):
+        clone(model).transform(TEXTS)
+
+
+@pytest.mark.parametrize("given", ["one text", np.array([["a"], ["b"]]), ["a", float("nan")]])
+def test_what_is_not_a_list_of_texts_is_refused(given):
+    with pytest.raises(ValueError, match="text"):
+        AdversarialDocumentModel().fit(given)

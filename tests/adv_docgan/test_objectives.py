@@ -1,0 +1,126 @@
+import itertools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+from adv_core import Objective, TrainState
+from adv_core.noise import Noise
+from adv_core.sharding import AXIS, Layout
+from adv_core.state import Batch, ModelState
+from adv_core.step import make_step
+from adv_docgan import models
+from adv_docgan.batches import PackedBatches, Shuffled
+from adv_docgan.objectives import Game
+from tests.adv_lm.reference import float64, gradient
+from tests.support import assert_close, assert_same_bits
+
+KEY, WORDS, ROWS = jax.random.key(0), 6, 5
+BAGS = np.float32(np.random.default_rng(0).random((ROWS, WORDS)) < 0.5)
+
+
+def filled(module, *example):
+    random, shapes = np.random.default_rng(1), jax.eval_shape(module.init, KEY, *example)["params"]
+    return jax.tree.map(lambda x: np.float32(0.5 * random.normal(size=x.shape)), shapes)
+
+
+def energy(model, x, keep):
+    code = (x * keep) @ model["encoder"]["kernel"] + model["encoder"]["bias"]
+    code = np.where(code.real > 0, code, 0.2 * code)
+    return ((x - code @ model["decoder"]["kernel"] - model["decoder"]["bias"]) ** 2).sum(axis=1)
+
+
+def generated(weights, x):
+    for i in range(2):
+        x = x @ weights[f"layer_{i}"]["kernel"] + weights[f"layer_{i}"]["bias"]
+        x = (x - x.mean(axis=0)) / np.sqrt(((x - x.mean(axis=0)) ** 2).mean(axis=0) + 1e-3)
+        x = x * weights[f"scale_{i}"] + weights[f"shift_{i}"]
+        x = np.where(x.real > 0, x, 0)
+    return 1 / (1 + np.exp(-x @ weights["output"]["kernel"] - weights["output"]["bias"]))
+
+
+@pytest.mark.parametrize(("margin", "devices"), [(100.0, 1), (0.0, 1), (100.0, 8)])
+def test_one_step_is_glovers_and_each_player_leaves_the_other_untouched(
+    margin, devices, monkeypatch, use_devices
+):
+    use_devices(devices)
+    monkeypatch.setattr(models, "_GENERATOR_LAYERS", (3, 3))
+    autoencoder = models.Autoencoder(WORDS, 2, 0.2)
+    game = Game(autoencoder, models.Generator(WORDS, AXIS), "generator", False, margin, 0.4, True)
+    params = {
+        "model": filled(autoencoder, BAGS),
+        "generator": filled(models.Generator(WORDS), np.zeros((ROWS, 50)), np.ones(ROWS, bool)),
+    }
+    players = [
+        Objective(game.discriminator_loss, optax.sgd(0.1), ("model",)),
+        Objective(game.generator_loss, optax.sgd(0.1), ("generator",), "generator_loss"),
+    ]
+
+    def after(objectives):
+        state = TrainState.create(jax.random.key(0), params, ModelState(), objectives)
+        return make_step(objectives, Layout())(state, Layout().place(Batch({"bags": BAGS})))[
+            0
+        ].params
+
+    def draws(turn):
+        noise = Noise(jax.random.fold_in(jax.random.fold_in(KEY, 0), turn), np.arange(ROWS))
+        return float64(
+            (noise.normal("z", (50,)), noise.shared_mask("corruption", 0.4, (WORDS,)) > 0)
+        )
+
+    def descend(loss, weights):
+        return jax.tree.map(lambda w, g: w - 0.1 * g, weights, gradient(loss, weights))
+
+    def f_d(model):
+        fake = energy(model, generated(float64(params["generator"]), first_z), first_keep).mean()
+        return energy(model, BAGS, first_keep).mean() + (margin - fake) * (fake.real < margin)
+
+    (first_z, first_keep), (z, keep) = draws(0), draws(1)
+    model = descend(f_d, params["model"])
+    generator = descend(lambda g: energy(model, generated(g, z), keep).mean(), params["generator"])
+    assert_close(after(players), {"model": model, "generator": generator}, 1e-4)
+    assert_same_bits(after(players[:1])["generator"], params["generator"])
+    assert_same_bits(after(players[1:])["model"], params["model"])
+
+
+def test_docnade_is_a_distribution_over_sequences_whatever_is_packed_before_them():
+    model = models.DocNADE(3, 4)
+    documents = np.array(list(itertools.product(range(3), repeat=3)))
+    params = filled(model, documents, 0 * documents)
+    alone = model.apply({"params": params}, documents, 0 * documents)
+    assert np.exp(-alone.sum(axis=1)).sum() == pytest.approx(1)
+
+    encoder, decoder = float64((params["encoder"], params["decoder"]))
+    state = np.tanh(encoder["bias"] + encoder["kernel"][documents[:, :2]].sum(axis=1))
+    chances = np.exp(state @ decoder["kernel"] + decoder["bias"])
+    assert_close(
+        alone[:, 2], -np.log(chances[np.arange(27), documents[:, 2]] / chances.sum(axis=1))
+    )
+
+    words, starts = np.hstack([documents[::-1, :2], documents]), np.tile([0, 0, 2, 2, 2], (27, 1))
+    assert_close(model.apply({"params": params}, words, starts)[:, 2:], alone)
+
+
+@given(size=st.integers(1, 40), batch=st.integers(1, 50))
+def test_every_document_comes_exactly_once_an_epoch(size, batch):
+    shuffled = Shuffled(size, 0)
+    rows = np.concatenate([shuffled.take(step * batch, batch) for step in range(size)])
+    assert np.all(np.sort(rows.reshape(batch, size)) == np.arange(size))
+
+
+@given(seed=st.integers(0, 1000))
+def test_packing_keeps_each_documents_words_together(seed):
+    counts = np.random.default_rng(seed).poisson(0.7, size=(9, 8))
+    rows = PackedBatches(sparse.csr_array(counts), 9, seed).batch_at(3).rows
+    found = [
+        np.bincount(words[(starts == start) & (weights > 0)], minlength=8).tolist()
+        for words, starts, weights in zip(
+            rows["words"], rows["starts"], rows["weights"], strict=True
+        )
+        for start in set(starts[weights > 0])
+    ]
+    assert sorted(found) == sorted(row for row in counts.tolist() if any(row))

@@ -1,0 +1,160 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from adv_core import UserError, load_config, load_run, train
+from adv_core.cli import main
+from adv_docgan import batches, figures
+from adv_docgan.run import collect
+from adv_docgan.task import DocumentModelling
+from tests.adv_docgan.conftest import TOPICS, labelled_texts, write_csv
+from tests.support import assert_close, assert_same_bits, logged
+
+CONFIGS = ["adm", "news20_adm", "news20_adm_ae", "news20_dae", "news20_docnade", "news20_best"]
+
+
+def losses(run):
+    return [value for line in logged(run.workdir) for key, value in line.items() if "loss" in key]
+
+
+@pytest.mark.parametrize("variant", ["", "tiny", "paper", "paper,tiny"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_variant_is_valid(name, variant):
+    DocumentModelling.check_config(config := load_config(f"{name}:{variant}"))
+    assert "paper" not in variant or config.model == load_config("news20_adm").model
+
+
+def test_a_run_learns_the_topics_and_writes_its_figures(documents_run):
+    results = documents_run.results
+    assert results["documents"] == {"train": 108, "valid": 12, "test": 30}
+    assert list(results["test_precision"]) == [
+        "0.0001",
+        "0.0002",
+        "0.0005",
+        "0.002",
+        "0.01",
+        "0.05",
+        "0.2",
+    ]
+    assert results["test_precision"]["0.05"] > 0.9
+    assert documents_run.evaluate()["precision"] == results["test_precision"]
+    for name in ("precision_recall.png", "map.png"):
+        assert (documents_run.workdir / name).read_bytes().startswith(b"\x89PNG")
+    assert len((documents_run.workdir / "topics.txt").read_text().splitlines()) == 50
+
+
+def test_vectors_are_the_flax_models_hidden_layer_less_the_origin(documents_run):
+    run, texts = documents_run, ["gale frost frost", "", "unheard"]
+    inputs = run.encoder.inputs(collect(texts)).toarray()
+    _, state = run.model.apply({"params": run.params["model"]}, inputs, capture_intermediates=True)
+    (summed,) = state["intermediates"]["encoder"]["__call__"]
+    assert_close(run.embed(texts), run.model.activate(summed) - run.index.origin)
+    assert np.abs(run.corpus_vectors[run.corpus.rows["train"]].mean(axis=0)).max() < 1e-5
+
+
+def test_baselines_are_scored_beside_the_model(documents_run):
+    figures = documents_run.evaluate(baselines=True)
+    assert min(figures[f"{name}_precision"]["0.05"] for name in ("tfidf", "lsa")) > 0.9
+
+
+def test_a_moved_run_embeds_searches_and_lists_topics_with_no_corpus(
+    documents_run, tmp_path, capsys, empty_cache
+):
+    workdir = shutil.copytree(documents_run.workdir, tmp_path / "moved")
+    saved = json.loads((workdir / "config.json").read_text())
+    saved["data"]["path"] = "gone.csv"
+    (workdir / "config.json").write_text(json.dumps(saved))
+
+    def say(*arguments):
+        main([*arguments, f"--workdir={workdir}"])
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    path = write_csv(tmp_path / "new.csv", [("body", "label"), ("hive\nswarm", "bees"), ("", "x")])
+    flags = f"--input={path}", "--config.data.text_column=body"
+    assert say("embed", *flags, f"--output={tmp_path}/x.npy")[0]["without_known_words"] == 1
+    assert_same_bits(np.load(tmp_path / "x.npy"), documents_run.embed(["hive swarm", ""]))
+    assert (tmp_path / "x.ids.txt").read_text() == "new.csv:2\nnew.csv:4\n"
+    assert say("evaluate", *flags)[0]["precision"]["0.0001"] == 0.5
+
+    hits = say("search", "--query=Gambit, PAWN and rook", "--top=3")
+    assert [hit["label"] for hit in hits] == ["chess"] * 3
+    assert hits[0]["text"] == labelled_texts(150)[int(hits[0]["source"].split(":")[1]) - 2][1]
+    weights = np.abs(documents_run.params["model"]["encoder"]["kernel"][:, 7])
+    assert say("topics")[7]["words"][0] == documents_run.vocabulary[int(weights.argmax())]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate"], "has no command generate"),
+        (["evaluate", "--dynamic"], "has no flag --dynamic"),
+        (["search", "--query=unheard"], "No word of the query"),
+    ],
+)
+def test_what_a_document_run_cannot_do_is_refused(arguments, message, documents_run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*arguments, f"--workdir={documents_run.workdir}"])
+    assert message in capsys.readouterr().err
+
+
+def test_without_labels_it_selects_by_half_match_and_reports_no_precision(tiny_documents, tmp_path):
+    run = train(tiny_documents(**{"data.label_column": ""}), tmp_path)
+    best = max(line.get("valid_half_match", 0) for line in logged(tmp_path))
+    assert run.results["valid_half_match"] == pytest.approx(best)
+    assert not any("precision" in key for key in (*run.results, *run.evaluate()))
+    assert set(run.search("nectar hive")[0]["text"].split()) & set(TOPICS["bees"])
+
+
+@pytest.mark.parametrize(
+    ("name", "negatives"),
+    [
+        ("news20_adm", "generator"),
+        ("news20_docnade", "none"),
+        ("adm", "random"),
+        ("adm", "shuffled"),
+    ],
+)
+def test_eight_devices_give_the_losses_of_one(
+    name, negatives, tiny_documents, tmp_path, use_devices
+):
+    config = tiny_documents(name, max_steps=10, adversary__negatives=negatives)
+    expected = losses(train(config, tmp_path / "one"))
+    use_devices(8)
+    assert len(expected) >= 10
+    assert losses(train(config, tmp_path / "eight")) == pytest.approx(expected, rel=1e-5)
+
+
+def test_bags_sent_from_the_host_train_like_resident_ones(
+    documents_run, tiny_documents, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(batches, "_MOST_RESIDENT_BYTES", 0)
+    run = train(tiny_documents(max_steps=60), tmp_path)
+    assert losses(run) == pytest.approx(losses(documents_run)[:60], rel=1e-5)
+
+
+def test_the_gan_resumes_with_the_same_bits_from_the_middle_of_a_dispatch(tiny_documents, tmp_path):
+    unbroken = train(tiny_documents("news20_adm", steps=120), tmp_path / "unbroken")
+    train(tiny_documents("news20_adm", steps=120, max_steps=33), tmp_path / "resumed")
+    train(tiny_documents("news20_adm", steps=120), tmp_path / "resumed")
+    assert logged(tmp_path / "resumed") == logged(unbroken.workdir)
+    assert_same_bits(load_run(tmp_path / "resumed").params, unbroken.params)
+
+
+def test_labels_that_look_alike_stay_apart_with_a_warning(tiny_documents, tmp_path):
+    rows = [("label", "text"), ("Bees.", "hive"), *labelled_texts(30)]
+    config = tiny_documents(**{"data.path": str(write_csv(tmp_path / "a.csv", rows))})
+    assert "4 labels.\nWarning: 'Bees.' and 'bees'" in DocumentModelling(config, None, None).summary
+
+
+def test_the_adversary_refuses_micro_batches(tiny_documents, tmp_path):
+    with pytest.raises(UserError, match="micro_batch_size"):
+        train(tiny_documents("news20_adm", micro_batch_size=4), tmp_path / "run")
+
+
+def test_labels_are_drawn_as_typed(tmp_path):
+    labels = [r"$1 or $\2", "<b>x</b>", "_hidden"]
+    figure = figures.document_map(np.random.default_rng(0).normal(size=(12, 3)), labels * 4, 0)
+    figures.save(figure, tmp_path / "map.png")  # as a formula, the first would raise here
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == labels
