@@ -79,12 +79,22 @@ def users_path(name: str) -> Path:
     return path
 
 
+def splits_named_in(name: str) -> list[str]:
+    """The splits that the words of a file's or folder's name stand for.
+
+    >>> splits_named_in("wiki.Valid.tokens"), splits_named_in("latest.txt")
+    (['valid'], [])
+    """
+    words = set(re.split(r"[\W_]", name.lower()))
+    return [split for split, names in _SPLIT_NAMES.items() if names & words]
+
+
 def split_files(folder: Path) -> dict[str, Path]:
     """Each split's file in a folder, by a word of its name: `train.txt`, `wiki.test.tokens`."""
     files = [path for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
     found: dict[str, Path] = {}
-    for split, names in _SPLIT_NAMES.items():
-        matches = [path for path in files if names & set(re.split(r"[\W_]", path.name.lower()))]
+    for split in SPLITS:
+        matches = [path for path in files if split in splits_named_in(path.name)]
         if not matches:
             raise UserError(
                 f"{folder} has no {split} file. Give a folder with three files named train, "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from adv_core.errors import UserError
-from adv_core.text_files import normalise, read_lines, split_files
+from adv_core.text_files import normalise, read_lines, split_files, splits_named_in
 from adv_docgan.tables import Columns, Row, read_table
 
 _TABLES, _JSON_LINES = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
@@ -29,11 +29,8 @@ def read_documents(path: Path, data: ConfigDict) -> Iterator[Document]:
     """Every document at `path`, in order, read under a config's `data` keys."""
     if not path.is_dir():
         yield from _read_file(path, data)
-    elif files := label_files(path):
-        for file in files:
-            relative = file.relative_to(path)
-            text = "\n".join(read_lines(file, data.encoding))
-            yield Document(text, normalise(relative.parts[0]), relative.as_posix())
+    elif (files := label_files(path)) and not _has_training_file(path):
+        yield from _read_label_folders(path, files, data.encoding)
     else:
         for split, file in split_files(path).items():
             yield from _read_file(file, data, split)
@@ -50,6 +47,24 @@ def label_files(folder: Path) -> list[Path]:
             for part in path.relative_to(folder).parts
         )
     ]
+
+
+def _has_training_file(folder: Path) -> bool:
+    return any(
+        path.is_file() and "train" in splits_named_in(path.name) for path in folder.glob("[!.]*")
+    )
+
+
+def _read_label_folders(folder: Path, files: list[Path], encoding: str) -> Iterator[Document]:
+    """Reads `LABEL/FILE`, or `SPLIT/LABEL/FILE` if every subfolder is named for a split."""
+    paths = [file.relative_to(folder) for file in files]
+    splits = {path.parts[0]: splits_named_in(path.parts[0]) for path in paths}
+    by_split = ["train"] in splits.values() and all(len(named) == 1 for named in splits.values())
+    for path in paths:
+        folders = [splits[path.parts[0]][0], *path.parts[1:-1]] if by_split else ["", *path.parts]
+        split, label, *_ = *folders, ""
+        text = "\n".join(read_lines(folder / path, encoding))
+        yield Document(text, normalise(label), path.as_posix(), split)
 
 
 def _read_file(path: Path, data: ConfigDict, split: str = "") -> Iterator[Document]:

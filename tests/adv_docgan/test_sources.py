@@ -127,12 +127,20 @@ def test_a_folder_per_label_ignores_hidden_files(tmp_path):
     assert load(tmp_path).labels[0] == "apiary"
 
 
+def test_folders_named_for_splits_are_not_taken_for_labels(small_news):
+    collection = load(small_news / "unpacked", encoding="latin-1")
+    assert set(collection.labels) == set(dict(ROWS))
+    assert collection.splits == ["test"] * 9 + ["train"] * 21
+
+
 @pytest.mark.parametrize(
     ("header", "separator"), [([], ","), ([], ";"), ([("label", "text")], ",")]
 )
 def test_three_files_keep_their_splits_and_first_rows(header, separator, tmp_path):
     for name, rows in {"training": ROWS[:20], "validation": ROWS[20:24], "test": ROWS[24:]}.items():
         write_csv(tmp_path / f"{name}.csv", [*header, *rows], delimiter=separator)
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "origin.txt").write_text("This is no label.")
     collection = load(tmp_path)
     assert list(zip(collection.labels, collection.snippets, strict=True)) == ROWS
     assert [len(rows) for rows in split_rows(collection.splits, True).values()] == [20, 4, 6]
@@ -229,4 +237,5 @@ def test_the_real_newsgroups_have_the_published_counts(real_data):
     ]
     assert len(set(collection.labels)) == 20
     words = given_words(data(vocabulary="glover"), real_data)
-    assert len(set(words) & set(collection.words)) == 2000
+    assert len(words) == 2000
+    assert set(words) - set(collection.words) == {"athos", "cso", "iastate", "umd"}  # in addresses
