@@ -61,7 +61,7 @@ class Checkpoints:
         """`TrainState.weights` at `step`, on one device, whatever devices saved them."""
         saved = ocp.checkpointables_metadata(self._path(step)).metadata
         name = "averaged" if "averaged" in saved else "params"
-        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        device = jax.device_put(0, jax.local_devices()[0]).sharding
         like = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device), saved[name]
         )

@@ -106,7 +106,11 @@ def test_a_killed_run_ends_with_the_same_bits(unbroken, corpus, tmp_path):
     assert_same_run(tmp_path, unbroken)
 
 
-def test_ctrl_c_saves_the_current_step(tiny, tmp_path, monkeypatch):
+def test_ctrl_c_saves_the_current_step(tiny, tmp_path, monkeypatch, request):
+    inherited = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job's is off
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     validate = LanguageModelling.validate
 
     def interrupted(task, params):

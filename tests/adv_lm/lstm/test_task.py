@@ -140,7 +140,7 @@ def test_eight_devices_each_compute_an_eighth_of_the_head_with_no_collective_in_
 
         loops = re.findall(r'body=%([\w.-]+).*"known_trip_count":\{"n":"(\d+)"', text)
         loops = [(with_callees(body), int(trips)) for body, trips in loops]
-        logits = rf"f32\[(\d+),{words}\]\S* dot\("
+        logits = rf"f32\[(\d\d+),{words}\]\S* dot\("  # the bias's gradient has one row
         rows = sum(int(n) * trips for body, trips in loops for n in re.findall(logits, body))
         return text, [body for body, _ in loops], rows
 
