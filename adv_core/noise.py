@@ -1,9 +1,11 @@
 """Randomness for training that does not depend on how a batch is split or padded."""
 
+import math
 import zlib
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -11,8 +13,10 @@ from jax import Array
 class Noise(struct.PyTreeNode):
     """One step's source of masks and noise, for some rows of the global batch.
 
-    Every draw has a name, and a per-row draw is keyed by the row's place in the global batch. So a
-    row gets the same noise on any device, in any micro-batch, beside any padding.
+    A value is a hash of the step's key, the draw's name, the row's place in the global batch and
+    the value's place in its row. So a row gets the same noise on any device, in any micro-batch,
+    beside any padding, and a longer `shape[0]` extends a shorter one. The hash fuses into whatever
+    uses it; on a CPU, `jax.random` is a loop of passes over memory.
 
     Attributes:
       key: the step's key.
@@ -24,32 +28,40 @@ class Noise(struct.PyTreeNode):
 
     def shared_mask(self, name: str, rate: float, shape: tuple[int, ...]) -> Array:
         """A dropout mask of `shape` for the whole batch, scaled to a mean of 1."""
-        return _mask(self._key(name), rate, shape)
+        return self._for_all_rows().mask(name, rate, shape)[0]
 
     def mask(self, name: str, rate: float, shape: tuple[int, ...]) -> Array:
         """[B, *shape] dropout masks, one a row, scaled to a mean of 1."""
-        return jax.vmap(lambda key: _mask(key, rate, shape))(self._row_keys(name))
-
-    def normal(self, name: str, shape: tuple[int, ...]) -> Array:
-        """[B, *shape] standard normal values. A longer `shape[0]` extends a shorter one."""
-        return jax.vmap(lambda key: jax.random.normal(key, shape))(self._row_keys(name))
+        if rate == 0:
+            return jnp.ones((len(self.rows), *shape))
+        return (self._bits(name, shape) >= np.uint32(rate * 2**32)) / (1 - rate)
 
     def uniform(self, name: str, shape: tuple[int, ...]) -> Array:
-        """[B, *shape] values from 0 to 1."""
-        return jax.vmap(lambda key: jax.random.uniform(key, shape))(self._row_keys(name))
+        """[B, *shape] values strictly between 0 and 1."""
+        return (jnp.int32(self._bits(name, shape) >> 9) + 0.5) / 2**23
+
+    def normal(self, name: str, shape: tuple[int, ...]) -> Array:
+        """[B, *shape] standard normal values."""
+        return math.sqrt(2) * jax.lax.erf_inv(2 * self.uniform(name, shape) - 1)
 
     def shared_permutation(self, name: str, size: int) -> Array:
         """One random order of `range(size)` for the whole batch."""
-        return jax.random.permutation(self._key(name), size)
+        return jnp.argsort(self._for_all_rows()._bits(name, (size,))[0])
 
-    def _key(self, name: str) -> Array:
-        return jax.random.fold_in(self.key, zlib.crc32(name.encode()))
+    def _for_all_rows(self) -> "Noise":
+        return Noise(self.key, jnp.array([-1]))
 
-    def _row_keys(self, name: str) -> Array:
-        return jax.vmap(jax.random.fold_in, (None, 0))(self._key(name), self.rows)
+    def _bits(self, name: str, shape: tuple[int, ...]) -> Array:
+        # Each row has 64 bits of key, so that no two draws of a long run share a stream.
+        words_2 = _mix(jax.random.key_data(self.key)[:2] ^ np.uint32(zlib.crc32(name.encode())))
+        keys_2B = _mix(words_2[:, None] + _mix(jnp.asarray(self.rows).astype(jnp.uint32)))
+        first, second = jax.lax.optimization_barrier(keys_2B).reshape(2, -1, *[1] * len(shape))
+        places = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+        return _mix(_mix(places + first) ^ second)
 
 
-def _mask(key: Array, rate: float, shape: tuple[int, ...]) -> Array:
-    if rate == 0:
-        return jnp.ones(shape)
-    return jax.random.bernoulli(key, 1 - rate, shape) / (1 - rate)
+def _mix(x: Array) -> Array:
+    """MurmurHash3's finaliser: one to one, and each bit in flips about half of the bits out."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

@@ -34,6 +34,11 @@ def product_dtype(precision: str) -> DTypeLike:
     return jnp.dtype(precision)
 
 
+def sum_over_devices(sums: Any) -> Any:
+    """`psum` inside a loss. On one device it is left out, since there it would still copy."""
+    return sums if lax.axis_size(AXIS) == 1 else lax.psum(sums, AXIS)
+
+
 def _devices() -> list[jax.Device]:
     return jax.devices()
 
@@ -71,7 +76,7 @@ class Layout:
 
         def on_device(params: Params, state: ModelState, batch: Batch, key: Any) -> Any:
             sums, state = self._accumulate(function, params, state, batch, key)
-            return lax.psum(sums, AXIS), state
+            return sum_over_devices(sums), state
 
         # Unchecked, a gradient stays on its device until the one psum above.
         sharded = jax.shard_map(

@@ -30,6 +30,7 @@ def default_config() -> ConfigDict:
         batch_size=64,
         steps=150_000,
         validate_every=500,
+        patience=placeholder(int),
         checkpoint_every=5000,
         log_every=100,
         figures=True,
@@ -89,6 +90,7 @@ def with_variant(config: ConfigDict, variant: str) -> ConfigDict:
 _RULES: dict[str, Rule] = {
     **SHARED_RULES,
     **dict.fromkeys(["steps", "validate_every", "data.max_vocabulary", "model.size"], POSITIVE),
+    "patience": optional(POSITIVE),
     "data.max_documents": optional((lambda n: n >= 10, "at least 10")),
     "data.weighting": one_of("binary", "tfidf"),
     "data.idf_power": (lambda x: 0 <= x <= 4, "from 0 to 4"),

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from adv_core.sharding import sum_over_devices
+
 NOISE_SIZE = 50
 _GENERATOR_LAYERS = (300, 300)
 _NORM_EPSILON = 1e-3
@@ -41,19 +43,19 @@ class Generator(nn.Module):
     """z → 300 → 300, each with batch normalisation and ReLU → [B, V] logits.
 
     It runs only in training, so it keeps no running statistics. Its batch statistics are over the
-    real rows of all devices on `axis_name`.
+    real rows, and in the step (`sharded`) over those of all devices.
     """
 
     words: int
-    axis_name: str | None = None
+    sharded: bool = False
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, x: Array, is_real_B: Array) -> Array:
         for index, size in enumerate(_GENERATOR_LAYERS):
             x = _Dense(size, self.dtype, name=f"layer_{index}")(x)
-            x -= batch_mean(x, is_real_B, self.axis_name)
-            x *= jax.lax.rsqrt(batch_mean(x**2, is_real_B, self.axis_name) + _NORM_EPSILON)
+            x -= batch_mean(x, is_real_B, self.sharded)
+            x *= jax.lax.rsqrt(batch_mean(x**2, is_real_B, self.sharded) + _NORM_EPSILON)
             x *= self.param(f"scale_{index}", nn.initializers.ones, (size,))
             x = jax.nn.relu(x + self.param(f"shift_{index}", nn.initializers.zeros, (size,)))
         return _Dense(self.words, self.dtype, name="output")(x)
@@ -95,10 +97,10 @@ class DocNADE(nn.Module):
         return (jax.nn.logsumexp(logits_NV, axis=1) - chosen_N).reshape(words_BL.shape)
 
 
-def batch_mean(x: Array, is_real_B: Array, axis_name: str | None) -> Array:
+def batch_mean(x: Array, is_real_B: Array, sharded: bool) -> Array:
     """The mean over the real rows of all devices, which may hold different numbers of them."""
     sums = jnp.where(is_real_B, x.T, 0).T.sum(axis=0), is_real_B.sum()
-    total, count = sums if axis_name is None else jax.lax.psum(sums, axis_name)
+    total, count = sum_over_devices(sums) if sharded else sums
     return total / count
 
 

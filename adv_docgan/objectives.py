@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from adv_core.noise import Noise
-from adv_core.sharding import AXIS
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_docgan import losses
 from adv_docgan.bag_of_words import WEIGHTED_LENGTH
@@ -54,7 +53,7 @@ class Game:
             return total, Aux(count, state, {})
         fake_BV = self._negatives(params, batch, noise)
         energies_2B = self._energy(params, jnp.stack([real_BV, fake_BV]), keep)
-        real, fake = batch_mean(energies_2B.T, batch.is_real, AXIS)
+        real, fake = batch_mean(energies_2B.T, batch.is_real, sharded=True)
         metrics = {"real_energy": count * real, "fake_energy": count * fake}
         return count * losses.discriminator_loss(real, fake, self.margin), Aux(
             count, state, metrics

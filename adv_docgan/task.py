@@ -14,7 +14,8 @@ from ml_collections import ConfigDict
 
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
-from adv_core.sharding import AXIS, product_dtype
+from adv_core.progress import Progress
+from adv_core.sharding import product_dtype
 from adv_core.state import ModelState, Objective, Params
 from adv_core.storage import replacing
 from adv_core.task import Task
@@ -77,7 +78,8 @@ class DocumentModelling(Task):
 
     @staticmethod
     def resumable_keys(config: ConfigDict) -> set[str]:
-        return {"figures", "steps"} if config.optimizer.schedule == "constant" else {"figures"}
+        keys = {"figures", "patience"}
+        return keys | {"steps"} if config.optimizer.schedule == "constant" else keys
 
     def save_vocabulary(self, folder: Path) -> None:
         self._encoder.bag.save(folder)
@@ -97,6 +99,12 @@ class DocumentModelling(Task):
     def recipe(self, fit: Callable[[Phase], None]) -> None:
         config, inputs = self._config, self._inputs[self._corpus.rows["train"]]
         steps, every = config.steps, config.validate_every
+
+        def last_step(progress: Progress) -> int:
+            if config.patience is None:
+                return steps
+            return min(steps, (progress.best_step or 0) + config.patience * every)
+
         phase = functools.partial(
             Phase,
             name="train",
@@ -104,7 +112,7 @@ class DocumentModelling(Task):
             objectives=self._objectives(),
             next_check=lambda step: every * (step // every + 1),
             validate=self.validate,
-            last_step=lambda _: steps,
+            last_step=last_step,
         )
         if config.model.kind == "docnade":
             fit(phase(batch_at=PackedBatches(inputs, config.batch_size, config.seed).batch_at))
@@ -152,7 +160,7 @@ class DocumentModelling(Task):
         margin = config.adversary.margin
         game = Game(
             autoencoder=model,
-            generator=Generator(model.words, AXIS, dtype),
+            generator=Generator(model.words, sharded=True, dtype=dtype),
             negatives=config.adversary.negatives,
             weighted=config.data.weighting == "tfidf",
             margin=_MARGIN_PER_WORD * model.words if margin is None else margin,

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from adv_core import Objective, TrainState
 from adv_core.noise import Noise
-from adv_core.sharding import AXIS, Layout
+from adv_core.sharding import Layout
 from adv_core.state import Batch, ModelState
 from adv_core.step import make_step
 from adv_docgan import models
@@ -50,7 +50,7 @@ def test_one_step_is_glovers_and_each_player_leaves_the_other_untouched(
     use_devices(devices)
     monkeypatch.setattr(models, "_GENERATOR_LAYERS", (3, 3))
     autoencoder = models.Autoencoder(WORDS, 2, 0.2)
-    game = Game(autoencoder, models.Generator(WORDS, AXIS), "generator", False, margin, 0.4, True)
+    game = Game(autoencoder, models.Generator(WORDS, True), "generator", False, margin, 0.4, True)
     params = {
         "model": filled(autoencoder, BAGS),
         "generator": filled(models.Generator(WORDS), np.zeros((ROWS, 50)), np.ones(ROWS, bool)),
