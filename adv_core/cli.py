@@ -31,6 +31,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "first search --dynamic's settings on validation data",
     },
     "baselines": {"action": "store_true", "help": "also score TF-IDF and LSA on the same words"},
+    "reference": {"help": "a file with the right translation of each line of --input"},
+    "against": {"help": "another run folder, to compare with by the paired bootstrap"},
+    "beam": {"type": int, "help": "the search's width; 1 is greedy (default: the config's)"},
+    "n_best": {"type": int, "help": "print so many translations of each line, as JSON"},
     "output": {"help": "the file to write"},
     "query": {"help": "the text to search with"},
     "top": {"type": int, "help": "how many to list (default: 10)"},
@@ -51,7 +55,7 @@ _COMMANDS = {
     "evaluate": (
         "print a run's figures as JSON",
         "--workdir=runs/lm --split=valid",
-        "workdir* split input dynamic tune baselines",
+        "workdir* split input dynamic tune reference beam against baselines",
     ),
     "score": (
         "print each line's log-probability as JSON",
@@ -62,6 +66,11 @@ _COMMANDS = {
         "sample text",
         '--workdir=runs/lm --prompt="the value of"',
         "workdir* prompt length temperature seed",
+    ),
+    "translate": (
+        "print one translation for each line",
+        "--workdir=runs/nmt --input=german.txt",
+        "workdir* input* beam n_best",
     ),
     "embed": (
         "write each document's vector, and its source",
@@ -145,7 +154,7 @@ def _unknown_argument(
 
 def _overview() -> str:
     commands = "".join(
-        f"\n  {name:<10}{purpose}\n  {'':<10}  advtext {name} {example}"
+        f"\n  {name:<11}{purpose}\n  {'':<11}  advtext {name} {example}"
         for name, (purpose, example, _) in _COMMANDS.items()
     )
     return (
@@ -186,6 +195,8 @@ def _use_run(command: str, flags: dict[str, Any], overrides: dict[str, str]) -> 
         for key, text in ({"data.encoding": "utf-8"} | overrides).items():
             override(config, key, text)
         flags["texts"] = run.read_input(flags.pop("input"), config.data)
+        if "reference" in flags:
+            flags["reference"] = run.read_input(flags["reference"], config.data)
     if unknown := sorted(set(flags) - set(inspect.signature(method).parameters)):
         raise UserError(f"{described}, whose {command} has no flag --{unknown[0]}.")
     return method(**flags)

@@ -23,7 +23,7 @@ class Download:
 
     name: str
     url: str
-    sha256: str
+    sha256: str | None  # None if none is published; then only the counts check it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Corpus:
       folder: its folder in the data folder, and the start of the name of an archive of it.
       files: the name of the file for each part.
       downloads: what to fetch when the files are nowhere to be found.
-      unpacked: for a file that is itself an archive, the folders that may stand in for it.
+      unpacked: where the parts lie once the published archives are unpacked, if elsewhere.
     """
 
     folder: str
@@ -65,15 +65,17 @@ def _find(corpus: Corpus, folder: Path) -> dict[str, Path] | None:
     if files := _unpacked(corpus, folder):
         return files
     published = {download.name for download in corpus.downloads}
-    for archive in sorted(folder.glob("*")):
-        is_ours = archive.name.startswith(corpus.folder) or archive.name in published
-        if is_ours and archive.name.endswith(_ARCHIVE_SUFFIXES):
-            target = cache_folder() / "unpacked" / digest([archive])
-            if not _unpacked(corpus, target):
-                _unpack(archive, set(corpus.files.values()), target)
-            if files := _unpacked(corpus, target):
-                return files
-    return None
+    archives = [
+        path
+        for path in sorted(folder.glob("*"))
+        if path.name.startswith(corpus.folder) or path.name in published
+        if path.name.endswith(_ARCHIVE_SUFFIXES)
+    ]
+    target = cache_folder() / "unpacked" / digest(archives)
+    for archive in archives:
+        if not _unpacked(corpus, target):
+            _unpack(archive, set(corpus.files.values()), target)
+    return _unpacked(corpus, target)
 
 
 def _unpacked(corpus: Corpus, folder: Path) -> dict[str, Path] | None:
@@ -112,8 +114,9 @@ def _fetch(download: Download, folder: Path, corpus: Corpus, given: Path) -> Non
 
     say(f"Downloading {download.url}")
     pooch.get_logger().setLevel("WARNING")
+    known_hash = download.sha256 and f"sha256:{download.sha256}"
     try:
-        pooch.retrieve(download.url, f"sha256:{download.sha256}", download.name, folder)
+        pooch.retrieve(download.url, known_hash, download.name, folder)
     except (OSError, ValueError) as error:
         cause = "the download failed" if isinstance(error, OSError) else "its checksum was wrong"
         wanted = "".join(f"\n  {item.name}  from {item.url}" for item in corpus.downloads)

@@ -46,6 +46,7 @@ class Phase:
       should_average: whether to begin averaging; asked at the start and after each check.
       steps_per_dispatch: above 1 for short steps, whose batches must all have one shape.
       resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
+      row_size: how much of the config's `micro_batch_size` a row takes, if that counts tokens.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Phase:
     should_average: Callable[[Progress], bool] = lambda _: False
     steps_per_dispatch: int = 1
     resident: Any = None
+    row_size: int = 1
 
 
 class Trainer:
@@ -70,7 +72,7 @@ class Trainer:
         initial: Callable[[Array], tuple[Params, ModelState]],
     ) -> None:
         self._config, self._initial, self._checkpoints = config, initial, folder.checkpoints
-        self._layout = Layout(micro_batch_size=config.micro_batch_size)
+        self._layout = Layout()
         self._checkpoints.tidy()
         self._saved_step = max(self._checkpoints.steps(), default=None)
         self.progress = Progress()
@@ -136,8 +138,9 @@ class Trainer:
         self, phase: Phase, state: TrainState, display: ProgressDisplay, interrupted: list[int]
     ) -> TrainState:
         progress, every = self.progress, self._config.checkpoint_every
-        most = phase.steps_per_dispatch
-        dispatch = make_dispatch(phase.objectives, self._layout, most, phase.resident)
+        most, micro = phase.steps_per_dispatch, self._config.micro_batch_size
+        layout = Layout(self._layout.mesh, micro and max(1, micro // phase.row_size))
+        dispatch = make_dispatch(phase.objectives, layout, most, phase.resident)
         goal, next_check = self._goal(phase), phase.next_check(progress.step)
         unread: list[tuple[int, Callable[[], list[StepReport]]]] = []
 

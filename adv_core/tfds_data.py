@@ -14,7 +14,7 @@ from adv_core.corpora import Corpus, data_folder, locate
 from adv_core.errors import UserError
 from adv_core.storage import cache_folder, digest
 
-_TFDS_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
+TFDS_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
 _RECORDS_PER_READ = 4096
 
 
@@ -40,7 +40,7 @@ class CorpusBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
 
     def _split_files(self) -> dict[str, Path]:
         files = locate(self.corpus, self._corpora_dir)
-        return {_TFDS_SPLITS.get(part, part): path for part, path in files.items()}
+        return {TFDS_SPLITS.get(part, part): path for part, path in files.items()}
 
     @classmethod
     def prepared(cls, corpora_dir: Path | None) -> "CorpusBuilder":
@@ -75,20 +75,20 @@ def records_digest(builder: tfds.core.DatasetBuilder, fields: Sequence[str]) -> 
 
 
 def read_splits(
-    builder: tfds.core.DatasetBuilder, fields: Sequence[str]
+    builder: tfds.core.DatasetBuilder, fields: Sequence[str], keys: str = "the data.*_column keys"
 ) -> dict[str, Iterator[tuple[str, ...]]]:
     """The fields of every record as text, for each of our splits that the dataset has."""
     features = builder.info.features
     if missing := [field for field in fields if field not in features]:
         raise UserError(
             f"The TFDS dataset {builder.name} has no field {missing[0]!r}. Choose among "
-            f"{', '.join(features.keys())} with the data.*_column keys."
+            f"{', '.join(features.keys())} with {keys}."
         )
     if "train" not in builder.info.splits:
         raise UserError(f"The TFDS dataset {builder.name} has no train split.")
     return {
         ours: _records(builder, theirs, fields)
-        for ours, theirs in _TFDS_SPLITS.items()
+        for ours, theirs in TFDS_SPLITS.items()
         if theirs in builder.info.splits
     }
 

@@ -57,7 +57,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def real_data():
-    names = ["ptb", "wikitext-2", "20news-bydate.tar.gz", "20newsgroups.vocab"]
+    names = ["ptb", "wikitext-2", "multi30k", "20news-bydate.tar.gz", "20newsgroups.vocab"]
     if not REAL_DATA or not all((Path(REAL_DATA) / name).exists() for name in names):
         pytest.skip(f"needs {', '.join(names)} in the folder that ADVTEXT_DATA names")
     return Path(REAL_DATA).absolute()

@@ -22,6 +22,7 @@ from adv_core.config import (
     shared_config,
 )
 from adv_core.errors import UserError
+from adv_lm.adversary_config import ADVERSARY_RULES, check_one_radius, switch_off_adversary
 from adv_lm.lstm.corpora import PUBLISHED
 
 SHORTEST_WINDOW = 5
@@ -100,7 +101,7 @@ def with_variant(
     """
     names = parse_variants(variant, ("tiny", "baseline"))
     if "baseline" in names:
-        config.adversary.update(alpha=0.0, epsilon=0.0, input_noise=0.0)
+        switch_off_adversary(config)
         if config.averaging.start == "epoch":
             config.averaging.start = "nonmonotone"
         config.update_from_flattened_dict(baseline or {})
@@ -134,11 +135,11 @@ _SIZES: Rule = (
 _POSITIVE_KEYS = """epochs data.min_count model.embedding_size model.experts optimizer.learning_rate
     optimizer.clip_norm averaging.interval averaging.patience finetune.learning_rate
     evaluation.valid_columns evaluation.test_columns dynamic.tune_tokens dynamic.floor"""
-_NOT_NEGATIVE_KEYS = """penalty.activation penalty.temporal adversary.alpha adversary.epsilon
-    adversary.input_noise optimizer.warmup_steps optimizer.weight_decay averaging.epoch
-    finetune.rounds dynamic.rate dynamic.decay"""
+_NOT_NEGATIVE_KEYS = """penalty.activation penalty.temporal optimizer.warmup_steps
+    optimizer.weight_decay averaging.epoch finetune.rounds dynamic.rate dynamic.decay"""
 _RULES: dict[str, Rule] = {
     **SHARED_RULES,
+    **ADVERSARY_RULES,
     **dict.fromkeys(_POSITIVE_KEYS.split(), POSITIVE),
     **dict.fromkeys(_NOT_NEGATIVE_KEYS.split(), NOT_NEGATIVE),
     **dict.fromkeys(flatten(default_config().dropout, "dropout."), RATE),
@@ -162,8 +163,4 @@ def check_config(config: ConfigDict) -> None:
             f"The embeddings are tied, so model.embedding_size ({model.embedding_size}) must equal "
             f"the last of model.layer_sizes ({model.layer_sizes[-1]})."
         )
-    if config.adversary.alpha and config.adversary.epsilon:
-        raise UserError(
-            "adversary.alpha (a relative radius) and adversary.epsilon (a fixed one) are both "
-            "set. Set one of them to 0."
-        )
+    check_one_radius(config)

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm import losses
+from adv_lm.adversary import Adversary
 from adv_lm.lstm.model import Features, LanguageModel
 
 
@@ -23,17 +24,13 @@ class TrainingLoss:
 
     Attributes:
       model: with its dropout rates and input noise.
-      alpha: the adversary's radius, as a share of the target vector's length.
-      epsilon: its radius as a fixed length. One of the two is 0.
-      gate: perturb only where w·h > 0.
+      adversary: its radius.
       activation: the weight of mean(dropped last layer²).
       temporal: the weight of mean((h_t − h_t−1)²), on the undropped last layer.
     """
 
     model: LanguageModel
-    alpha: float = 0.0
-    epsilon: float = 0.0
-    gate: bool = True
+    adversary: Adversary = dataclasses.field(default_factory=Adversary)
     activation: float = 0.0
     temporal: float = 0.0
 
@@ -51,23 +48,13 @@ class TrainingLoss:
             features.prior_logits,
             params["embedding"].astype(self.model.dtype),
             targets_BT,
-            self._radius(features.hidden, params["embedding"], targets_BT),
+            self.adversary.radius(features.hidden, params["embedding"], targets_BT[..., None]),
             weights_BT,
             bias=params["output_bias"],
         )
         total = cross_entropy + self._penalties(features, weights_BT, length)
         metrics = {"cross_entropy": cross_entropy}
         return total, Aux(weights_BT.sum(), ModelState(rows=features.state), metrics)
-
-    def _radius(self, hidden_BTKD: Array, embedding_VD: Array, targets_BT: Array) -> Array | float:
-        if not (self.alpha or self.epsilon):
-            return 0.0
-        relative_BTK = losses.relative_epsilon(
-            hidden_BTKD, embedding_VD, targets_BT[..., None], self.alpha or 1.0, gate=self.gate
-        )
-        if self.alpha:
-            return relative_BTK
-        return jnp.where(relative_BTK > 0, self.epsilon, 0) if self.gate else self.epsilon
 
     def _penalties(self, features: Features, weights_BT: Array, length: Array) -> Array:
         size_BT = jnp.mean(features.dropped_last_layer**2, axis=-1)

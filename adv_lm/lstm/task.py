@@ -16,6 +16,7 @@ from adv_core.progress import Progress
 from adv_core.sharding import product_dtype
 from adv_core.state import ModelState, Objective, Params
 from adv_core.task import Task
+from adv_lm.adversary import Adversary
 from adv_lm.lstm.averaging import has_stalled
 from adv_lm.lstm.config import SHORTEST_WINDOW, check_config, default_config
 from adv_lm.lstm.evaluation import evaluate
@@ -121,10 +122,8 @@ class LanguageModelling(Task):
     def _phase(
         self, name: str, model: LanguageModel, learning_rate: float, decay_steps: int | None
     ) -> Phase:
-        config, adversary, windows = self._config, self._config.adversary, self.windows
-        loss = TrainingLoss(
-            model, adversary.alpha, adversary.epsilon, adversary.gate, **config.penalty.to_dict()
-        )
+        config, windows = self._config, self.windows
+        loss = TrainingLoss(model, Adversary.of(config), **config.penalty.to_dict())
         return Phase(
             name=name,
             unit="tokens",

@@ -8,6 +8,7 @@ import pytest
 from adv_core.noise import Noise
 from adv_core.state import Batch, ModelState
 from adv_lm import losses
+from adv_lm.adversary import Adversary
 from adv_lm.lstm import inference, recurrence
 from adv_lm.lstm.model import Dropout, LanguageModel
 from adv_lm.lstm.objective import TrainingLoss
@@ -48,12 +49,14 @@ def mean_loss(loss, params, state, inputs, targets, padding=0, reset=False):
 @both_models
 def test_loss_and_gradients_match_an_independent_implementation(model):
     params, state, inputs, targets = example(model)
-    settings = {"alpha": 0.3, "activation": 2.0, "temporal": 1.0}
+    settings = {"activation": 2.0, "temporal": 1.0}
 
     def formula(params):
-        return reference.language_model_loss(params, inputs, targets, state, **settings)
+        return reference.language_model_loss(params, inputs, targets, state, alpha=0.3, **settings)
 
-    value, gradient, _ = mean_loss(TrainingLoss(model, **settings), params, state, inputs, targets)
+    value, gradient, _ = mean_loss(
+        TrainingLoss(model, Adversary(0.3), **settings), params, state, inputs, targets
+    )
     assert_close(value, formula(reference.float64(params)))
     assert_close(gradient, reference.gradient(formula, params))
 
@@ -65,7 +68,7 @@ def test_a_fixed_radius_obeys_the_gate(gate):
     epsilon = 0.4 * ((hidden * embedding[targets]).sum(-1) > (0 if gate else -np.inf))
     expected = reference.cross_entropy(hidden, embedding, targets, epsilon, params["output_bias"])
     value, _, _ = mean_loss(
-        TrainingLoss(AWD, epsilon=0.4, gate=gate), params, state, inputs, targets
+        TrainingLoss(AWD, Adversary(epsilon=0.4, gate=gate)), params, state, inputs, targets
     )
     assert_close(value, expected.mean())
 
@@ -133,7 +136,7 @@ def test_word_dropout_and_drop_connect_equal_masking_the_weights_of_the_input_si
 
 @both_models
 def test_a_padded_window_equals_the_unpadded_one_with_dropout_on(model):
-    loss = TrainingLoss(model.clone(**NOISY), alpha=0.3, activation=2.0, temporal=1.0)
+    loss = TrainingLoss(model.clone(**NOISY), Adversary(0.3), activation=2.0, temporal=1.0)
     assert_close(mean_loss(loss, *example(model), padding=4), mean_loss(loss, *example(model)))
 
 

@@ -1,0 +1,118 @@
+"""Batched beam search, for any model that gives next-token logits.
+
+Shape key: B sentences, K beams, T steps, V vocabulary, R results a sentence.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from adv_lm.nmt.subwords import BOS, EOS
+
+# (cache, tokens [B, K], ancestors [B, K, T], step) -> (logits [B, K, V], cache)
+Advance = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
+
+
+class Hypotheses(NamedTuple):
+    """Token sequences, best first. A score of −∞ marks an empty place."""
+
+    tokens: Any  # [B, R, T], with EOS from a finished one's end on
+    scores: Any  # [B, R]
+
+
+class LengthPenalty(NamedTuple):
+    """A score is log p divided by ((offset + length) / (offset + 1))^power, with EOS counted.
+
+    >>> LengthPenalty(0.0, 1.0)(7), round(LengthPenalty(5.0, 0.6)(7), 3)
+    (7.0, 1.516)
+    """
+
+    offset: float
+    power: float
+
+    def __call__(self, length: Any) -> Any:
+        return ((self.offset + length) / (self.offset + 1)) ** self.power
+
+
+class _Search(NamedTuple):
+    step: Array
+    alive: Hypotheses  # scored by log p
+    ancestors: Array
+    finished: Hypotheses
+    cache: Any
+
+
+def beam_search(
+    advance: Advance,
+    cache: Any,
+    limits_B: Array,
+    is_writable_V: Array,
+    penalty: LengthPenalty,
+    *,
+    beams: int,
+    results: int,
+    steps: int,
+) -> Hypotheses:
+    """The best `results` sequences found for each sentence, each with at least one token.
+
+    Each step keeps the `beams` likeliest continuations, and those that end leave the beam. So one
+    beam is greedy search. It stops once no live sequence could overtake the results, which never
+    changes them: a sentence's results do not depend on the rest of its batch.
+
+    Args:
+      advance: the model.
+      cache: its state before the first step.
+      limits_B: each sentence's most tokens with EOS, at most `steps`; 0 for padding.
+      is_writable_V: the tokens that may be chosen.
+      penalty: what log p is divided by.
+      beams: K.
+      results: R, at most K.
+      steps: T.
+    """
+    sentences, words = len(limits_B), len(is_writable_V)
+    is_end_V = jnp.arange(words) == EOS
+
+    def may_improve(search: _Search) -> Array:
+        # log p only falls, and the penalty only grows.
+        hope_B = search.alive.scores.max(axis=1) / penalty(jnp.maximum(limits_B, 1))
+        return jnp.any(hope_B > search.finished.scores[:, -1])
+
+    def extend(search: _Search) -> _Search:
+        step, alive, ancestors_BKT, finished, cache = search
+        newest_BK = jnp.where(step == 0, BOS, alive.tokens[..., step - 1])
+        ancestors_BKT = ancestors_BKT.at[..., step].set(jnp.arange(beams))
+        logits_BKV, cache = advance(cache, newest_BK, ancestors_BKT, step)
+
+        is_last_B1 = (step + 1 >= limits_B)[:, None]
+        allowed_BV = jnp.where(is_last_B1, is_end_V, is_writable_V & ~(is_end_V & (step == 0)))
+        before_BK = alive.scores - jax.nn.logsumexp(logits_BKV, axis=-1)
+        log_p_BKV = jnp.where(allowed_BV[:, None], logits_BKV + before_BK[..., None], -jnp.inf)
+        log_p_BK, chosen_BK = lax.top_k(log_p_BKV.reshape(sentences, -1), beams)
+        parents_BK, words_BK = jnp.divmod(chosen_BK, words)
+        tokens_BKT = _take(alive.tokens, parents_BK).at[..., step].set(words_BK)
+
+        ends_BK = words_BK == EOS
+        ended = Hypotheses(tokens_BKT, jnp.where(ends_BK, log_p_BK / penalty(step + 1), -jnp.inf))
+        merged = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), finished, ended)
+        scores_BR, best_BR = lax.top_k(merged.scores, results)
+        return _Search(
+            step + 1,
+            Hypotheses(tokens_BKT, jnp.where(ends_BK, -jnp.inf, log_p_BK)),
+            _take(ancestors_BKT, parents_BK),
+            Hypotheses(_take(merged.tokens, best_BR), scores_BR),
+            cache,
+        )
+
+    tokens_BKT = jnp.full((sentences, beams, steps), EOS)
+    is_root_BK = (limits_B > 0)[:, None] & (jnp.arange(beams) == 0)
+    alive = Hypotheses(tokens_BKT, jnp.where(is_root_BK, 0.0, -jnp.inf))
+    none = Hypotheses(tokens_BKT[:, :results], jnp.full((sentences, results), -jnp.inf))
+    start = _Search(jnp.int32(0), alive, jnp.full_like(tokens_BKT, -1), none, cache)
+    return lax.while_loop(may_improve, extend, start).finished
+
+
+def _take(x_BKT: Array, beams_BK: Array) -> Array:
+    return jnp.take_along_axis(x_BKT, beams_BK[..., None], axis=1)

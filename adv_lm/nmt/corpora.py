@@ -1,0 +1,109 @@
+"""The named parallel corpora, all German and English: their addresses and their counts."""
+
+from typing import NamedTuple
+
+from adv_core.corpora import Corpus, Download
+
+LANGUAGES = ("de", "en")
+
+
+class Published(NamedTuple):
+    """A corpus, and the pairs in those splits whose counts tell a true copy.
+
+    A part of the corpus is named by a split, any other words, and a language.
+    """
+
+    corpus: Corpus
+    counts: dict[str, int]
+
+
+_MULTI30K_URL = (
+    "https://raw.githubusercontent.com/multi30k/dataset/"
+    "a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1"
+)
+_MULTI30K_SPLITS = {"train": "train", "valid": "val", "test": "test_2016_flickr"}
+_MULTI30K_SHA256 = {
+    "test_2016_flickr.de.gz": "9204244e408ccb38d2a55cfcd344df15005fc42a07a6e55ca6c52b6ababb8cc8",
+    "test_2016_flickr.en.gz": "611d361c6334bc7246101d48097c13cf5c4413c5befc793cc629934359d532d9",
+    "test_2016_flickr.lc.norm.tok.de": (
+        "c6a33d39d48f9f510de147651316cd9d918e09ad0219df734a2f16b6baccacc4"
+    ),
+    "test_2016_flickr.lc.norm.tok.en": (
+        "5b7f32627cf99eced828311b955dae9800bb52bc8b91cf8b6526829e605b29d2"
+    ),
+    "train.de.gz": "726e39b2fa9eb9ffb6dc763fb35a179f80fae06ffc5d28b6ace5faa883de28a6",
+    "train.en.gz": "d79cfa999dd4c51d2cb42499b6796d5a882c3a8a961923c25a898c90f8bbd56f",
+    "train.lc.norm.tok.de": "cb5a23529b65ec2061f1dc446192a9c37382b63cc75f81a0be59d34894b3a505",
+    "train.lc.norm.tok.en": "08925f8e0572bcd5a006702fc5fe20e2d77c6917d4eebd576fc20de6693c2119",
+    "val.de.gz": "f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a",
+    "val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
+    "val.lc.norm.tok.de": "97232bd273eceb7207f689527386a97e4be2616b18ada47576bdaf96c8ae1f00",
+    "val.lc.norm.tok.en": "46573ce391ae227f1c72f873392436a20ef18e0a6d518098cfbd70b77c8572ec",
+}
+
+
+def _multi30k(folder: str, pattern: str) -> Published:
+    files = {
+        f"{split} {language}": pattern.format(name, language)
+        for split, name in _MULTI30K_SPLITS.items()
+        for language in LANGUAGES
+    }
+    downloads = tuple(
+        Download(name, f"{_MULTI30K_URL}/{folder}/{name}", _MULTI30K_SHA256[name])
+        for name in files.values()
+    )
+    counts = {"train": 29_000, "valid": 1014, "test": 1000}
+    return Published(Corpus("multi30k", files, downloads), counts)
+
+
+def _archived(folder: str, paths: dict[str, str], *downloads: Download) -> Corpus:
+    """From each part's path in its archive, with {} for the language."""
+    unpacked = {
+        f"{part} {language}": path.format(language, "src" if language == "de" else "ref")
+        for part, path in paths.items()
+        for language in LANGUAGES
+    }
+    files = {part: path.rpartition("/")[2] for part, path in unpacked.items()}
+    return Corpus(folder, files, downloads, unpacked)
+
+
+_IWSLT_TESTS = ("TED.dev2010", "TEDX.dev2012", "TED.tst2010", "TED.tst2011", "TED.tst2012")
+_IWSLT14 = _archived(
+    "iwslt14",
+    {"train": "de-en/train.tags.de-en.{}"}
+    | {f"test {name}": f"de-en/IWSLT14.{name}.de-en.{{}}.xml" for name in _IWSLT_TESTS},
+    Download("de-en.tgz", "https://dl.fbaipublicfiles.com/fairseq/data/iwslt14/de-en.tgz", None),
+)
+
+_WMT14_SHA256 = {
+    "www.statmt.org/wmt13/training-parallel-europarl-v7.tgz": (
+        "0224c7c710c8a063dfd893b0cc0830202d61f4c75c17eb8e31836103d27d96e7"
+    ),
+    "www.statmt.org/wmt13/training-parallel-commoncrawl.tgz": (
+        "c7a74e2ea01ac6c920123108627e35278d4ccb5701e15428ffa34de86fa3a9e5"
+    ),
+    "www.statmt.org/wmt14/training-parallel-nc-v9.tgz": (
+        "cb8953f292298e6877ae433c98912b927cb0766b303f4540512ddd286c748485"
+    ),
+    "data.statmt.org/wmt19/translation-task/dev.tgz": (
+        "7a7deccf82ebb05ba508dba5eb21356492224e8f630ec4f992132b029b4b25e7"
+    ),
+}
+_WMT14 = _archived(
+    "wmt14",
+    {
+        "train europarl": "training/europarl-v7.de-en.{}",
+        "train crawl": "commoncrawl.de-en.{}",
+        "train news": "training/news-commentary-v9.de-en.{}",
+        "valid": "dev/newstest2013.{}",
+        "test": "dev/newstest2014-deen-{1}.{0}.sgm",
+    },
+    *(Download(url.split("/")[-1], f"https://{url}", sha) for url, sha in _WMT14_SHA256.items()),
+)
+
+PUBLISHED = {
+    "multi30k": _multi30k("tok", "{}.lc.norm.tok.{}"),
+    "multi30k_raw": _multi30k("raw", "{}.{}.gz"),
+    "iwslt14": Published(_IWSLT14, {"test": 6750}),
+    "wmt14": Published(_WMT14, {"valid": 3000, "test": 3003}),
+}

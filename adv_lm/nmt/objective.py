@@ -1,0 +1,61 @@
+"""What a translator minimises, and with which optimiser."""
+
+import dataclasses
+from typing import cast
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from ml_collections import ConfigDict
+
+from adv_core.noise import Noise
+from adv_core.state import Aux, Batch, ModelState, Params
+from adv_lm.adversary import Adversary
+from adv_lm.losses import adversarial_cross_entropy_sum
+from adv_lm.nmt.model import Transformer
+
+
+@dataclasses.dataclass(frozen=True)
+class TranslationLoss:
+    """The adversarial, label-smoothed cross-entropy, summed over a batch's target tokens."""
+
+    model: Transformer
+    adversary: Adversary = dataclasses.field(default_factory=Adversary)
+    label_smoothing: float = 0.0
+
+    def __call__(
+        self, params: Params, model_state: ModelState, batch: Batch, key: Array | None
+    ) -> tuple[Array, Aux]:
+        source, target = batch.rows["source"], batch.rows["target"]
+        noise = None if key is None else Noise(key, batch.row_ids)
+        hidden_BTD = cast(Array, self.model.apply({"params": params}, source, target, noise))
+        embedding_VD, is_token_BT = params["embedding"], target.sentences > 0
+        total = adversarial_cross_entropy_sum(
+            hidden_BTD.astype(self.model.spec.dtype),
+            embedding_VD.astype(self.model.spec.dtype),
+            target.tokens,
+            self.adversary.radius(hidden_BTD, embedding_VD, target.tokens),
+            is_token_BT,
+            label_smoothing=self.label_smoothing,
+        )
+        return total, Aux(is_token_BT.sum(), model_state, {})
+
+
+def learning_rate(settings: ConfigDict, steps: int) -> optax.Schedule:
+    """A linear warm-up, and then a fall as 1/√step, or in a straight line to 0 after `steps`."""
+    warmup = max(1, settings.warmup_steps)
+
+    def schedule(steps_before: Array) -> Array:
+        step = steps_before + 1
+        if settings.schedule == "linear":
+            fall = (steps + 1 - step) / max(1, steps + 1 - warmup)
+        else:
+            fall = jnp.sqrt(warmup / step)
+        return settings.learning_rate * jnp.minimum(step / warmup, fall)
+
+    return cast(optax.Schedule, schedule)
+
+
+def make_optimizer(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
+    """Adam, with decoupled weight decay."""
+    return optax.adamw(learning_rate(settings, steps), b2=0.98, weight_decay=settings.weight_decay)

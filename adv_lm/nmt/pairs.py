@@ -1,0 +1,84 @@
+"""A parallel corpus on disk, as text. It is written and read as a stream, whatever its size."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from adv_core.errors import UserError
+from adv_core.storage import digest, replacing, write_json
+from adv_core.text_files import SPLITS, normalise
+from adv_lm.nmt.subwords import tidy
+
+Pair = tuple[str, str]
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000  # for each of validation and test
+_FEWEST_TO_SPLIT = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """Three splits of tidied sentence pairs.
+
+    Attributes:
+      folder: where they are.
+      counts: the pairs in each split.
+      held_out: the splits that the source lacked, and that were taken from its training pairs.
+      fingerprint: a hash of the pairs, the same however the source stored them.
+    """
+
+    folder: Path
+    counts: dict[str, int]
+    held_out: list[str]
+    fingerprint: str
+
+    @classmethod
+    def load(cls, folder: Path) -> "Pairs | None":
+        """What `write` left in a folder; None if it did not finish."""
+        about = folder / "about.json"
+        return cls(folder, **json.loads(about.read_bytes())) if about.exists() else None
+
+    @classmethod
+    def write(cls, folder: Path, splits: Mapping[str, Iterable[Pair]], name: str) -> "Pairs":
+        """Stores a source's splits. Missing ones are drawn from "train", whatever the seed."""
+        counts = {split: _write(folder / f"{split}.tsv", pairs) for split, pairs in splits.items()}
+        if empty := [split for split, count in counts.items() if not count]:
+            raise UserError(f"{name} has no {empty[0]} pairs.")
+        if held_out := [split for split in SPLITS if split not in counts]:
+            if (total := counts["train"]) < _FEWEST_TO_SPLIT:
+                raise UserError(f"{name} has only {total} pairs, too few to hold some out.")
+            size = min(_MOST_HELD_OUT, max(1, int(total * _HELD_OUT_SHARE)))
+            drawn = np.random.default_rng(0).choice(total, (len(held_out), size), replace=False)
+            owners = np.zeros(total, np.int8)
+            for split, rows in zip(held_out, drawn, strict=True):
+                owners[rows] = SPLITS.index(split)
+            for split in [*held_out, "train"]:
+                own = itertools.compress(_read(folder / "train.tsv"), owners == SPLITS.index(split))
+                counts[split] = _write(folder / f"{split}.tsv", own)
+        fingerprint = digest(folder / f"{split}.tsv" for split in SPLITS)
+        about = {"counts": counts, "held_out": held_out, "fingerprint": fingerprint}
+        write_json(folder / "about.json", about)
+        return cls(folder, counts, held_out, fingerprint)
+
+    def read(self, split: str) -> Iterator[Pair]:
+        """A split's pairs, in order."""
+        return _read(self.folder / f"{split}.tsv")
+
+
+def _write(path: Path, pairs: Iterable[Pair]) -> int:
+    count = 0
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+        for source, target in pairs:
+            file.write(normalise(f"{tidy(source)}\t{tidy(target)}\n"))
+            count += 1
+    return count
+
+
+def _read(path: Path) -> Iterator[Pair]:
+    with path.open(encoding="utf-8", newline="\n") as file:
+        for line in file:
+            source, _, target = line[:-1].partition("\t")
+            yield source, target

@@ -1,0 +1,184 @@
+"""A trained translator, and its commands."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from jax import Array
+from ml_collections import ConfigDict
+
+from adv_core.errors import UserError
+from adv_core.run import Run
+from adv_core.storage import replacing
+from adv_core.text_files import SPLITS, as_lines
+from adv_core.training import load_run
+from adv_lm.nmt import forced
+from adv_lm.nmt.beam_search import LengthPenalty
+from adv_lm.nmt.config import WIDEST_BEAM
+from adv_lm.nmt.encoded import Encoded
+from adv_lm.nmt.files import aligned
+from adv_lm.nmt.model import Architecture, Transformer
+from adv_lm.nmt.pairs import Pair
+from adv_lm.nmt.scoring import Scorer
+from adv_lm.nmt.sources import load_pairs
+from adv_lm.nmt.subwords import Subwords, tidy
+from adv_lm.nmt.translator import Translator
+
+Texts = str | Iterable[str]
+
+_SENTENCES_PER_BATCH = 64  # as `max_eval_batches` counts them
+
+
+def plain_model(config: ConfigDict, subwords: Subwords) -> Transformer:
+    """The config's model as it is evaluated: in float32, with no dropout or noise."""
+    return Transformer(len(subwords), Architecture(**config.model.to_dict()))
+
+
+class TranslationRun(Run):
+    """A trained Transformer. Texts are sentences, in the form that it was trained on."""
+
+    @functools.cached_property
+    def vocabulary(self) -> Subwords:
+        """The subwords, by id."""
+        return Subwords.of_run(self.workdir, self.config.data.lowercase)
+
+    @functools.cached_property
+    def model(self) -> Transformer:
+        """The Flax module."""
+        return plain_model(self.config, self.vocabulary)
+
+    @property
+    def output_embedding(self) -> Array:
+        """[V, D] the output vectors, which are also both sides' input vectors."""
+        return self.params["embedding"]
+
+    def targets(self, texts: Texts, reference: Texts | None = None) -> np.ndarray:
+        """[N] the ids of the references, or else of the texts' translations, each closed by EOS."""
+        return np.concatenate(self._encode(texts, reference)[1])
+
+    def hidden(self, texts: Texts, reference: Texts | None = None) -> np.ndarray:
+        """[N, D] the vector that predicts each of `targets(texts, reference)`."""
+        encoded = Encoded.of(*self._encode(texts, reference))
+        forced.check_lengths(encoded, "the input")
+        return forced.hidden(self.model, self.params, encoded, self.config.data.max_length)
+
+    def translate(
+        self, texts: Texts, beam: int | None = None, n_best: int | None = None
+    ) -> list[Any]:
+        """One translation for each text, or with `n_best`, its `translations` and their `scores`.
+
+        Args:
+          texts: sentences. One that is longer than any in training is translated in pieces.
+          beam: 1 is greedy. By default it is the config's, or `n_best` if that is more.
+          n_best: how many translations to give, best first.
+        """
+        for name, value in {"beam": beam, "n_best": n_best}.items():
+            if value is not None and not 1 <= value <= WIDEST_BEAM:
+                raise UserError(f"{name} must be from 1 to {WIDEST_BEAM}, not {value}.")
+        decoding, results = self.config.decoding, n_best or 1
+        if results > (beam := beam or max(decoding.beam, results)):
+            raise UserError(f"n_best ({n_best}) cannot be more than beam ({beam}).")
+        translator = Translator(
+            self.model,
+            self.params,
+            self.vocabulary,
+            self.config.data.max_length,
+            decoding.length_ratio,
+            LengthPenalty(decoding.length_offset, decoding.length_power),
+        )
+        lines = translator.translate(as_lines(texts), beam, results)
+        if n_best is None:
+            return [best.text for (best,) in lines]
+        return [
+            {"translations": [one.text for one in line], "scores": [one.score for one in line]}
+            for line in lines
+        ]
+
+    def evaluate(
+        self,
+        texts: Texts | None = None,
+        *,
+        reference: Texts | None = None,
+        split: str | None = None,
+        beam: int | None = None,
+        against: "TranslationRun | str | os.PathLike[str] | None" = None,
+    ) -> dict[str, Any]:
+        """BLEU and chrF on a split (by default test), or on `texts`. It saves what it scored.
+
+        Args:
+          texts: sentences to translate in place of a split.
+          reference: their right translations.
+          split: "train", "valid" or "test".
+          beam: in place of the config's.
+          against: another run or its folder, to compare with by the paired bootstrap.
+        """
+        other = None if against is None else self._rival(against)
+        split, pairs, total = self._choose_pairs(texts, reference, split)
+        sources, references = ([tidy(text) for text in side] for side in zip(*pairs, strict=True))
+        hypotheses = self.translate(sources, beam)
+        data, beam_used = self.config.data, beam or self.config.decoding.beam
+        scorer = Scorer(data.target, data.lowercase, **self.config.evaluation.to_dict())
+        figures = {
+            "split": split,
+            "step": self.step,
+            "beam": beam_used,
+            **scorer.score(hypotheses, references),
+            "sentences": len(pairs),
+            "partial": len(pairs) < total,
+            "hypotheses": self._save(f"{split}.beam{beam_used}.txt", hypotheses),
+            "references": self._save(f"{split}.references.txt", references),
+        }
+        if other is not None:
+            comparison = scorer.compare(hypotheses, other.translate(sources, beam), references)
+            figures["against"] = {"workdir": str(other.workdir), **comparison}
+        return figures
+
+    def _encode(self, texts: Texts, reference: Texts | None) -> list[list[list[int]]]:
+        sources = as_lines(texts)
+        targets = self.translate(sources) if reference is None else as_lines(reference)
+        return [
+            self.vocabulary.encode(side) for side in zip(*_paired(sources, targets), strict=True)
+        ]
+
+    def _choose_pairs(
+        self, texts: Texts | None, reference: Texts | None, split: str | None
+    ) -> tuple[str, list[Pair], int]:
+        if (texts is None) != (reference is None):
+            raise UserError(
+                "--input and --reference go together: sentences and their translations."
+            )
+        if texts is not None and reference is not None:
+            if split is not None:
+                raise UserError("Give --input or --split, not both.")
+            pairs = _paired(as_lines(texts), as_lines(reference))
+            return "input", pairs, len(pairs)
+        if (split := split or "test") not in SPLITS:
+            raise UserError(f"split must be one of {', '.join(SPLITS)}, not {split!r}.")
+        corpus, cap = load_pairs(self.config.data, self._data_dir), self.config.max_eval_batches
+        self._check_data(corpus.fingerprint)
+        pairs = list(itertools.islice(corpus.read(split), cap and cap * _SENTENCES_PER_BATCH))
+        return split, pairs, corpus.counts[split]
+
+    def _rival(self, against: "TranslationRun | str | os.PathLike[str]") -> "TranslationRun":
+        other = against if isinstance(against, Run) else load_run(against)
+        if not isinstance(other, TranslationRun):
+            raise UserError(f"--against: {other.workdir} holds no translator.")
+        ours, theirs = ("{source} to {target}".format(**r.config.data) for r in (self, other))
+        if ours != theirs:
+            raise UserError(f"--against: {other.workdir} translates {theirs}, not {ours}.")
+        return other
+
+    def _save(self, name: str, lines: list[str]) -> str:
+        path = self._folder.evaluation / name
+        with replacing(path) as draft:
+            draft.write_text("".join(f"{line}\n" for line in lines), "utf-8", newline="\n")
+        return str(path)
+
+
+def _paired(sources: list[str], targets: list[str]) -> list[Pair]:
+    if pairs := list(aligned(sources, targets, "The input", "the reference")):
+        return pairs
+    raise UserError("The input has no sentences.")

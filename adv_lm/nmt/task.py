@@ -1,0 +1,177 @@
+"""The translation task: its data, its one phase of training and its results."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from ml_collections import ConfigDict
+
+from adv_core.errors import UserError
+from adv_core.loop import Check, Phase
+from adv_core.progress import Progress
+from adv_core.sharding import product_dtype
+from adv_core.state import ModelState, Objective, Params
+from adv_core.task import Task
+from adv_lm.adversary import Adversary
+from adv_lm.nmt import forced
+from adv_lm.nmt.batches import TrainingBatches
+from adv_lm.nmt.config import check_config, default_config
+from adv_lm.nmt.encoded import Encoded, learn_subwords
+from adv_lm.nmt.model import Rows
+from adv_lm.nmt.objective import TranslationLoss, make_optimizer
+from adv_lm.nmt.run import TranslationRun, plain_model
+from adv_lm.nmt.sources import load_pairs
+from adv_lm.nmt.subwords import Subwords
+
+
+class Translation(Task):
+    """A Transformer, on sentence pairs."""
+
+    run_class = TranslationRun
+    default_config = staticmethod(default_config)
+    check_config = staticmethod(check_config)
+
+    def __init__(
+        self, config: ConfigDict, data_dir: Path | None, vocabulary_from: Path | None
+    ) -> None:
+        self._config, data = config, config.data
+        pairs = load_pairs(data, data_dir)
+        if vocabulary_from:
+            self.subwords = Subwords.of_run(vocabulary_from, data.lowercase)
+        else:
+            self.subwords = learn_subwords(pairs, data.subwords, data.lowercase)
+        self.model = plain_model(config, self.subwords)
+        self._valid = Encoded.cached(pairs, "valid", self.subwords, data.lowercase)
+        forced.check_lengths(self._valid, "the validation split")
+
+        train = Encoded.cached(pairs, "train", self.subwords, data.lowercase)
+        is_empty = train.lengths.min(axis=1) == 1
+        is_long = ~is_empty & (train.lengths.max(axis=1) > data.max_length)
+        kept = np.flatnonzero(~(is_empty | is_long))
+        left_out = (
+            f"{is_empty.sum():,} with an empty side, and {is_long.sum():,} with over "
+            f"data.max_length={data.max_length} subwords."
+        )
+        if not len(kept):
+            raise UserError(f"No training pair can be used: {left_out}")
+        self.batches = TrainingBatches(train, kept, data.max_length, config.batch_size, config.seed)
+        self.data_fingerprint, self._counts = pairs.fingerprint, pairs.counts | {"train": len(kept)}
+        self.summary = (
+            "{train:,} training, {valid:,} validation and {test:,} test pairs; ".format(
+                **self._counts
+            )
+            + f"{len(self.subwords):,} subwords; {self.batches.steps_per_epoch:,} steps an epoch, "
+            f"with {self.batches.padding:.1%} padding."
+        )
+        if pairs.held_out:
+            splits = " and ".join(pairs.held_out)
+            self.summary += f"\nThe {splits} pairs are held out of {sum(pairs.counts.values()):,}."
+        if len(kept) < len(train):
+            self.summary += f"\nTraining pairs left out: {len(train) - len(kept):,}; {left_out}"
+
+    def save_vocabulary(self, folder: Path) -> None:
+        self.subwords.save(folder)
+
+    def initial(self, key: Array) -> tuple[Params, ModelState]:
+        rows = Rows(*jnp.zeros((3, 1, 1), jnp.int32))
+        return self.model.init(key, rows, rows)["params"], ModelState()
+
+    def recipe(self, fit: Callable[[Phase], None]) -> None:
+        config = self._config
+        spec = dataclasses.replace(
+            self.model.spec,
+            dropout=config.dropout,
+            input_noise=config.adversary.input_noise,
+            dtype=product_dtype(config.precision),
+            attention=_attention(config),
+            rematerialise=config.rematerialise,
+        )
+        model = self.model.clone(spec=spec)
+        loss = TranslationLoss(model, Adversary.of(config), config.label_smoothing)
+        every = config.validate_every or self.batches.steps_per_epoch
+        ending = Ending(config.steps, every, config.averaged_checks, config.patience)
+        fit(
+            Phase(
+                name="train",
+                unit="tokens",
+                objectives=[Objective(loss, make_optimizer(config.optimizer, config.steps))],
+                batch_at=self.batches.batch_at,
+                next_check=lambda step: every * (step // every + 1),
+                validate=self.validate,
+                last_step=ending.last_step,
+                should_average=ending.should_average,
+                row_size=config.data.max_length,
+            )
+        )
+
+    def validate(self, params: Params) -> Check:
+        length, cap = self._config.data.max_length, self._config.max_eval_batches
+        loss = forced.loss(self.model, params, self._valid, length, cap).mean
+        return Check(loss, {"valid_loss": loss, "valid_perplexity": math.exp(min(loss, 700))})
+
+    def results(self, run: TranslationRun, finished: bool) -> dict[str, Any]:
+        figures = {split: run.evaluate(split=split) for split in ("valid", "test")}
+        return {
+            **{
+                f"{split}_{name}": figures[split][name]
+                for name in ("bleu", "chrf", "tokenised_bleu")
+                for split in figures
+                if name in figures[split]
+            },
+            **{key: figures["test"][key] for key in ("bleu_signature", "chrf_signature")},
+            **self.validate(run.params).metrics,
+            "pairs": self._counts,
+            "partial": any(one["partial"] for one in figures.values()),
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """Training ends with a stretch whose weights are averaged: the last of `steps`, or sooner.
+
+    Attributes:
+      steps: the most to take.
+      every: steps between checks.
+      averaged_checks: the stretch's length, but at most a quarter of `steps`.
+      patience: the stretch begins once so many checks in a row have brought no new best.
+    """
+
+    steps: int
+    every: int
+    averaged_checks: int
+    patience: int | None
+
+    def should_average(self, progress: Progress) -> bool:
+        """Whether the stretch begins now."""
+        is_due = progress.step + self._stretch >= self.steps or self._has_stalled(progress)
+        return self._stretch > 0 and is_due and progress.step < self.steps
+
+    def last_step(self, progress: Progress) -> int:
+        """Where training ends, as far as can be told now."""
+        if progress.averaging_start is not None:
+            return min(self.steps, progress.averaging_start + self._stretch)
+        return progress.step if self._has_stalled(progress) else self.steps
+
+    @property
+    def _stretch(self) -> int:
+        return self.every * min(self.averaged_checks, self.steps // (4 * self.every))
+
+    def _has_stalled(self, progress: Progress) -> bool:
+        since_best = sum(step > (progress.best_step or 0) for step, _ in progress.checks)
+        return self.patience is not None and since_best >= self.patience
+
+
+def _attention(config: ConfigDict) -> Literal["xla", "cudnn"]:
+    """cuDNN's kernel needs half precision, an Ampere card or later, and sizes that it knows."""
+    if config.attention != "auto":
+        return config.attention
+    device, head = jax.devices()[0], config.model.width // config.model.heads
+    is_ampere = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
+    fits = head % 8 == 0 and head <= 128 and config.data.max_length % 2 == 0
+    return "cudnn" if is_ampere and fits and config.precision != "float32" else "xla"

@@ -1,0 +1,155 @@
+"""From lines of text to their translations, in a few compiled shapes."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from adv_core.display import say
+from adv_core.state import Params
+from adv_lm.nmt.beam_search import Hypotheses, LengthPenalty, beam_search
+from adv_lm.nmt.model import Rows, Transformer
+from adv_lm.nmt.subwords import EOS, WORD_START, Subwords
+
+_SHORTEST_SHAPE = 16
+_EXTRA_LENGTH = 10
+_CPU_BATCH, _ACCELERATOR_BATCH = 2560, 40_960  # sentences × beams × source places
+_SPACED_ENDS, _CJK_ENDS = tuple(".!?;"), tuple("。！？")
+
+
+class Translation(NamedTuple):
+    """A text, and its log-probability over the length penalty."""
+
+    text: str
+    score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Translator:
+    """A model with all that decoding needs.
+
+    Attributes:
+      model: the Flax module.
+      params: its weights.
+      subwords: its vocabulary.
+      max_length: the longest source that it trained on. A longer line is translated in pieces.
+      length_ratio: a translation has at most this many subwords for each of its source's, plus 10.
+      penalty: on a translation's length.
+    """
+
+    model: Transformer
+    params: Params
+    subwords: Subwords
+    max_length: int
+    length_ratio: float
+    penalty: LengthPenalty
+
+    def translate(self, texts: Sequence[str], beams: int, results: int) -> list[list[Translation]]:
+        """Each text's best translations, best first. An empty text has one, which is empty.
+
+        The n-th translation of a line in pieces joins their n-th ones, and averages their scores.
+        """
+        lines = [list(self._pieces(ids[:-1])) for ids in self.subwords.encode(texts)]
+        _warn(
+            [len(pieces) > 1 for pieces in lines],
+            f"over {self.max_length} subwords, so translated in pieces",
+        )
+        found = self._search(sorted({piece for line in lines for piece in line}), beams, results)
+        _warn(
+            [any(self._is_cut(piece, found[piece]) for piece in pieces) for pieces in lines],
+            "the translation was stopped at its length limit (decoding.length_ratio)",
+        )
+        return [self._joined([found[piece] for piece in pieces]) for pieces in lines]
+
+    def _pieces(self, ids: list[int]) -> Iterator[tuple[int, ...]]:
+        """A line that fits is one piece. Any other is cut at sentence ends, or else at words."""
+        room, names = self.max_length - 1, self.subwords.pieces
+        start = 0
+        while start < len(ids):
+            end = min(start + room, len(ids))
+            if len(ids) > room:
+                cuts = range(start + 1, min(end + 1, len(ids)))
+                words = [cut for cut in cuts if names[ids[cut]].startswith(WORD_START)]
+                ends = (cut for cut in cuts if self._ends_sentence(ids, cut))
+                end = next(ends, words[-1] if words and end < len(ids) else end)
+            yield (*ids[start:end], EOS)
+            start = end
+
+    def _ends_sentence(self, ids: list[int], cut: int) -> bool:
+        before = self.subwords.decode(ids[max(0, cut - 3) : cut])  # a mark may be three bytes
+        is_word_start = self.subwords[ids[cut]].startswith(WORD_START)
+        return before.endswith(_CJK_ENDS) or (is_word_start and before.endswith(_SPACED_ENDS))
+
+    def _search(
+        self, sources: list[tuple[int, ...]], beams: int, results: int
+    ) -> dict[tuple[int, ...], Hypotheses]:
+        budget = _CPU_BATCH if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH
+        pending = []
+        for length, group in itertools.groupby(sorted(sources, key=len), _padded_length):
+            size = max(1, budget // (beams * length))
+            while batch := list(itertools.islice(group, size)):
+                tokens_BS, lengths_B = np.zeros((size, length), np.int32), np.zeros(size, np.int32)
+                for row, ids in enumerate(batch):
+                    tokens_BS[row, : len(ids)], lengths_B[row] = ids, len(ids)
+                positions_BS = np.broadcast_to(np.arange(length), tokens_BS.shape)
+                source = Rows(tokens_BS, np.int32(positions_BS < lengths_B[:, None]), positions_BS)
+                limits_B = np.where(lengths_B > 0, self._limit(lengths_B), 0)
+                shape = beams, results, int(self._limit(length))
+                inputs = source, limits_B, self.subwords.is_writable, self.penalty
+                pending.append((batch, _decode(self.model, shape, self.params, *inputs)))
+        return {
+            ids: Hypotheses(tokens_RT, scores_R)
+            for batch, found in pending
+            for ids, tokens_RT, scores_R in zip(batch, *jax.device_get(found), strict=False)
+        }
+
+    def _limit(self, source_length: Any) -> Any:
+        return np.int32(np.ceil(self.length_ratio * source_length)) + _EXTRA_LENGTH
+
+    def _is_cut(self, source: tuple[int, ...], found: Hypotheses) -> bool:
+        return np.count_nonzero(found.tokens[0] != EOS) + 1 >= self._limit(len(source))
+
+    def _joined(self, pieces: list[Hypotheses]) -> list[Translation]:
+        if not pieces:
+            return [Translation("", 0.0)]
+        scores_R = np.mean([piece.scores for piece in pieces], axis=0)
+        return [
+            Translation(
+                " ".join(filter(None, (self.subwords.decode(p.tokens[rank]) for p in pieces))),
+                float(scores_R[rank]),
+            )
+            for rank in np.flatnonzero(np.isfinite(scores_R))
+        ]
+
+
+def _padded_length(ids: Sequence[int]) -> int:
+    return max(_SHORTEST_SHAPE, 1 << (len(ids) - 1).bit_length())
+
+
+def _warn(applies: Sequence[bool], what: str) -> None:
+    if lines := [str(number) for number, yes in enumerate(applies, start=1) if yes]:
+        more = f" and {len(lines) - 5:,} more" * (len(lines) > 5)
+        say(f"Warning, line{'s' * (len(lines) > 1)} {', '.join(lines[:5])}{more}: {what}.")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _decode(
+    model: Transformer,
+    shape: tuple[int, int, int],
+    params: Params,
+    source: Rows,
+    limits_B: Array,
+    is_writable_V: Array,
+    penalty: LengthPenalty,
+) -> Hypotheses:
+    (beams, results, steps), variables = shape, {"params": params}
+    advance: Any = functools.partial(model.apply, variables, method="advance")
+    cache = model.apply(variables, source, beams, steps, method="begin")
+    return beam_search(
+        advance, cache, limits_B, is_writable_V, penalty, beams=beams, results=results, steps=steps
+    )

@@ -1,0 +1,26 @@
+"""Multi30k English to German, lower-cased and tokenised, with Wu et al.'s (2021) tiny model."""
+
+from ml_collections import ConfigDict
+
+from adv_lm import nmt
+
+_PUBLISHED_SCHEDULE = {
+    "batch_size": 8192,
+    "steps": 8000,
+    "patience": 10,
+    "dropout": 0.3,
+    "model.pre_norm": False,
+    "optimizer.learning_rate": 5e-3,
+    "optimizer.warmup_steps": 2000,
+    "optimizer.schedule": "inverse_sqrt",
+}
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = nmt.default_config()
+    config.data.update(name="multi30k", source="en", target="de", lowercase=True, max_length=64)
+    config.model.update(layers=4, width=128, feed_forward=256, heads=4, pre_norm=True)
+    config.update(batch_size=4096, micro_batch_size=1024, steps=5000, dropout=0.25)
+    config.optimizer.update(learning_rate=5e-3, warmup_steps=500, schedule="linear")
+    config.evaluation.tokenizer = "none"
+    return nmt.with_variant(config, variant, full=_PUBLISHED_SCHEDULE)
