@@ -47,6 +47,7 @@ class Phase:
       steps_per_dispatch: above 1 for short steps, whose batches must all have one shape.
       resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
       row_size: how much of the config's `micro_batch_size` a row takes, if that counts tokens.
+      compiler_options: XLA's, for the step.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Phase:
     steps_per_dispatch: int = 1
     resident: Any = None
     row_size: int = 1
+    compiler_options: dict[str, Any] | None = None
 
 
 class Trainer:
@@ -140,7 +142,9 @@ class Trainer:
         progress, every = self.progress, self._config.checkpoint_every
         most, micro = phase.steps_per_dispatch, self._config.micro_batch_size
         layout = Layout(self._layout.mesh, micro and max(1, micro // phase.row_size))
-        dispatch = make_dispatch(phase.objectives, layout, most, phase.resident)
+        dispatch = make_dispatch(
+            phase.objectives, layout, most, phase.resident, phase.compiler_options
+        )
         goal, next_check = self._goal(phase), phase.next_check(progress.step)
         unread: list[tuple[int, Callable[[], list[StepReport]]]] = []
 

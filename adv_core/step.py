@@ -60,16 +60,27 @@ def make_step(
 
 
 def make_dispatch(
-    objectives: Sequence[Objective], layout: Layout, most_steps: int, resident: Any = None
+    objectives: Sequence[Objective],
+    layout: Layout,
+    most_steps: int,
+    resident: Any = None,
+    compiler_options: dict[str, Any] | None = None,
 ) -> Callable[[TrainState, Sequence[Batch]], tuple[TrainState, Callable[[], list[StepReport]]]]:
     """The step for up to `most_steps` global batches at once, as short steps need.
 
     It does not wait for the devices. It returns the state and a function that fetches the reports.
     """
     step, resident = make_step(objectives, layout), jax.device_put(resident, layout.replicated)
+    compiled = functools.partial(
+        jax.jit,
+        donate_argnums=0,
+        out_shardings=layout.replicated,
+        compiler_options=compiler_options,
+    )
+    once = compiled(step)
 
     # The count is an argument, so that a run gives the same bits however its steps are grouped.
-    @functools.partial(jax.jit, donate_argnums=0, out_shardings=layout.replicated)
+    @compiled
     def repeat(state: TrainState, stacked: Batch, count: Array, resident: Any) -> Any:
         def batch_at(index: Any) -> Batch:
             return jax.tree.map(lambda x: x[index], stacked)._replace(resident=resident)
@@ -84,7 +95,7 @@ def make_dispatch(
 
     def dispatch(state: TrainState, batches: Sequence[Batch]) -> Any:
         if most_steps == 1:
-            state, report = step(state, layout.place(batches[0])._replace(resident=resident))
+            state, report = once(state, layout.place(batches[0])._replace(resident=resident))
             return state, lambda: [jax.device_get(report)]
         stacked = layout.place_stacked([*batches, *[batches[0]] * (most_steps - len(batches))])
         state, reports = repeat(state, stacked, len(batches), resident)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
+from adv_core.compiler import options_for_small_products
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress
@@ -96,6 +97,7 @@ class Translation(Task):
         loss = TranslationLoss(model, Adversary.of(config), config.label_smoothing)
         every = config.validate_every or self.batches.steps_per_epoch
         ending = Ending(config.steps, every, config.averaged_checks, config.patience)
+        is_narrow = config.model.width <= 128
         fit(
             Phase(
                 name="train",
@@ -107,6 +109,7 @@ class Translation(Task):
                 last_step=ending.last_step,
                 should_average=ending.should_average,
                 row_size=config.data.max_length,
+                compiler_options=options_for_small_products() if is_narrow else None,
             )
         )
 
