@@ -19,7 +19,7 @@ from adv_core.progress import Progress
 from adv_core.run_folder import RunFolder
 from adv_core.sharding import Layout
 from adv_core.state import Batch, ModelState, Objective, Params, TrainState
-from adv_core.step import StepReport, make_dispatch
+from adv_core.step import Dispatch, StepReport, make_dispatch
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -62,6 +62,16 @@ class Phase:
     resident: Any = None
     row_size: int = 1
     compiler_options: dict[str, Any] | None = None
+
+    def layout(self, micro_batch_size: int | None) -> Layout:
+        """Where this phase's rows go, under the config's `micro_batch_size`."""
+        rows = micro_batch_size and max(1, micro_batch_size // self.row_size)
+        return Layout(micro_batch_size=rows)
+
+    def compile(self, micro_batch_size: int | None) -> Dispatch:
+        """This phase's step, for up to `steps_per_dispatch` batches a call."""
+        layout, most = self.layout(micro_batch_size), self.steps_per_dispatch
+        return make_dispatch(self.objectives, layout, most, self.resident, self.compiler_options)
 
 
 class Trainer:
@@ -140,11 +150,7 @@ class Trainer:
         self, phase: Phase, state: TrainState, display: ProgressDisplay, interrupted: list[int]
     ) -> TrainState:
         progress, every = self.progress, self._config.checkpoint_every
-        most, micro = phase.steps_per_dispatch, self._config.micro_batch_size
-        layout = Layout(self._layout.mesh, micro and max(1, micro // phase.row_size))
-        dispatch = make_dispatch(
-            phase.objectives, layout, most, phase.resident, phase.compiler_options
-        )
+        most, dispatch = phase.steps_per_dispatch, phase.compile(self._config.micro_batch_size)
         goal, next_check = self._goal(phase), phase.next_check(progress.step)
         unread: list[tuple[int, Callable[[], list[StepReport]]]] = []
 

@@ -1,6 +1,7 @@
 """Spreading a batch's rows over devices and micro-batches, without changing the mathematics."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,9 @@ RowFunction = Callable[[Params, ModelState, Batch, Any], tuple[Any, ModelState]]
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 _STATE_SPECS = ModelState(rows=_SPLIT, shared=_WHOLE)
+
+# For evaluation: TPUs and recent GPUs round float32 products unless told not to.
+exact_products = functools.partial(jax.default_matmul_precision, "float32")
 
 
 def _batch_of(split: Any, whole: Any) -> Batch:

@@ -21,6 +21,11 @@ class StepReport(NamedTuple):
     finite: Any  # False if the step was skipped
 
 
+Dispatch = Callable[
+    [TrainState, Sequence[Batch]], tuple[TrainState, Callable[[], list[StepReport]]]
+]
+
+
 def make_step(
     objectives: Sequence[Objective], layout: Layout
 ) -> Callable[[TrainState, Batch], tuple[TrainState, StepReport]]:
@@ -65,7 +70,7 @@ def make_dispatch(
     most_steps: int,
     resident: Any = None,
     compiler_options: dict[str, Any] | None = None,
-) -> Callable[[TrainState, Sequence[Batch]], tuple[TrainState, Callable[[], list[StepReport]]]]:
+) -> Dispatch:
     """The step for up to `most_steps` global batches at once, as short steps need.
 
     It does not wait for the devices. It returns the state and a function that fetches the reports.

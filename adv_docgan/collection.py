@@ -17,9 +17,10 @@ from scipy import sparse
 from adv_core.storage import replacing, write_json
 from adv_docgan.files import Document
 
-# Addresses, paths and hyphenated names stay whole, as under NLTK, so that their parts (edu, com)
-# do not count as words. Unlike `re`, `regex` keeps combining marks inside a word.
-_WORD = regex.compile(r"\w+(?:[-.@/]\w+)*")
+# As under NLTK, which Glover used, English clitics come off, and host names, paths and hyphenated
+# names stay whole. Unlike `re`, `regex` keeps combining marks inside a word.
+_CLITIC = regex.compile(r"(?<=\w)(?:n['\u2019]t|['\u2019](?:s|m|d|ll|re|ve))\b")
+_WORD = regex.compile(r"\w+(?:[-./]\w+)*")
 _SNIPPET_LENGTH = 200
 
 
@@ -27,9 +28,9 @@ def tokenise(text: str) -> list[str]:
     """The words of a text, in lower case.
 
     >>> tokenise("Ask me@host.example: it's well-known.")
-    ['ask', 'me@host.example', 'it', 's', 'well-known']
+    ['ask', 'me', 'host.example', 'it', 'well-known']
     """
-    return _WORD.findall(text.lower())
+    return _WORD.findall(_CLITIC.sub(" ", text.lower()))
 
 
 @dataclasses.dataclass(frozen=True)

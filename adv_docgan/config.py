@@ -52,7 +52,7 @@ def default_config() -> ConfigDict:
             "shared_mask": True,
             "centre": False,
         },
-        adversary={"negatives": "generator", "margin": placeholder(float)},
+        adversary={"negatives": "generator", "margin": placeholder(float), "pull_away": 0.0},
         optimizer={"learning_rate": 1e-4, "beta1": 0.5, "schedule": "constant"},
     )
     return config.lock()
@@ -99,6 +99,7 @@ _RULES: dict[str, Rule] = {
     "model.corruption": RATE,
     "adversary.negatives": one_of("generator", "none", "shuffled", "random"),
     "adversary.margin": optional(NOT_NEGATIVE),
+    "adversary.pull_away": NOT_NEGATIVE,
     "optimizer.learning_rate": POSITIVE,
     "optimizer.beta1": RATE,
     "optimizer.schedule": one_of("constant", "linear"),

@@ -1,7 +1,7 @@
 """What the document models minimise.
 
 Parameters are {"model": the autoencoder or DocNADE, "generator": ...}.
-Shape key: B batch, V vocabulary, L words in a packed row.
+Shape key: B batch, V vocabulary, H code, L words in a packed row.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from adv_core.noise import Noise
+from adv_core.sharding import sum_over_devices
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_docgan import losses
 from adv_docgan.bag_of_words import WEIGHTED_LENGTH
@@ -32,6 +33,7 @@ class Game:
       margin: the mean energy of negatives past which they are left alone.
       corruption: the share of the input that is zeroed, without rescaling.
       shared_mask: one corruption mask for the whole batch, rather than one a document.
+      pull_away: the weight of the generator's penalty on samples whose codes point the same way.
     """
 
     autoencoder: Autoencoder
@@ -41,6 +43,7 @@ class Game:
     margin: float
     corruption: float
     shared_mask: bool
+    pull_away: float = 0.0
 
     def discriminator_loss(
         self, params: Params, state: ModelState, batch: Batch, key: Array
@@ -66,7 +69,12 @@ class Game:
         noise = Noise(key, batch.row_ids)
         fake_BV, keep = self._negatives(params, batch, noise), self._corruption_mask(noise)
         total = jnp.sum(batch.is_real * losses.generator_loss(self._energy(params, fake_BV, keep)))
-        return total, Aux(batch.is_real.sum(), state, {})
+        count = batch.is_real.sum()
+        if self.pull_away:
+            layer = params["model"]["encoder"]
+            codes_BH = self.autoencoder.activate(fake_BV @ layer["kernel"] + layer["bias"])
+            total += count * self.pull_away * _mean_squared_cosine(codes_BH, batch.is_real)
+        return total, Aux(count, state, {})
 
     def _energy(self, params: Params, documents: Array, keep: Array) -> Array:
         inputs = (documents * keep).reshape(-1, self.autoencoder.words)
@@ -88,11 +96,7 @@ class Game:
             z = noise.normal("z", (NOISE_SIZE,))
             logits_BV: Any = self.generator.apply({"params": params["generator"]}, z, batch.is_real)
             fake_BV = jax.nn.sigmoid(logits_BV)
-        if not self.weighted:
-            return fake_BV
-        return (
-            WEIGHTED_LENGTH * fake_BV * jax.lax.rsqrt(jnp.sum(fake_BV**2, 1, keepdims=True) + 1e-12)
-        )
+        return WEIGHTED_LENGTH * _unit_rows(fake_BV) if self.weighted else fake_BV
 
 
 def docnade_loss(
@@ -103,3 +107,14 @@ def docnade_loss(
     losses_BL = cast(Array, model.apply({"params": params["model"]}, words_BL, starts_BL))
     is_first_BL = starts_BL == jnp.arange(starts_BL.shape[1])
     return jnp.sum(weights_BL * losses_BL), Aux(jnp.sum(weights_BL * is_first_BL), state, {})
+
+
+def _mean_squared_cosine(codes_BH: Array, is_real_B: Array) -> Array:
+    """Over the pairs of different rows, on all devices: Σ (sᵢ·sⱼ)² is ‖SᵀS‖², less i = j."""
+    units_BH = _unit_rows(codes_BH) * is_real_B[:, None]
+    products_HH, count = sum_over_devices((units_BH.T @ units_BH, is_real_B.sum()))
+    return (jnp.sum(products_HH**2) - count) / jnp.maximum(count * (count - 1), 1)
+
+
+def _unit_rows(x: Array) -> Array:
+    return x * jax.lax.rsqrt(jnp.sum(x**2, axis=1, keepdims=True) + 1e-12)

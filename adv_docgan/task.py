@@ -11,7 +11,9 @@ import numpy as np
 import optax
 from jax import Array
 from ml_collections import ConfigDict
+from threadpoolctl import threadpool_limits
 
+from adv_core.compiler import options_for_small_products
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress
@@ -113,6 +115,7 @@ class DocumentModelling(Task):
             next_check=lambda step: every * (step // every + 1),
             validate=self.validate,
             last_step=last_step,
+            compiler_options=options_for_small_products(),
         )
         if config.model.kind == "docnade":
             fit(phase(batch_at=PackedBatches(inputs, config.batch_size, config.seed).batch_at))
@@ -121,6 +124,8 @@ class DocumentModelling(Task):
             many = _STEPS_PER_DISPATCH
             fit(phase(batch_at=bags.batch_at, steps_per_dispatch=many, resident=bags.resident))
 
+    # BLAS's idle threads would spin on after a check, and take a core from the next steps.
+    @threadpool_limits.wrap(limits=1, user_api="blas")
     def validate(self, params: Params) -> Check:
         encoder = self._encoder
         codes = encoder.codes(params, self._inputs)
@@ -166,6 +171,7 @@ class DocumentModelling(Task):
             margin=_MARGIN_PER_WORD * model.words if margin is None else margin,
             corruption=config.model.corruption,
             shared_mask=config.model.shared_mask,
+            pull_away=config.adversary.pull_away,
         )
         players = [Objective(game.discriminator_loss, adam, ("model",))]
         if game.negatives == "generator":

@@ -16,8 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from adv_core.sharding import exact_products
 from adv_core.state import Params
-from adv_lm.lstm.evaluation import BATCH_LENGTH, Score, exact_products, plain_loss
+from adv_lm.lstm.evaluation import BATCH_LENGTH, Score, plain_loss
 from adv_lm.lstm.model import LanguageModel
 from adv_lm.lstm.recurrence import State
 from adv_lm.lstm.text import Stream

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from adv_core.sharding import Layout
+from adv_core.sharding import Layout, exact_products
 from adv_core.state import Batch, ModelState, Params
 from adv_lm import losses
 from adv_lm.lstm.model import LanguageModel
@@ -19,9 +19,6 @@ from adv_lm.lstm.text import Stream
 from adv_lm.lstm.windows import Window, evaluation_windows
 
 BATCH_LENGTH = 100  # time steps in one evaluation batch; it changes no result
-
-# TPUs and recent GPUs round float32 products unless told not to.
-exact_products = functools.partial(jax.default_matmul_precision, "float32")
 
 
 class Score(NamedTuple):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from adv_core.sharding import exact_products
 from adv_core.state import Params
 from adv_lm import losses
-from adv_lm.lstm.evaluation import exact_products
 from adv_lm.lstm.model import Features, LanguageModel
 from adv_lm.lstm.recurrence import State
 from adv_lm.lstm.vocabulary import EOS_ID

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from adv_core.errors import UserError
+from adv_core.sharding import exact_products
 from adv_core.state import Batch, ModelState, Params
 from adv_lm.nmt.batches import Packed
 from adv_lm.nmt.encoded import Encoded
@@ -74,10 +75,12 @@ def _batches(encoded: Encoded, row_length: int) -> Iterator[tuple[list[np.ndarra
 
 @functools.partial(jax.jit, static_argnums=0)
 def _sums(model: Transformer, params: Params, rows: dict) -> tuple[Array, Array]:
-    total, aux = TranslationLoss(model)(params, ModelState(), Batch(rows), None)
+    with exact_products():
+        total, aux = TranslationLoss(model)(params, ModelState(), Batch(rows), None)
     return total, aux.count
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _hidden(model: Transformer, params: Params, rows: dict) -> Array:
-    return cast(Array, model.apply({"params": params}, rows["source"], rows["target"]))
+    with exact_products():
+        return cast(Array, model.apply({"params": params}, rows["source"], rows["target"]))

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from adv_core.display import say
+from adv_core.sharding import exact_products
 from adv_core.state import Params
 from adv_lm.nmt.beam_search import Hypotheses, LengthPenalty, beam_search
 from adv_lm.nmt.model import Rows, Transformer
@@ -101,7 +102,8 @@ class Translator:
                 limits_B = np.where(lengths_B > 0, self._limit(lengths_B), 0)
                 shape = beams, results, int(self._limit(length))
                 inputs = source, limits_B, self.subwords.is_writable, self.penalty
-                pending.append((batch, _decode(self.model, shape, self.params, *inputs)))
+                with exact_products():
+                    pending.append((batch, _decode(self.model, shape, self.params, *inputs)))
         return {
             ids: Hypotheses(tokens_RT, scores_R)
             for batch, found in pending

@@ -28,9 +28,13 @@ def filled(module, *example):
     return jax.tree.map(lambda x: np.float32(0.5 * random.normal(size=x.shape)), shapes)
 
 
+def encoded(model, x):
+    code = x @ model["encoder"]["kernel"] + model["encoder"]["bias"]
+    return np.where(code.real > 0, code, 0.2 * code)
+
+
 def energy(model, x, keep):
-    code = (x * keep) @ model["encoder"]["kernel"] + model["encoder"]["bias"]
-    code = np.where(code.real > 0, code, 0.2 * code)
+    code = encoded(model, x * keep)
     return ((x - code @ model["decoder"]["kernel"] - model["decoder"]["bias"]) ** 2).sum(axis=1)
 
 
@@ -38,19 +42,22 @@ def generated(weights, x):
     for i in range(2):
         x = x @ weights[f"layer_{i}"]["kernel"] + weights[f"layer_{i}"]["bias"]
         x = (x - x.mean(axis=0)) / np.sqrt(((x - x.mean(axis=0)) ** 2).mean(axis=0) + 1e-3)
-        x = x * weights[f"scale_{i}"] + weights[f"shift_{i}"]
+        x = x + weights[f"shift_{i}"]
         x = np.where(x.real > 0, x, 0)
     return 1 / (1 + np.exp(-x @ weights["output"]["kernel"] - weights["output"]["bias"]))
 
 
-@pytest.mark.parametrize(("margin", "devices"), [(100.0, 1), (0.0, 1), (100.0, 8)])
+@pytest.mark.parametrize(
+    ("margin", "pull_away", "devices"), [(100.0, 0, 1), (0.0, 9, 1), (100.0, 9, 8)]
+)
 def test_one_step_is_glovers_and_each_player_leaves_the_other_untouched(
-    margin, devices, monkeypatch, use_devices
+    margin, pull_away, devices, monkeypatch, use_devices
 ):
     use_devices(devices)
     monkeypatch.setattr(models, "_GENERATOR_LAYERS", (3, 3))
     autoencoder = models.Autoencoder(WORDS, 2, 0.2)
-    game = Game(autoencoder, models.Generator(WORDS, True), "generator", False, margin, 0.4, True)
+    settings = "generator", False, margin, 0.4, True, pull_away
+    game = Game(autoencoder, models.Generator(WORDS, True), *settings)
     params = {
         "model": filled(autoencoder, BAGS),
         "generator": filled(models.Generator(WORDS), np.zeros((ROWS, 50)), np.ones(ROWS, bool)),
@@ -79,9 +86,15 @@ def test_one_step_is_glovers_and_each_player_leaves_the_other_untouched(
         fake = energy(model, generated(float64(params["generator"]), first_z), first_keep).mean()
         return energy(model, BAGS, first_keep).mean() + (margin - fake) * (fake.real < margin)
 
+    def f_g(weights):
+        fake = generated(weights, z)
+        pairs = itertools.permutations(encoded(model, fake), 2)
+        alike = np.mean([(a @ b) ** 2 / (a @ a) / (b @ b) for a, b in pairs])
+        return energy(model, fake, keep).mean() + pull_away * alike
+
     (first_z, first_keep), (z, keep) = draws(0), draws(1)
     model = descend(f_d, params["model"])
-    generator = descend(lambda g: energy(model, generated(g, z), keep).mean(), params["generator"])
+    generator = descend(f_g, params["generator"])
     assert_close(after(players), {"model": model, "generator": generator}, 1e-4)
     assert_same_bits(after(players[:1])["generator"], params["generator"])
     assert_same_bits(after(players[1:])["model"], params["model"])

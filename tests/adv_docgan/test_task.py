@@ -142,6 +142,11 @@ def test_the_gan_resumes_with_the_same_bits_from_the_middle_of_a_dispatch(tiny_d
     assert_same_bits(load_run(tmp_path / "resumed").params, unbroken.params)
 
 
+def test_patience_stops_a_run_so_many_checks_after_its_best(tiny_documents, tmp_path):
+    results = train(tiny_documents(steps=5000, validate_every=20, patience=3), tmp_path).results
+    assert results["step"] == results["selected_step"] + 3 * 20 < 5000
+
+
 def test_labels_that_look_alike_stay_apart_with_a_warning(tiny_documents, tmp_path):
     rows = [("label", "text"), ("Bees.", "hive"), *labelled_texts(30)]
     config = tiny_documents(**{"data.path": str(write_csv(tmp_path / "a.csv", rows))})

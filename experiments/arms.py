@@ -1,0 +1,51 @@
+"""The runs behind docs/results.md: for each study, its arms by name."""
+
+from typing import NamedTuple
+
+
+class Arm(NamedTuple):
+    """A config, what is changed in it, and how many seeds it runs with."""
+
+    config: str
+    changes: str = ""  # KEY=VALUE, separated by spaces
+    seeds: int = 3
+    baselines: bool = False  # whether TF-IDF and LSA are scored on its words
+    sees_test: bool = True  # an arm of a search records validation figures only
+
+
+_BESTS_INPUT = "data.vocabulary= data.keep_headers=False data.idf_power=2.0 model.centre=True"
+
+_DOCUMENT_TRIALS = {
+    "margin 70": "adversary.negatives=generator adversary.margin=70",
+    "margin 150": "adversary.negatives=generator adversary.margin=150",
+    "pull-away 10": "adversary.negatives=generator adversary.pull_away=10",
+    "pull-away 100": "adversary.negatives=generator adversary.pull_away=100",
+    "corruption 0.4": "model.corruption=0.4",
+    "corruption 0.85": "model.corruption=0.85",
+    "not centred": "model.centre=False",
+    "leak 0.2": "model.leak=0.2",
+    "idf power 1": "data.idf_power=1",
+    "Glover's words": "data.vocabulary=glover",
+    "headers kept": "data.keep_headers=True",
+}
+
+STUDIES = {
+    "documents": {
+        "adm": Arm("news20_adm", baselines=True),
+        "adm_ae": Arm("news20_adm_ae"),
+        "dae": Arm("news20_dae"),
+        "docnade": Arm("news20_docnade"),
+        "best": Arm("news20_best", baselines=True),
+        "docnade_as_best": Arm("news20_docnade", _BESTS_INPUT),
+        "best_generator": Arm("news20_best", "adversary.negatives=generator"),
+        "best_shuffled": Arm("news20_best", "adversary.negatives=shuffled"),
+        "best_random": Arm("news20_best", "adversary.negatives=random"),
+        "binary_shuffled": Arm("news20_adm", "adversary.negatives=shuffled", seeds=1),
+        "binary_random": Arm("news20_adm", "adversary.negatives=random", seeds=1),
+        "dae_weighted": Arm("news20_dae", "data.weighting=tfidf data.idf_power=1.0", seeds=1),
+    },
+    "document_search": {
+        name: Arm("news20_best", changes, seeds=1, sees_test=False)
+        for name, changes in _DOCUMENT_TRIALS.items()
+    },
+}

@@ -1,0 +1,79 @@
+"""Runs a study's arms one at a time, and adds a line for each run to docs/results/STUDY.jsonl.
+
+    python -m experiments.run documents adm best
+
+A run that has its line is passed over, and one that was stopped resumes.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from experiments.arms import STUDIES, Arm
+
+RESULTS = Path(__file__).parents[1] / "docs" / "results"
+_ADVTEXT = [sys.executable, "-m", "launch.main"]
+
+
+def recorded(study: str) -> list[dict[str, Any]]:
+    """The study's lines so far."""
+    path = RESULTS / f"{study}.jsonl"
+    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+
+
+def record(study: str, line: dict[str, Any]) -> None:
+    """Adds a line, with its figures to four decimals."""
+    rounded = json.loads(json.dumps(line), parse_float=lambda digits: round(float(digits), 4))
+    with (RESULTS / f"{study}.jsonl").open("a", encoding="utf-8") as file:
+        print(json.dumps(rounded), file=file)
+
+
+def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
+    """Trains in a process of its own, and gives the results with the time and memory it took."""
+    changes = [*arm.changes.split(), f"seed={seed}"]
+    if arm.config.startswith("news20") and (seed or arm.changes):
+        changes.append("figures=False")  # a shipped config's first run draws them, and is timed so
+    flags = [f"--config.{change}" for change in changes]
+    command = [*_ADVTEXT, f"--config={arm.config}", *flags, f"--workdir={workdir}"]
+    is_whole, start = not workdir.exists(), time.monotonic()
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+    if status:
+        raise SystemExit(f"This failed: {' '.join(command)}")
+    line = {"config": arm.config, "changes": arm.changes}
+    cost = {"seconds": round(time.monotonic() - start), "gib": round(usage.ru_maxrss / 2**20, 2)}
+    figures = json.loads((workdir / "results.json").read_bytes())
+    if arm.baselines and seed == 0:
+        command = [*_ADVTEXT, "evaluate", "--baselines", f"--workdir={workdir}"]
+        scores = json.loads(subprocess.check_output(command))
+        figures |= {key: scores[key] for key in ("tfidf_precision", "lsa_precision")}
+    shown = {key: x for key, x in figures.items() if arm.sees_test or not key.startswith("test_")}
+    return line | (cost if is_whole else {}) | shown
+
+
+def main() -> None:
+    """The command."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("arms", nargs="*", help="all of the study's, if none is named")
+    parser.add_argument("--seeds", type=int, default=sys.maxsize, help="at most so many an arm")
+    parser.add_argument("--machine", default=platform.machine(), help="a name to record")
+    options = parser.parse_args()
+    arms = STUDIES[options.study]
+    if unknown := set(options.arms) - set(arms):
+        parser.error(f"no arm {', '.join(unknown)}; there are {', '.join(arms)}")
+    for name in options.arms or arms:
+        for seed in range(min(arms[name].seeds, options.seeds)):
+            if any((line["arm"], line["seed"]) == (name, seed) for line in recorded(options.study)):
+                continue
+            figures = measure(arms[name], seed, Path("runs", options.study, f"{name}-{seed}"))
+            record(options.study, {"arm": name, "seed": seed, "machine": options.machine} | figures)
+
+
+if __name__ == "__main__":
+    main()
