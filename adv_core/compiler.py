@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 # XLA's default library for products on a CPU is tuned for large ones. With a side of 50 to 300,
-# Eigen is faster.
+# Eigen is faster, so the library is left only the reductions.
 _FOR_SMALL_PRODUCTS = {
-    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
     "xla_cpu_prefer_vector_width": 512,
 }
 
