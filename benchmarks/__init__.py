@@ -1,0 +1,1 @@
+"""Speed against PyTorch. docs/performance.md gives the method."""

@@ -1,0 +1,46 @@
+"""What is timed, and what the two sides hand each other. It imports neither JAX nor PyTorch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+
+class Case(NamedTuple):
+    """One row of the table."""
+
+    kind: str  # "step", "dynamic" or "loss"
+    config: str
+    steps: int  # in one timed round
+
+
+CASES = {
+    "ptb_awd": Case("step", "ptb_awd", 8),
+    "ptb_mos": Case("step", "ptb_mos", 5),
+    "wt2_mos": Case("step", "wt2_mos", 2),
+    "ptb_small": Case("step", "ptb_small", 20),
+    "multi30k_tiny": Case("step", "multi30k_tiny", 8),
+    "news20_adm": Case("step", "news20_adm", 500),
+    "dynamic": Case("dynamic", "ptb_awd", 40),
+    "loss": Case("loss", "wt2_awd", 1),
+}
+
+
+class Workload(NamedTuple):
+    """A case's weights and data, in NumPy."""
+
+    case: Case
+    config: ConfigDict
+    params: dict[str, Any]
+    batches: list[dict[str, Any]]  # as PyTorch takes them; our steps draw their own
+    flops: float  # of the matrix products that one token or document needs
+
+
+class Outcome(NamedTuple):
+    """What one round did."""
+
+    losses: list[float]  # a mean for each step, or one for the round
+    examples: float  # real tokens, or documents
+
+
+Round = Callable[[], Outcome]

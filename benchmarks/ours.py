@@ -1,0 +1,121 @@
+"""Our side of each case, through the code that a run uses."""
+
+import copy
+import functools
+import itertools
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from adv_core.sharding import Layout, product_dtype
+from adv_core.state import TrainState
+from adv_lm.adversary import Adversary
+from adv_lm.losses import adversarial_cross_entropy_sum
+from adv_lm.lstm.dynamic import Settings, evaluate_dynamically
+from adv_lm.lstm.text import Stream
+from benchmarks.cases import Outcome, Round, Workload
+from benchmarks.workloads import first_phase
+
+
+def start(workload: Workload, variant: str) -> Round:
+    """`variant` is "ours", "plain" (with no adversary) or, for the loss, "optax"."""
+    if workload.config.precision == "float32":
+        jax.config.update("jax_default_matmul_precision", "float32")
+    if variant == "plain":
+        workload = workload._replace(config=copy.deepcopy(workload.config))
+        workload.config.adversary.alpha = 0.0
+    if workload.case.kind == "loss":
+        return _loss(workload, variant)
+    return _steps(workload) if workload.case.kind == "step" else _dynamic(workload)
+
+
+def peak_flops(size: int) -> float:
+    """The best rate of a large square product, in the type that training uses."""
+    x = jnp.ones((size, size), product_dtype("auto"))
+    square = jax.jit(lambda x: x @ x)
+    return 2 * size**3 / min(timeit.repeat(lambda: square(x).block_until_ready(), number=1))
+
+
+def device() -> tuple[str, int | None]:
+    """The device's name and, unless it is a CPU, the most bytes that it has held."""
+    first = jax.local_devices()[0]
+    return first.device_kind, (first.memory_stats() or {}).get("peak_bytes_in_use")
+
+
+def temporary_bytes(workload: Workload, variant: str) -> int:
+    """What the compiled loss needs beside its arguments and results."""
+    function, arguments = _loss_and_gradient(workload, variant)
+    return function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def _steps(workload: Workload) -> Round:
+    task, phase = first_phase(workload.config)
+    key, dispatch = jax.random.key(0), phase.compile(workload.config.micro_batch_size)
+    _, model_state = jax.jit(task.initial)(key)
+    state = TrainState.create(key, workload.params, model_state, phase.objectives)
+    state = jax.device_put(state, Layout().replicated)
+    steps, most = range(workload.case.steps), phase.steps_per_dispatch
+
+    def run() -> Outcome:
+        nonlocal state
+        fetches = []
+        for first in steps[::most]:
+            state, fetch = dispatch(state, [*map(phase.batch_at, steps[first : first + most])])
+            fetches.append(fetch)
+        sums = [report.metrics["loss"] for report in itertools.chain(*(f() for f in fetches))]
+        totals, counts = np.array(sums).T
+        return Outcome((totals / counts).tolist(), float(counts.sum()))
+
+    return run
+
+
+def _dynamic(workload: Workload) -> Round:
+    task: Any = first_phase(workload.config)[0]
+    params, settings = jax.device_put(workload.params), workload.config.dynamic
+    statistics = jax.tree.map(lambda x: jnp.abs(x) / 100, params)  # any positive values will do
+    tokens = np.concatenate([batch["targets"][0] for batch in workload.batches])
+    stream = Stream(tokens, np.arange(task.model.words, dtype=np.int32))
+    chosen = Settings(settings.rate, settings.decay, settings.floor)
+
+    def run() -> Outcome:
+        score = evaluate_dynamically(task.model, params, statistics, chosen, stream, None)
+        return Outcome([score.loss], score.tokens)
+
+    return run
+
+
+def _loss(workload: Workload, variant: str) -> Round:
+    function, arguments = _loss_and_gradient(workload, variant)
+    tokens = len(arguments[1])
+    return lambda: Outcome([float(jax.block_until_ready(function(*arguments))[0]) / tokens], tokens)
+
+
+def _loss_and_gradient(workload: Workload, variant: str) -> tuple[Any, tuple[dict, Array]]:
+    (batch,), dtype = workload.batches, product_dtype(workload.config.precision)
+    fused = functools.partial(_fused, Adversary.of(workload.config))
+    head: Callable[..., Array] = _optax if variant == "optax" else fused
+
+    def total(inputs: dict[str, Array], targets: Array) -> Array:
+        hidden, embedding = (inputs[name].astype(dtype) for name in ("hidden", "embedding"))
+        return head(hidden, embedding, inputs["output_bias"], targets)
+
+    arguments = jax.device_put((workload.params | {"hidden": batch["hidden"]}, batch["targets"]))
+    return jax.jit(jax.value_and_grad(total)), arguments
+
+
+def _fused(
+    adversary: Adversary, hidden: Array, embedding: Array, bias: Array, targets: Array
+) -> Array:
+    epsilon, weights = adversary.radius(hidden, embedding, targets), jnp.ones(targets.shape)
+    return adversarial_cross_entropy_sum(hidden, embedding, targets, epsilon, weights, bias=bias)
+
+
+def _optax(hidden: Array, embedding: Array, bias: Array, targets: Array) -> Array:
+    logits = hidden @ embedding.T + bias
+    return jnp.sum(optax.softmax_cross_entropy_with_integer_labels(logits, targets))

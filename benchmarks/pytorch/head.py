@@ -1,0 +1,46 @@
+"""The adversarial softmax, on `F.cross_entropy`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from ml_collections import ConfigDict
+from torch import Tensor
+
+Step = Callable[[dict[str, Any]], tuple[Tensor, Any]]  # a batch → its mean loss, and its count
+Wrap = Callable[[Any], Any]  # compiles a forward pass, and sets its precision
+
+
+def logits(
+    hidden_ND: Tensor, embedding_VD: Tensor, bias: Tensor | None, targets_N: Tensor, alpha: float
+) -> Tensor:
+    """[N, V] logits, with the target's lowered by ε‖h‖ where w·h > 0."""
+    logits_NV = F.linear(hidden_ND, embedding_VD, bias)
+    if not alpha:
+        return logits_NV
+    with torch.no_grad():
+        vectors_ND = embedding_VD[targets_N]
+        epsilon_N = (
+            alpha * vectors_ND.norm(dim=1) * (torch.linalg.vecdot(vectors_ND, hidden_ND) > 0)
+        )
+    shift_N = (-epsilon_N * hidden_ND.norm(dim=1)).to(logits_NV.dtype)
+    return logits_NV.scatter_add_(1, targets_N[:, None], shift_N[:, None])
+
+
+def alone(config: ConfigDict, params: dict[str, Tensor], wrap: Wrap) -> Step:
+    """The summed loss and its gradients, with no model below it."""
+    weights, alpha = [params[k].requires_grad_() for k in params], config.adversary.alpha
+
+    @wrap
+    def total(hidden: Tensor, targets: Tensor) -> Tensor:
+        perturbed = logits(hidden, params["embedding"], params["output_bias"], targets, alpha)
+        return F.cross_entropy(perturbed, targets, reduction="sum")
+
+    def step(batch: dict[str, Tensor]) -> tuple[Tensor, int]:
+        hidden = batch["hidden"].requires_grad_()
+        loss = total(hidden, batch["targets"])
+        torch.autograd.grad(loss, [hidden, *weights])
+        return loss.detach() / len(hidden), len(hidden)
+
+    return step
