@@ -14,23 +14,25 @@ import numpy as np
 import regex
 from scipy import sparse
 
+from adv_core.errors import UserError
 from adv_core.storage import replacing, write_json
 from adv_docgan.files import Document
 
-# As under NLTK, which Glover used, English clitics come off, and host names, paths and hyphenated
-# names stay whole. Unlike `re`, `regex` keeps combining marks inside a word.
-_CLITIC = regex.compile(r"(?<=\w)(?:n['\u2019]t|['\u2019](?:s|m|d|ll|re|ve))\b")
-_WORD = regex.compile(r"\w+(?:[-./]\w+)*")
+# Addresses, paths and hyphenated names stay whole, so that their parts (edu, com) do not count as
+# words. Unlike `re`, `regex` keeps combining marks inside a word.
+_WORD = regex.compile(r"\w+(?:[-.@/]\w+)*")
 _SNIPPET_LENGTH = 200
+
+LONGEST_DOCUMENT = 50_000_000  # characters; a long novel has 3 million
 
 
 def tokenise(text: str) -> list[str]:
     """The words of a text, in lower case.
 
     >>> tokenise("Ask me@host.example: it's well-known.")
-    ['ask', 'me', 'host.example', 'it', 'well-known']
+    ['ask', 'me@host.example', 'it', 's', 'well-known']
     """
-    return _WORD.findall(_CLITIC.sub(" ", text.lower()))
+    return _WORD.findall(text.lower())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,11 @@ class Collection:
         columns, counts, starts = array.array("i"), array.array("i"), array.array("q", [0])
         labels, sources, snippets, splits = [], [], [], []
         for document in documents:
+            if len(document.text) > LONGEST_DOCUMENT:
+                raise UserError(
+                    f"Document {document.source} has {len(document.text):,} characters, and the "
+                    f"limit is {LONGEST_DOCUMENT:,}. Split it into several."
+                )
             bag = Counter(tokenise(document.text))
             columns.extend([ids.setdefault(word, len(ids)) for word in bag])
             counts.extend(bag.values())

@@ -42,9 +42,8 @@ class Autoencoder(nn.Module):
 class Generator(nn.Module):
     """z → 300 → 300, each with batch normalisation and ReLU → [B, V] logits.
 
-    The normalisation learns a shift but no scale, as in Glover's code. It runs only in training, so
-    it keeps no running statistics. Its batch statistics are over the real rows, and in the step
-    (`sharded`) over those of all devices.
+    It runs only in training, so it keeps no running statistics. Its batch statistics are over the
+    real rows, and in the step (`sharded`) over those of all devices.
     """
 
     words: int
@@ -57,6 +56,7 @@ class Generator(nn.Module):
             x = _Dense(size, self.dtype, name=f"layer_{index}")(x)
             x -= batch_mean(x, is_real_B, self.sharded)
             x *= jax.lax.rsqrt(batch_mean(x**2, is_real_B, self.sharded) + _NORM_EPSILON)
+            x *= self.param(f"scale_{index}", nn.initializers.ones, (size,))
             x = jax.nn.relu(x + self.param(f"shift_{index}", nn.initializers.zeros, (size,)))
         return _Dense(self.words, self.dtype, name="output")(x)
 

@@ -15,7 +15,7 @@ from adv_docgan.collection import Collection
 from adv_docgan.files import Document, read_documents
 from adv_docgan.sample import sample_documents, sample_files
 
-_CACHE_VERSION = 2  # raise it when the same bytes would give other counts
+_CACHE_VERSION = 1  # raise it when the same bytes would give other counts
 _FEWEST_DOCUMENTS = 10
 
 

@@ -42,7 +42,7 @@ def generated(weights, x):
     for i in range(2):
         x = x @ weights[f"layer_{i}"]["kernel"] + weights[f"layer_{i}"]["bias"]
         x = (x - x.mean(axis=0)) / np.sqrt(((x - x.mean(axis=0)) ** 2).mean(axis=0) + 1e-3)
-        x = x + weights[f"shift_{i}"]
+        x = x * weights[f"scale_{i}"] + weights[f"shift_{i}"]
         x = np.where(x.real > 0, x, 0)
     return 1 / (1 + np.exp(-x @ weights["output"]["kernel"] - weights["output"]["bias"]))
 

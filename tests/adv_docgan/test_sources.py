@@ -238,4 +238,4 @@ def test_the_real_newsgroups_have_the_published_counts(real_data):
     assert len(set(collection.labels)) == 20
     words = given_words(data(vocabulary="glover"), real_data)
     assert len(words) == 2000
-    assert set(words) - set(collection.words) == {"athos", "cso", "iastate", "umd"}  # in host names
+    assert set(words) - set(collection.words) == {"athos", "cso", "iastate", "umd"}  # in addresses
