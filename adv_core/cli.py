@@ -1,17 +1,19 @@
 """The `advtext` command. Results go to standard output, and all else to standard error."""
 
 import argparse
+import contextlib
 import copy
 import inspect
 import io
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from adv_core.config import flatten, load_config, override, shipped_configs, split_config_name
+from adv_core.display import say
 from adv_core.errors import UserError, suggestion
 from adv_core.storage import cache_folder
 from adv_core.text_files import SPLITS
@@ -21,8 +23,14 @@ _INPUT_KEYS = ("data.encoding", "data.text_column", "data.label_column")
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "config": {"help": "a config file or a shipped config's name, and any :variant"},
-    "workdir": {"help": "the run folder"},
+    "workdir": {"help": "the run folder, or gs://BUCKET/FOLDER"},
     "data_dir": {"help": "the folder of named corpora (default: $ADVTEXT_DATA)"},
+    "distributed": {
+        "nargs": "?",
+        "const": "auto",
+        "metavar": "ADDRESS:PORT,HOSTS,INDEX",
+        "help": "join the other hosts; on a TPU pod it needs no value",
+    },
     "input": {"help": "a file, or - for standard input; --config.data.encoding applies to it"},
     "split": {"choices": SPLITS, "help": "the part of the run's corpus (default: test)"},
     "dynamic": {"action": "store_true", "help": "adapt to the text while scoring it"},
@@ -50,12 +58,12 @@ _COMMANDS = {
     "train": (
         "run a config's whole recipe, or resume it (the default)",
         "--config=lm --config.data.path=my.txt --workdir=runs/mine",
-        "config* workdir",
+        "config* workdir distributed",
     ),
     "evaluate": (
         "print a run's figures as JSON",
         "--workdir=runs/lm --split=valid",
-        "workdir* split input dynamic tune reference beam against baselines",
+        "workdir* split input dynamic tune reference beam against baselines distributed",
     ),
     "score": (
         "print each line's log-probability as JSON",
@@ -90,8 +98,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command. A user's mistake exits with status 2 and no traceback."""
     try:
         command, flags, overrides = _parse(list(sys.argv[1:] if arguments is None else arguments))
-        is_train = command == "train"
-        _print(_train(flags, overrides) if is_train else _use_run(command, flags, overrides))
+        with _among_hosts(flags.pop("distributed", None)) as is_leader:
+            is_train = command == "train"
+            result = _train(flags, overrides) if is_train else _use_run(command, flags, overrides)
+        if is_leader:
+            _print(result)
     except BrokenPipeError:  # the reader has had enough; keep Python's last flush quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
@@ -99,6 +110,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+@contextlib.contextmanager
+def _among_hosts(place: str | None) -> Iterator[bool]:
+    if place is None:
+        yield True
+        return
+    from adv_core import hosts
+
+    with hosts.joined(place):
+        yield hosts.is_leader()
 
 
 class _Parser(argparse.ArgumentParser):
@@ -177,7 +199,7 @@ def _train(flags: dict[str, Any], overrides: dict[str, str]) -> dict[str, Any]:
 
     _keep_compiled_programs()
     run = train(config, workdir, data_dir=flags.get("data_dir"))
-    print(f"The run is in {run.workdir}.", file=sys.stderr)
+    say(f"The run is in {workdir}.")
     return run.results
 
 
@@ -186,7 +208,7 @@ def _use_run(command: str, flags: dict[str, Any], overrides: dict[str, str]) -> 
 
     _keep_compiled_programs()
     run = load_run(flags.pop("workdir"), data_dir=flags.pop("data_dir", None))
-    described = f"{run.workdir} holds a run of the task {run.config.task}"
+    described = f"{run._folder.name} holds a run of the task {run.config.task}"
     if not hasattr(run, command):
         raise UserError(f"{described}, which has no command {command}.")
     method = getattr(run, command)
@@ -199,7 +221,9 @@ def _use_run(command: str, flags: dict[str, Any], overrides: dict[str, str]) -> 
             flags["reference"] = run.read_input(flags["reference"], config.data)
     if unknown := sorted(set(flags) - set(inspect.signature(method).parameters)):
         raise UserError(f"{described}, whose {command} has no flag --{unknown[0]}.")
-    return method(**flags)
+    result = method(**flags)
+    run._folder.upload(prune=False)
+    return result
 
 
 def _keep_compiled_programs() -> None:

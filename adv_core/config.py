@@ -21,7 +21,9 @@ NOT_NEGATIVE: Rule = (lambda x: 0 <= x < math.inf, "0 or more")
 RATE: Rule = (lambda x: 0 <= x < 1, "at least 0 and below 1")
 
 # Keys that change no update, and so may change when a run resumes.
-RESUMABLE_KEYS = frozenset({"max_steps", "max_eval_batches", "checkpoint_every", "log_every"})
+RESUMABLE_KEYS = frozenset(
+    {"max_steps", "max_eval_batches", "checkpoint_every", "log_every", "shard_state"}
+)
 
 
 def one_of(*choices: str) -> Rule:
@@ -60,6 +62,7 @@ def shared_config(task: str) -> ConfigDict:
             "batch_size": 32,
             "micro_batch_size": placeholder(int),
             "precision": "auto",
+            "shard_state": False,
             "data": {"name": "", "path": "", "encoding": "utf-8"},
         }
     )

@@ -15,6 +15,7 @@ from adv_core.errors import UserError
 from adv_core.storage import cache_folder, digest, replacing
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
+_LARGEST_MEMBER = 8 << 30  # bytes; WMT14's largest is under a tenth of that
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,25 +89,30 @@ def _unpacked(corpus: Corpus, folder: Path) -> dict[str, Path] | None:
 def _unpack(archive: Path, wanted: set[str], target: Path) -> None:
     """Copies out the wanted files by their bare names, so that no member can choose its path."""
     try:
-        for member, source in _members(archive):
+        for member, size, source in _members(archive):
             if (name := PurePosixPath(member).name) in wanted:
+                if size > _LARGEST_MEMBER:
+                    raise UserError(
+                        f"{member} in {archive} would unpack to {size / 2**30:,.0f} GiB, and the "
+                        f"limit is {_LARGEST_MEMBER >> 30}. That is not the published file."
+                    )
                 with replacing(target / name) as draft, draft.open("wb") as file:
                     shutil.copyfileobj(source, file)
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error):
         raise UserError(f"{archive} is damaged or cut short. Replace it or remove it.") from None
 
 
-def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
     if archive.suffix == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             for name in zipped.namelist():
                 with zipped.open(name) as source:
-                    yield name, source
+                    yield name, zipped.getinfo(name).file_size, source
     else:
         with tarfile.open(archive) as tar:
             for member in tar:
                 if member.isfile() and (stream := tar.extractfile(member)):
-                    yield member.name, stream
+                    yield member.name, member.size, stream
 
 
 def _fetch(download: Download, folder: Path, corpus: Corpus, given: Path) -> None:

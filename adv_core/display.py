@@ -8,10 +8,19 @@ from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 20
 
+_is_silent = False
+
+
+def silence() -> None:
+    """Shows nothing from now on: on several hosts, only the first speaks."""
+    global _is_silent
+    _is_silent = True
+
 
 def say(message: str) -> None:
     """Prints a line above the bar, if there is one."""
-    tqdm.write(message, file=sys.stderr)
+    if not _is_silent:
+        tqdm.write(message, file=sys.stderr)
 
 
 def describe(metrics: Mapping[str, float]) -> str:
@@ -35,7 +44,7 @@ class ProgressDisplay:
             desc=name,
             initial=step,
             file=sys.stderr,
-            disable=None,  # off when standard error is no terminal
+            disable=_is_silent or None,  # None is off when standard error is no terminal
             leave=False,
             dynamic_ncols=True,
             bar_format="{desc} |{bar}| {n}/{total}{postfix}",

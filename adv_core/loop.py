@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import signal
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
+from adv_core import hosts
 from adv_core.display import ProgressDisplay, describe, say
 from adv_core.errors import UserError
 from adv_core.interrupts import deferred_interrupts
@@ -63,14 +65,14 @@ class Phase:
     row_size: int = 1
     compiler_options: dict[str, Any] | None = None
 
-    def layout(self, micro_batch_size: int | None) -> Layout:
-        """Where this phase's rows go, under the config's `micro_batch_size`."""
-        rows = micro_batch_size and max(1, micro_batch_size // self.row_size)
-        return Layout(micro_batch_size=rows)
+    def layout(self, config: ConfigDict) -> Layout:
+        """Where this phase's rows and state go."""
+        rows = config.micro_batch_size and max(1, config.micro_batch_size // self.row_size)
+        return Layout(micro_batch_size=rows, shard_state=config.shard_state)
 
-    def compile(self, micro_batch_size: int | None) -> Dispatch:
+    def compile(self, config: ConfigDict) -> Dispatch:
         """This phase's step, for up to `steps_per_dispatch` batches a call."""
-        layout, most = self.layout(micro_batch_size), self.steps_per_dispatch
+        layout, most = self.layout(config), self.steps_per_dispatch
         return make_dispatch(self.objectives, layout, most, self.resident, self.compiler_options)
 
 
@@ -84,13 +86,10 @@ class Trainer:
         initial: Callable[[Array], tuple[Params, ModelState]],
     ) -> None:
         self._config, self._initial, self._checkpoints = config, initial, folder.checkpoints
-        self._layout = Layout()
-        self._checkpoints.tidy()
-        self._saved_step = max(self._checkpoints.steps(), default=None)
-        self.progress = Progress()
-        if self._saved_step is not None:
-            self.progress = self._checkpoints.progress(self._saved_step)
-            say(f"Resuming from step {self._saved_step}.")
+        saved = self._checkpoints.newest(repair=True)
+        self.progress, self._saved_step = (saved, saved.step) if saved else (Progress(), None)
+        if saved:
+            say(f"Resuming from step {saved.step}.")
         self.cut_short = False  # by `max_steps`
         self._log = MetricsLog(folder.path, self.progress)
         self._phases_begun = 0
@@ -112,45 +111,44 @@ class Trainer:
             state = self._train(phase, state, display, interrupted)
             self._save(state)
             self._checkpoints.wait()
+            hosts.wait_for_all()  # a host that left now would take the others with it
             if interrupted:
                 say(f"Saved step {self.progress.step}. The same command resumes from there.")
         self.cut_short = self.progress.step < phase.last_step(self.progress)
 
     def close(self) -> None:
         """Finishes the save in flight, and logs the steps since the last line."""
-        self._checkpoints.wait()
-        if self.progress.unlogged and self._saved_step == self.progress.step:
-            self._log.write(self.progress.step, None)
-        self._log.close()
+        with contextlib.closing(self._log):
+            self._checkpoints.wait()
+            if self.progress.unlogged and self._saved_step == self.progress.step:
+                self._log.write(self.progress.step, None)
 
     def _open(self, phase: Phase, index: int) -> TrainState:
-        progress, replicated = self.progress, self._layout.replicated
+        progress, layout = self.progress, phase.layout(self._config)
         initial_key, root_key = jax.random.split(jax.random.key(self._config.seed))
 
         def create(params: Params, model_state: ModelState) -> TrainState:
             return TrainState.create(root_key, params, model_state, phase.objectives, progress.step)
 
         if index == progress.phase and self._saved_step is not None:
-            like = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated),
-                jax.eval_shape(lambda: create(*self._initial(initial_key))),
-            )
+            like = jax.eval_shape(lambda: create(*self._initial(initial_key)))
             if progress.averaging_start is not None:
                 like = like.replace(averaged=like.params)
-            return self._checkpoints.restore(self._saved_step, like)
+            state = self._checkpoints.restore(self._saved_step, like)
+            return hosts.put(state, layout.shardings(state))
 
         params, model_state = self._initial(initial_key)
         if index > progress.phase:
             params = self._checkpoints.weights(progress.best_step or progress.step)
             progress.enter_phase(index)
-        variables = jax.device_put((params, model_state), replicated)
-        return self._maybe_average(phase, jax.jit(create, out_shardings=replicated)(*variables))
+        state = jax.jit(create)(params, model_state)
+        return self._maybe_average(phase, hosts.put(state, layout.shardings(state)))
 
     def _train(
         self, phase: Phase, state: TrainState, display: ProgressDisplay, interrupted: list[int]
     ) -> TrainState:
         progress, every = self.progress, self._config.checkpoint_every
-        most, dispatch = phase.steps_per_dispatch, phase.compile(self._config.micro_batch_size)
+        most, dispatch = phase.steps_per_dispatch, phase.compile(self._config)
         goal, next_check = self._goal(phase), phase.next_check(progress.step)
         unread: list[tuple[int, Callable[[], list[StepReport]]]] = []
 
@@ -164,7 +162,11 @@ class Trainer:
                     if step % self._config.log_every == 0 and step != next_check:
                         self._log.write(step, phase.unit)
 
-        while progress.step < goal and not interrupted:
+        any_host = hosts.ballot()
+        while progress.step < goal:
+            if any_host(bool(interrupted)):
+                interrupted.append(signal.SIGTERM)  # for a host that had no signal of its own
+                break
             start, next_save = progress.step, every * (progress.step // every + 1)
             end = min(start + most, next_check, next_save, goal)
             state, fetch = dispatch(state, [phase.batch_at(step) for step in range(start, end)])
@@ -175,7 +177,8 @@ class Trainer:
             if end == next_check:
                 state = self._check(phase, state)
                 goal, next_check = self._goal(phase), phase.next_check(end)
-            if end in (next_save, progress.best_step):
+            # While steps are being skipped, the state may be why, so it must evict no checkpoint.
+            if end == progress.best_step or (end == next_save and not progress.skipped_in_a_row):
                 self._save(state)
         read_reports()
         return state
@@ -196,7 +199,9 @@ class Trainer:
             )
 
     def _check(self, phase: Phase, state: TrainState) -> TrainState:
-        progress, (score, metrics) = self.progress, phase.validate(state.weights)
+        weights = hosts.fetch(state.weights) if hosts.are_several() else state.weights
+        progress, (score, metrics) = self.progress, phase.validate(weights)
+        score = hosts.on_leader(lambda: score)  # hosts may round differently, but must decide alike
         progress.add_check(score if math.isfinite(score) else math.inf)
         self._log.write(progress.step, phase.unit, metrics)
         best = " (best so far)" if progress.best_step == progress.step else ""

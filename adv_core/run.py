@@ -37,7 +37,7 @@ class Run:
 
     @property
     def workdir(self) -> Path:
-        """The run folder."""
+        """The run folder or, for one in a bucket, its local copy."""
         return self._folder.path
 
     @property
@@ -54,8 +54,9 @@ class Run:
         if record is None or record.data_fingerprint != fingerprint:
             raise UserError(
                 f"The data at {self.config.data.path or self.config.data.name or 'hand'} is not "
-                f"what the run in {self.workdir} trained on. Restore it, or give text as --input."
+                f"what the run in {self._folder.name} trained on. Restore it, or give text as "
+                "--input."
             )
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} at step {self.step} in {self.workdir}>"
+        return f"<{type(self).__name__} at step {self.step} in {self._folder.name}>"

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import filelock
 from ml_collections import ConfigDict
 
-from adv_core.checkpoints import Checkpoints
+from adv_core import hosts
+from adv_core.checkpoints import CHECKSUMS, Checkpoints
 from adv_core.config import flatten
+from adv_core.copies import Bucket, Scratch, copy_from_leader, is_in_bucket
 from adv_core.errors import UserError
 from adv_core.storage import write_json
 
@@ -31,13 +33,33 @@ class Record(NamedTuple):
 
 
 class RunFolder:
-    """A folder that holds, or will hold, one run. Making this object writes nothing."""
+    """A folder that holds, or will hold, one run. Making this object writes nothing to it.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
-        # What a task derives from the final weights. It goes when training moves on.
-        self.evaluation = self.path / "evaluation"
+    Attributes:
+      name: what the user calls it.
+      path: the folder itself or, for a bucket and on all hosts but the first, a local copy.
+      evaluation: what a task derives from the final weights. It goes when training moves on.
+    """
+
+    def __init__(self, workdir: str | os.PathLike[str]) -> None:
+        given = os.fspath(workdir)
+        self._scratch = Scratch() if is_in_bucket(given) or not hosts.is_leader() else None
+        self.path = self._scratch.path if self._scratch else Path(given).expanduser()
+        self.name = given.rstrip("/") if self._scratch else str(self.path)
+        self.evaluation, self._bucket = self.path / "evaluation", None
+        if is_in_bucket(given) and hosts.is_leader():
+            self._bucket = Bucket(given, self.path, seals=(CHECKSUMS, "results.json"))
+        after_save = self._bucket.upload if self._bucket else None
+        self.checkpoints = Checkpoints(self.path / "checkpoints", after_save)
+        if self._bucket:
+            self.checkpoints.remove_unsealed()
+        if hosts.are_several():
+            copy_from_leader(self.path, ("[!.]*", "evaluation/*") if self.record() else ())
+
+    def upload(self, *, prune: bool = True) -> None:
+        """Brings the run's bucket up to date, if it has one. Only training may `prune` it."""
+        if self._bucket:
+            self._bucket.upload(prune=prune)
 
     def record(self) -> Record | None:
         """The run's config and data, or None if no run has started here."""
@@ -47,15 +69,15 @@ class RunFolder:
         if saved is None:
             if found := [name for name in _OWN_NAMES if (self.path / name).exists()]:
                 raise UserError(
-                    f"{self.path} holds {found[0]} but no config.json, so it is not an advtext "
+                    f"{self.name} holds {found[0]} but no config.json, so it is not an advtext "
                     "run. Choose another --workdir."
                 )
             return None
         if not {"format_version", "data_fingerprint", "task"} <= set(saved):
-            raise UserError(f"{self.path}/config.json is not advtext's. Choose another --workdir.")
+            raise UserError(f"{self.name}/config.json is not advtext's. Choose another --workdir.")
         if (version := saved.pop("format_version")) > FORMAT_VERSION:
             raise UserError(
-                f"{self.path} has format version {version}, and this advtext reads up to version "
+                f"{self.name} has format version {version}, and this advtext reads up to version "
                 f"{FORMAT_VERSION}. Upgrade advtext."
             )
         saved.pop("versions", None)
@@ -88,9 +110,9 @@ class RunFolder:
         """The step of the run's weights: those of its results, else its best, else its newest."""
         if results := self.results():
             return results["selected_step"]
-        if not (steps := self.checkpoints.steps()):
-            raise UserError(f"The run in {self.path} has no checkpoint yet. Train it first.")
-        return self.checkpoints.progress(steps[-1]).best_step or steps[-1]
+        if not (progress := self.checkpoints.newest()):
+            raise UserError(f"The run in {self.name} has no checkpoint yet. Train it first.")
+        return progress.best_step or progress.step
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from adv_core import hosts
 from adv_core.state import Batch, ModelState, Params
 
 AXIS = "data"
@@ -49,26 +50,46 @@ def _devices() -> list[jax.Device]:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Where rows go: evenly over the mesh, at most `micro_batch_size` at once on each device."""
+    """Where rows go: evenly over the mesh, at most `micro_batch_size` at once on each device.
+
+    Every device holds the whole train state or, with `shard_state`, a slice of each matrix.
+    """
 
     mesh: Mesh = dataclasses.field(default_factory=lambda: Mesh(np.array(_devices()), (AXIS,)))
     micro_batch_size: int | None = None
+    shard_state: bool = False
 
     @property
     def replicated(self) -> NamedSharding:
         """The sharding of an array that every device holds whole."""
         return NamedSharding(self.mesh, _WHOLE)
 
+    def shardings(self, state: Any) -> Any:
+        """Where each array of a train state lies between steps."""
+
+        def sharding(x: Array) -> NamedSharding:
+            even = [axis for axis, size in enumerate(x.shape) if size % self.mesh.size == 0]
+            if not (self.shard_state and even and x.ndim > 1):
+                return self.replicated
+            return NamedSharding(self.mesh, PartitionSpec(*[None] * even[0], AXIS))
+
+        return jax.tree.map(sharding, state)
+
     def place(self, batch: Batch) -> Batch:
         """Pads a global batch until it divides evenly, and sends each device its rows."""
         split = NamedSharding(self.mesh, _SPLIT)
-        return jax.device_put(self._pad(batch), _batch_of(split, self.replicated))
+        return hosts.put(self._pad(batch), _batch_of(split, self.replicated))
 
     def place_stacked(self, batches: Sequence[Batch]) -> Batch:
         """`place` for batches of one shape, stacked on a new first axis."""
         stacked = jax.tree.map(lambda *xs: np.stack(xs), *map(self._pad, batches))
         split = NamedSharding(self.mesh, PartitionSpec(None, AXIS))
-        return jax.device_put(stacked, _batch_of(split, self.replicated))
+        return hosts.put(stacked, _batch_of(split, self.replicated))
+
+    def map_rows(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """Lifts `(whole, rows) -> rows`, so that each device computes a placed batch's own."""
+        specs = {"in_specs": (_WHOLE, _SPLIT), "out_specs": _SPLIT}
+        return jax.shard_map(function, mesh=self.mesh, check_vma=False, **specs)
 
     def sum_over_rows(self, function: RowFunction) -> RowFunction:
         """Lifts a function of some rows to a placed batch; the sums cross devices once, at the end.

@@ -61,7 +61,7 @@ class Objective:
 
 
 class TrainState(struct.PyTreeNode):
-    """All that training changes, as one pytree that is the same on every device. Provisional."""
+    """All that training changes, as one pytree. Provisional."""
 
     step: Array
     key: Array  # the root key; a step folds its own from it

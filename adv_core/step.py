@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from adv_core import hosts
 from adv_core.sharding import Layout
 from adv_core.state import Batch, ModelState, Objective, Params, TrainState
 
@@ -58,10 +59,10 @@ def make_step(
             params=params, model_state=model_state, optimizer_states=tuple(optimizer_states)
         )
         new = optax.tree.where(finite, _average(new), state).replace(step=state.step + 1)
+        new = jax.lax.with_sharding_constraint(new, layout.shardings(new))
         return new, StepReport(metrics, metrics[objectives[0].name][1], finite)
 
-    whole = layout.replicated
-    return jax.jit(step, donate_argnums=0, in_shardings=(whole, None), out_shardings=whole)
+    return jax.jit(step, donate_argnums=0)
 
 
 def make_dispatch(
@@ -75,11 +76,11 @@ def make_dispatch(
 
     It does not wait for the devices. It returns the state and a function that fetches the reports.
     """
-    step, resident = make_step(objectives, layout), jax.device_put(resident, layout.replicated)
+    step, resident = make_step(objectives, layout), hosts.put(resident, layout.replicated)
     compiled = functools.partial(
         jax.jit,
         donate_argnums=0,
-        out_shardings=layout.replicated,
+        out_shardings=(None if layout.shard_state else layout.replicated, layout.replicated),
         compiler_options=compiler_options,
     )
     once = compiled(step)

@@ -13,6 +13,7 @@ from pathlib import Path
 from adv_core.errors import UserError
 
 SPLITS = ("train", "valid", "test")
+LONGEST_LINE = 200_000_000  # characters; text8 is one line of half that
 
 _SPLIT_NAMES = {
     "train": {"train", "training"},
@@ -33,7 +34,12 @@ def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterato
     """
     try:
         with io.TextIOWrapper(_open(os.fspath(path)), encoding, newline="\n") as file:
-            for number, line in enumerate(file, start=1):
+            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
+                if len(line) > LONGEST_LINE:
+                    raise UserError(
+                        f"Line {number} of {path} has over {LONGEST_LINE:,} characters, which is "
+                        "the limit. Break it into lines."
+                    )
                 if "\0" in line:  # UTF-16 with no byte-order mark can pass for UTF-8
                     raise UnicodeError(f"line {number} holds a NUL character")
                 if number == 1 and not line.endswith("\n") and line.count("\r") > 1:

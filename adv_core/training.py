@@ -10,7 +10,9 @@ import jax
 from jax import Array
 from ml_collections import ConfigDict
 
+from adv_core import hosts
 from adv_core.config import RESUMABLE_KEYS, check_known, flatten
+from adv_core.copies import is_in_bucket
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.loop import Trainer
@@ -28,30 +30,36 @@ def train(config: ConfigDict, workdir: PathLike, *, data_dir: PathLike | None = 
 
     Args:
       config: from `load_config`.
-      workdir: the run folder. Nothing is written to it until the config and data have passed.
+      workdir: the run folder, or gs://BUCKET/FOLDER. Nothing is written to it until the config and
+        data have passed.
       data_dir: the folder of named corpora; by default `$ADVTEXT_DATA`.
     """
     task_class = find_task(config.task)
     config = _resolve(task_class, flatten(config))
     task_class.check_config(config)
     config.data.path, config.init_from = _absolute(config.data.path), _absolute(config.init_from)
+    hosts.check_same(flatten(config) | {"data.path": None, "init_from": bool(config.init_from)})
 
     folder = RunFolder(workdir)
     record = folder.record()
-    changed = _changed_keys(task_class, config, record, folder) if record else {}
-    resuming = bool(folder.checkpoints.steps())
+    # Paths may differ from host to host, so only the leader's are held against the record.
+    changed = hosts.on_leader(
+        lambda: _changed_keys(task_class, config, record, folder) if record else {}
+    )
+    resuming = bool(hosts.on_leader(folder.checkpoints.steps))
     parent = None if resuming or not config.init_from else _load_parent(config)
     vocabulary_from = folder.path if resuming else parent.workdir if parent else None
     task = task_class(config, _path(data_dir), vocabulary_from)
+    hosts.check_same({"the data's fingerprint": task.data_fingerprint, "the data": task.summary})
     if record and record.data_fingerprint != task.data_fingerprint:
         moved = f" ({changed['data.path']})" if "data.path" in changed else ""
         raise UserError(
-            f"The data is not what the run in {folder.path} began with{moved}. "
+            f"The data is not what the run in {folder.name} began with{moved}. "
             "Restore the data, or choose another --workdir."
         )
     if not changed and folder.results():
-        say(f"The run in {folder.path} is already finished.")
-        return load_run(folder.path, data_dir=data_dir)
+        say(f"The run in {folder.name} is already finished.")
+        return _open(folder, data_dir)
     initial = _initialiser(task, parent)
 
     with folder.locked():
@@ -60,8 +68,10 @@ def train(config: ConfigDict, workdir: PathLike, *, data_dir: PathLike | None = 
         folder.write_record(config, task.data_fingerprint)
         if not resuming:
             task.save_vocabulary(folder.path)
+        folder.upload()
         devices = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
-        say(f"{task.summary}\nTraining on {devices}, in {folder.path}.")
+        devices += f" of {jax.process_count()} hosts" * hosts.are_several()
+        say(f"{task.summary}\nTraining on {devices}, in {folder.name}.")
         with contextlib.closing(Trainer(config, folder, initial)) as trainer:
             task.recipe(trainer.fit)
         say("Evaluating.")
@@ -70,14 +80,18 @@ def train(config: ConfigDict, workdir: PathLike, *, data_dir: PathLike | None = 
         about = {"step": trainer.progress.step, "selected_step": step, "parameters": run.parameters}
         run.results = about | task.results(run, finished=not trainer.cut_short)
         folder.write_results(run.results)
+        folder.upload()
     return run
 
 
 def load_run(workdir: PathLike, *, data_dir: PathLike | None = None) -> Any:
     """The `Run` in a folder, finished or not. It needs no corpus and runs no code from there."""
-    folder = RunFolder(workdir)
+    return _open(RunFolder(workdir), data_dir)
+
+
+def _open(folder: RunFolder, data_dir: PathLike | None) -> Run:
     if (record := folder.record()) is None:
-        raise UserError(f"There is no run in {folder.path}: it has no config.json.")
+        raise UserError(f"There is no run in {folder.name}: it has no config.json.")
     task_class = find_task(record.settings["task"])
     config = _resolve(task_class, record.settings)
     return task_class.run_class(folder, config, folder.selected_step(), _path(data_dir))
@@ -109,7 +123,7 @@ def _changed_keys(
         refused = [changed["task"]] if "task" in changed else refused
         shown = refused[:4] + [f"and {len(refused) - 4} more"] * (len(refused) > 4)
         raise UserError(
-            f"{folder.path} holds a run of another config: {'; '.join(shown)}. "
+            f"{folder.name} holds a run of another config: {'; '.join(shown)}. "
             "Choose another --workdir."
         )
     return changed
@@ -149,10 +163,11 @@ def _select(task: Task, folder: RunFolder, progress: Progress) -> int:
         return progress.step
     if progress.checks and progress.checks[-1][0] == progress.step:
         return progress.best_step
-    return min(
+    better = min(
         (progress.best_step, progress.step),
         key=lambda step: task.validate(folder.checkpoints.weights(step)).score,
     )
+    return hosts.on_leader(lambda: better)
 
 
 def _path(path: PathLike | None) -> Path | None:
@@ -160,4 +175,4 @@ def _path(path: PathLike | None) -> Path | None:
 
 
 def _absolute(path: str) -> str:
-    return path and str(Path(path).expanduser().resolve())
+    return path if not path or is_in_bucket(path) else str(Path(path).expanduser().resolve())

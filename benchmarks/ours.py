@@ -56,7 +56,7 @@ def temporary_bytes(workload: Workload, variant: str) -> int:
 
 def _steps(workload: Workload) -> Round:
     task, phase = first_phase(workload.config)
-    key, dispatch = jax.random.key(0), phase.compile(workload.config.micro_batch_size)
+    key, dispatch = jax.random.key(0), phase.compile(workload.config)
     _, model_state = jax.jit(task.initial)(key)
     state = TrainState.create(key, workload.params, model_state, phase.objectives)
     state = jax.device_put(state, Layout().replicated)

@@ -12,7 +12,9 @@ from sklearn.decomposition import PCA
 
 from adv_core import load_run
 from adv_docgan.run import DocumentRun
-from experiments.run import RESULTS, record
+from experiments.run import RESULTS, record, recorded
+
+_ARMS = ("adm", "dae", "best")
 
 
 def trials(adm: DocumentRun, dae: DocumentRun, best: DocumentRun) -> dict[str, dict]:
@@ -50,8 +52,9 @@ def trials(adm: DocumentRun, dae: DocumentRun, best: DocumentRun) -> dict[str, d
 def main() -> None:
     """The command."""
     (RESULTS / "encoders.jsonl").unlink(missing_ok=True)
-    for seed in range(3):
-        runs = [load_run(f"runs/documents/{arm}-{seed}") for arm in ("adm", "dae", "best")]
+    seeds = min(sum(line["arm"] == arm for line in recorded("documents")) for arm in _ARMS)
+    for seed in range(seeds):
+        runs = [load_run(f"runs/documents/{arm}-{seed}") for arm in _ARMS]
         for name, figures in trials(*runs).items():
             record("encoders", {"arm": name, "seed": seed} | figures)
 

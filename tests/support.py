@@ -8,6 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from adv_core import load_run
+from adv_core.run_folder import RunFolder
+
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "launch" / "main.py")]
 
@@ -40,6 +43,15 @@ def snapshot(folder):
 
 def assert_same_bits(one, other):
     jax.tree.map(np.testing.assert_array_equal, one, other)
+
+
+def assert_same_run(workdir, expected):
+    run = load_run(workdir)
+    assert run.results == expected.results
+    assert logged(run.workdir) == logged(expected.workdir)
+    last = [RunFolder(r.workdir).checkpoints.weights(r.results["step"]) for r in (run, expected)]
+    assert_same_bits(*last)
+    assert_same_bits(run.params, expected.params)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

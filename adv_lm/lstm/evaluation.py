@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from adv_core import hosts
 from adv_core.sharding import Layout, exact_products
 from adv_core.state import Batch, ModelState, Params
 from adv_lm import losses
@@ -63,7 +64,7 @@ def evaluate(
     """Scores every token once, reading the stream as `columns` pieces side by side."""
     layout = Layout()
     state = ModelState(rows=model.initial_state(columns))
-    params, state = jax.device_put((params, state), layout.replicated)
+    params, state = hosts.put((params, state), layout.replicated)
     sums = []
     for window in itertools.islice(evaluation_windows(stream, columns, BATCH_LENGTH), max_batches):
         batch_sums, state = _score_batch(model, layout, params, state, layout.place(Batch(window)))

@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from adv_core import hosts
 from adv_core.errors import UserError
-from adv_core.sharding import exact_products
+from adv_core.sharding import Layout, exact_products
 from adv_core.state import Batch, ModelState, Params
 from adv_lm.nmt.batches import Packed
 from adv_lm.nmt.encoded import Encoded
@@ -44,8 +45,12 @@ def loss(
     model: Transformer, params: Params, encoded: Encoded, row_length: int, most_batches: int | None
 ) -> Loss:
     """Over every pair, however long, with no adversary or smoothing."""
-    batches = itertools.islice(_batches(encoded, row_length), most_batches)
-    sums = jax.device_get([_sums(model, params, batch.rows) for _, batch in batches])
+    layout = Layout()
+    params = hosts.put(params, layout.replicated)
+    # What a cap leaves out must not depend on the devices.
+    tokens = _TOKENS_PER_BATCH * (1 if most_batches else layout.mesh.size)
+    batches = itertools.islice(_batches(encoded, row_length, tokens), most_batches)
+    sums = jax.device_get([_sums(model, layout, params, layout.place(b)) for _, b in batches])
     totals, counts = zip(*sums, strict=True)
     return Loss(math.fsum(totals) / int(sum(counts)), int(sum(counts)))
 
@@ -53,7 +58,7 @@ def loss(
 def hidden(model: Transformer, params: Params, encoded: Encoded, row_length: int) -> np.ndarray:
     """[N, D] the vector that predicts each target token, in the order of the pairs."""
     vectors = {}
-    for pairs_by_row, batch in _batches(encoded, row_length):
+    for pairs_by_row, batch in _batches(encoded, row_length, _TOKENS_PER_BATCH):
         hidden_BTD = np.asarray(_hidden(model, params, batch.rows))
         for row, pairs in enumerate(pairs_by_row):
             for number, pair in enumerate(pairs, start=1):
@@ -61,23 +66,28 @@ def hidden(model: Transformer, params: Params, encoded: Encoded, row_length: int
     return np.concatenate([vectors[pair] for pair in range(len(encoded))])
 
 
-def _batches(encoded: Encoded, row_length: int) -> Iterator[tuple[list[np.ndarray], Batch]]:
+def _batches(
+    encoded: Encoded, row_length: int, tokens: int
+) -> Iterator[tuple[list[np.ndarray], Batch]]:
     """Pairs that are longer than a row get rows as long as the longest of them."""
     lengths = encoded.lengths.max(axis=1)
     for chosen in map(np.flatnonzero, (lengths <= row_length, lengths > row_length)):
         if len(chosen):
             length = row_length * math.ceil(lengths[chosen].max() / row_length)
-            packed, size = Packed(encoded, chosen, length), max(1, _TOKENS_PER_BATCH // length)
+            packed, size = Packed(encoded, chosen, length), max(1, tokens // length)
             for start in range(0, len(packed), size):
                 rows = np.arange(start, min(start + size, len(packed)))
                 yield [packed.pairs_in(row) for row in rows.tolist()], packed.batch(rows, size)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _sums(model: Transformer, params: Params, rows: dict) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sums(model: Transformer, layout: Layout, params: Params, batch: Batch) -> tuple[Array, Array]:
+    def score(params: Params, state: ModelState, batch: Batch, _: None) -> tuple[tuple, ModelState]:
+        total, aux = TranslationLoss(model)(params, state, batch, None)
+        return (total, aux.count), state
+
     with exact_products():
-        total, aux = TranslationLoss(model)(params, ModelState(), Batch(rows), None)
-    return total, aux.count
+        return layout.sum_over_rows(score)(params, ModelState(), batch, None)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)

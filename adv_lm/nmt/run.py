@@ -133,7 +133,7 @@ class TranslationRun(Run):
         }
         if other is not None:
             comparison = scorer.compare(hypotheses, other.translate(sources, beam), references)
-            figures["against"] = {"workdir": str(other.workdir), **comparison}
+            figures["against"] = {"workdir": other._folder.name, **comparison}
         return figures
 
     def _encode(self, texts: Texts, reference: Texts | None) -> list[list[list[int]]]:
@@ -175,7 +175,7 @@ class TranslationRun(Run):
         path = self._folder.evaluation / name
         with replacing(path) as draft:
             draft.write_text("".join(f"{line}\n" for line in lines), "utf-8", newline="\n")
-        return str(path)
+        return f"{self._folder.name}/{path.relative_to(self.workdir)}"
 
 
 def _paired(sources: list[str], targets: list[str]) -> list[Pair]:

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
+from adv_core import hosts
 from adv_core.display import say
-from adv_core.sharding import exact_products
-from adv_core.state import Params
+from adv_core.sharding import Layout, exact_products
+from adv_core.state import Batch, Params
 from adv_lm.nmt.beam_search import Hypotheses, LengthPenalty, beam_search
 from adv_lm.nmt.model import Rows, Transformer
 from adv_lm.nmt.subwords import EOS, WORD_START, Subwords
 
 _SHORTEST_SHAPE = 16
 _EXTRA_LENGTH = 10
-_CPU_BATCH, _ACCELERATOR_BATCH = 2560, 40_960  # sentences × beams × source places
+_CPU_BATCH, _ACCELERATOR_BATCH = 2560, 40_960  # sentences × beams × source places, on each device
 _SPACED_ENDS, _CJK_ENDS = tuple(".!?;"), tuple("。！？")
 
 
@@ -90,9 +90,10 @@ class Translator:
         self, sources: list[tuple[int, ...]], beams: int, results: int
     ) -> dict[tuple[int, ...], Hypotheses]:
         budget = _CPU_BATCH if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH
-        pending = []
+        layout, pending = Layout(), []
+        whole = hosts.put((self.params, self.subwords.is_writable, self.penalty), layout.replicated)
         for length, group in itertools.groupby(sorted(sources, key=len), _padded_length):
-            size = max(1, budget // (beams * length))
+            size = layout.mesh.size * max(1, budget // (beams * length))
             while batch := list(itertools.islice(group, size)):
                 tokens_BS, lengths_B = np.zeros((size, length), np.int32), np.zeros(size, np.int32)
                 for row, ids in enumerate(batch):
@@ -101,13 +102,12 @@ class Translator:
                 source = Rows(tokens_BS, np.int32(positions_BS < lengths_B[:, None]), positions_BS)
                 limits_B = np.where(lengths_B > 0, self._limit(lengths_B), 0)
                 shape = beams, results, int(self._limit(length))
-                inputs = source, limits_B, self.subwords.is_writable, self.penalty
-                with exact_products():
-                    pending.append((batch, _decode(self.model, shape, self.params, *inputs)))
+                rows = layout.place(Batch({"source": source, "limits": limits_B})).rows
+                pending.append((batch, _decode(self.model, layout, shape, whole, rows)))
         return {
             ids: Hypotheses(tokens_RT, scores_R)
             for batch, found in pending
-            for ids, tokens_RT, scores_R in zip(batch, *jax.device_get(found), strict=False)
+            for ids, tokens_RT, scores_R in zip(batch, *hosts.fetch(found), strict=False)
         }
 
     def _limit(self, source_length: Any) -> Any:
@@ -139,19 +139,16 @@ def _warn(applies: Sequence[bool], what: str) -> None:
         say(f"Warning, line{'s' * (len(lines) > 1)} {', '.join(lines[:5])}{more}: {what}.")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _decode(
-    model: Transformer,
-    shape: tuple[int, int, int],
-    params: Params,
-    source: Rows,
-    limits_B: Array,
-    is_writable_V: Array,
-    penalty: LengthPenalty,
+    model: Transformer, layout: Layout, shape: tuple[int, int, int], whole: tuple, rows: dict
 ) -> Hypotheses:
-    (beams, results, steps), variables = shape, {"params": params}
-    advance: Any = functools.partial(model.apply, variables, method="advance")
-    cache = model.apply(variables, source, beams, steps, method="begin")
-    return beam_search(
-        advance, cache, limits_B, is_writable_V, penalty, beams=beams, results=results, steps=steps
-    )
+    def search(whole: tuple, rows: dict) -> Hypotheses:
+        (beams, results, steps), (params, is_writable_V, penalty) = shape, whole
+        advance: Any = functools.partial(model.apply, {"params": params}, method="advance")
+        cache = model.apply({"params": params}, rows["source"], beams, steps, method="begin")
+        sizes = {"beams": beams, "results": results, "steps": steps}
+        return beam_search(advance, cache, rows["limits"], is_writable_V, penalty, **sizes)
+
+    with exact_products():
+        return layout.map_rows(search)(whole, rows)

@@ -14,7 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 from adv_core import UserError, load_run, train
 from adv_core.run_folder import RunFolder
 from adv_lm.lstm.task import LanguageModelling
-from tests.support import COMMAND, assert_same_bits, logged, sentences, snapshot
+from tests.support import COMMAND, assert_same_bits, assert_same_run, logged, sentences, snapshot
 
 # Three epochs of about 20 steps, averaged from the second, and three more of fine-tuning.
 RECIPE = {"log_every": 7, "checkpoint_every": 10, "dynamic.tune": False, "window.length": 12}
@@ -23,15 +23,6 @@ RECIPE = {"log_every": 7, "checkpoint_every": 10, "dynamic.tune": False, "window
 @pytest.fixture(scope="module")
 def unbroken(tiny, tmp_path_factory):
     return train(tiny("wt2_mos", **RECIPE), tmp_path_factory.mktemp("unbroken"))
-
-
-def assert_same_run(workdir, expected):
-    run = load_run(workdir)
-    assert run.results == expected.results
-    assert logged(workdir) == logged(expected.workdir)
-    last = [RunFolder(r.workdir).checkpoints.weights(r.results["step"]) for r in (run, expected)]
-    assert_same_bits(*last)
-    assert_same_bits(run.params, expected.params)
 
 
 def check_steps(run):

@@ -1,0 +1,117 @@
+"""Local copies of a run folder that lies elsewhere: on the first host, or in a bucket.
+
+A run only ever works in a local folder, since a bucket can neither append, rename nor lock.
+"""
+
+import contextlib
+import shutil
+import uuid
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import filelock
+from etils import epath
+
+from adv_core import hosts
+from adv_core.errors import UserError
+from adv_core.storage import cache_folder
+
+
+class Scratch:
+    """A folder in the cache. It goes with this object or, after a kill, with the next one."""
+
+    def __init__(self) -> None:
+        root = cache_folder() / "copies"
+        for left in root.glob("*.lock"):
+            with contextlib.suppress(filelock.Timeout), filelock.FileLock(left, timeout=0):
+                _remove(left)
+        self.path = root / uuid.uuid4().hex
+        self._lock = filelock.FileLock(self.path.with_suffix(".lock"))
+        self._lock.acquire()
+        self.path.mkdir()
+        weakref.finalize(self, _remove, self.path.with_suffix(".lock"))
+
+
+def copy_from_leader(folder: Path, patterns: Sequence[str]) -> None:
+    """Fills each other host's `folder` with the files of the leader's that match a pattern."""
+
+    def read() -> dict[Path, bytes]:
+        found = (path for pattern in patterns for path in folder.glob(pattern))
+        return {path.relative_to(folder): path.read_bytes() for path in found if path.is_file()}
+
+    for name, content in hosts.on_leader(read).items():
+        if not hosts.is_leader():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+def is_in_bucket(name: str) -> bool:
+    """Whether a folder's name is a URL."""
+    return "://" in name
+
+
+class Bucket:
+    """A folder in an object store, and its local copy. Making this object downloads it.
+
+    Args:
+      url: gs://BUCKET/FOLDER.
+      copy: an empty local folder.
+      seals: names of files that vouch for others, so that they arrive last and leave first.
+    """
+
+    def __init__(self, url: str, copy: Path, seals: Collection[str]) -> None:
+        if not url.startswith("gs://"):
+            raise UserError(f"A run folder is a local path or gs://BUCKET/FOLDER, not {url}.")
+        self._folder, self._copy, self._seals = epath.Path(url), copy, seals
+        with self._explained("read"):
+            for remote in _files_under(self._folder) if self._folder.exists() else []:
+                _copy_file(remote, copy / remote.relative_to(self._folder).as_posix())
+        self._uploaded = self._stamps()
+
+    def upload(self, *, prune: bool = True) -> None:
+        """Uploads what has changed in the copy and, with `prune`, removes what has gone."""
+        now = self._stamps()
+        gone = sorted(self._uploaded.keys() - now.keys()) if prune else []
+        changed = [name for name in sorted(now) if now[name] != self._uploaded.get(name)]
+        with self._explained("write"):
+            for name in filter(self._is_seal, gone):
+                (self._folder / name).unlink(missing_ok=True)
+            for name in sorted(changed, key=self._is_seal):
+                _copy_file(self._copy / name, self._folder / name)
+            for name in gone:
+                (self._folder / name).unlink(missing_ok=True)
+        self._uploaded = now
+
+    def _is_seal(self, name: str) -> bool:
+        return PurePosixPath(name).name in self._seals
+
+    def _stamps(self) -> dict[str, tuple[int, int]]:
+        files = {f.relative_to(self._copy).as_posix(): f for f in self._copy.rglob("*")}
+        found = {name: f.stat() for name, f in files.items() if name[0] != "." and f.is_file()}
+        return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the store's client has error classes of its own
+            raise UserError(f"Cannot {verb} {self._folder}: {error}") from error
+
+
+def _files_under(folder: epath.Path) -> Iterator[epath.Path]:
+    for path in folder.iterdir():
+        if path != folder:  # some tools mark a folder with an empty object
+            yield from _files_under(path) if path.is_dir() else [path]
+
+
+def _copy_file(source: Path | epath.Path, target: Path | epath.Path) -> None:
+    if isinstance(target, Path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as content, target.open("wb") as file:
+        shutil.copyfileobj(content, file)
+
+
+def _remove(lock: Path) -> None:
+    shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+    lock.unlink(missing_ok=True)
