@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: install demo lint test test-all pins
+.PHONY: install demo lint test test-all benchmark pins
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,11 @@ test: $(VENV)/.installed-dev
 
 test-all: lint test
 	$(BIN)/pytest -m slow -rP
+
+# For example: make benchmark ARGS="ptb_awd --rounds=9". Nothing else needs PyTorch.
+benchmark: install
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # Rewrites both requirements files from pyproject.toml. It needs uv.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --fork-strategy fewest --no-header --no-annotate

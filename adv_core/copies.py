@@ -61,8 +61,6 @@ class Bucket:
     """
 
     def __init__(self, url: str, copy: Path, seals: Collection[str]) -> None:
-        if not url.startswith("gs://"):
-            raise UserError(f"A run folder is a local path or gs://BUCKET/FOLDER, not {url}.")
         self._folder, self._copy, self._seals = epath.Path(url), copy, seals
         with self._explained("read"):
             for remote in _files_under(self._folder) if self._folder.exists() else []:

@@ -29,10 +29,12 @@ def describe(metrics: Mapping[str, float]) -> str:
     >>> describe({"loss": 4.56789, "valid_perplexity": 12345.6})
     'loss 4.568, valid perplexity 12,346'
     """
-    return ", ".join(
-        f"{name.replace('_', ' ')} {value:{',.0f' if abs(value) >= 1000 else '.4g'}}"
-        for name, value in metrics.items()
-    )
+    return ", ".join(f"{name.replace('_', ' ')} {number(x)}" for name, x in metrics.items())
+
+
+def number(value: float) -> str:
+    """To four significant digits, or whole if it has more."""
+    return f"{value:{',.0f' if abs(value) >= 1000 else '.4g'}}"
 
 
 class ProgressDisplay:

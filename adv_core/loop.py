@@ -87,7 +87,8 @@ class Trainer:
     ) -> None:
         self._config, self._initial, self._checkpoints = config, initial, folder.checkpoints
         saved = self._checkpoints.newest(repair=True)
-        self.progress, self._saved_step = (saved, saved.step) if saved else (Progress(), None)
+        self.progress = saved or Progress()
+        self._saved_step = saved.step if saved else None
         if saved:
             say(f"Resuming from step {saved.step}.")
         self.cut_short = False  # by `max_steps`

@@ -1,15 +1,21 @@
 """A trained run."""
 
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
+from adv_core.config import flatten
 from adv_core.errors import UserError
+from adv_core.page import Section, Table
 from adv_core.run_folder import RunFolder
 from adv_core.state import Params
 from adv_core.text_files import read_lines
+from adv_core.word_list import save_vectors
 
 
 class Run:
@@ -22,10 +28,12 @@ class Run:
       results: what `results.json` held when the run was opened; empty if it had not ended.
       model: the Flax module.
       vocabulary: the words that the model knows.
+      headline: the `measurements` that a comparison sums up in words.
     """
 
     model: Any
     vocabulary: Any
+    headline: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self, folder: RunFolder, config: ConfigDict, step: int, data_dir: Path | None
@@ -45,9 +53,40 @@ class Run:
         """The number of trained values."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.params))
 
+    def export(self, output: str | os.PathLike[str]) -> dict[str, Any]:
+        """Writes the word vectors in word2vec's text format."""
+        path, vectors = Path(output).expanduser(), np.asarray(self._word_vectors)
+        save_vectors(path, [self.vocabulary[index] for index in range(len(vectors))], vectors)
+        return {"output": str(path), "words": len(vectors), "size": vectors.shape[1]}
+
+    def measurements(self) -> dict[str, float]:
+        """The numbers that runs are compared by, under dotted keys."""
+        return {
+            key: value
+            for key, value in flatten(self.results).items()
+            if key.startswith(("valid_", "test_")) and isinstance(value, float)
+        }
+
+    def published(self) -> Table | None:
+        """The papers' results on this run's corpus, for a report."""
+        return None
+
+    @classmethod
+    def sections(cls, runs: Mapping[str, Any]) -> Iterator[Section]:
+        """The task's own part of a report on some runs, by their labels."""
+        yield from ()
+
     def read_input(self, path: str, data: ConfigDict) -> list[Any]:
         """What a command's `--input` holds, read under these `data` keys: by default, its lines."""
         return list(read_lines(path, data.encoding))
+
+    @property
+    def _word_vectors(self) -> Any:
+        raise UserError(f"A run of the task {self.config.task} has no word vectors.")
+
+    @property
+    def _corpus_name(self) -> str:
+        return "" if self.config.data.path else self.config.data.name
 
     def _check_data(self, fingerprint: str) -> None:
         record = self._folder.record()

@@ -43,9 +43,13 @@ class RunFolder:
 
     def __init__(self, workdir: str | os.PathLike[str]) -> None:
         given = os.fspath(workdir)
+        if is_in_bucket(given) and not given.startswith("gs://"):
+            raise UserError(f"A run folder is a local path or gs://BUCKET/FOLDER, not {given}.")
         self._scratch = Scratch() if is_in_bucket(given) or not hosts.is_leader() else None
         self.path = self._scratch.path if self._scratch else Path(given).expanduser()
         self.name = given.rstrip("/") if self._scratch else str(self.path)
+        if "\\" in self.path.absolute().as_posix():  # Orbax's store would take it for a separator
+            raise UserError(f"A run folder's path cannot hold a backslash: {self.path.absolute()}.")
         self.evaluation, self._bucket = self.path / "evaluation", None
         if is_in_bucket(given) and hosts.is_leader():
             self._bucket = Bucket(given, self.path, seals=(CHECKSUMS, "results.json"))

@@ -88,8 +88,9 @@ class Layout:
 
     def map_rows(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """Lifts `(whole, rows) -> rows`, so that each device computes a placed batch's own."""
-        specs = {"in_specs": (_WHOLE, _SPLIT), "out_specs": _SPLIT}
-        return jax.shard_map(function, mesh=self.mesh, check_vma=False, **specs)
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=(_WHOLE, _SPLIT), out_specs=_SPLIT, check_vma=False
+        )
 
     def sum_over_rows(self, function: RowFunction) -> RowFunction:
         """Lifts a function of some rows to a placed batch; the sums cross devices once, at the end.

@@ -51,6 +51,11 @@ class Task(abc.ABC):
         """The task's own keys that may change when a run resumes."""
         return set()
 
+    @staticmethod
+    def adversary_switch(config: ConfigDict) -> str:
+        """KEY=OFF,ON: what `compare` varies by default."""
+        raise UserError(f"The task {config.task} has no adversary. Name a key with --vary.")
+
     @abc.abstractmethod
     def save_vocabulary(self, folder: Path) -> None:
         """Writes what a loaded run needs in place of the corpus."""

@@ -1,10 +1,8 @@
-"""The plots that a run writes."""
+"""The plots of a document model."""
 
 import itertools
-import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,28 +10,24 @@ from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
 
-from adv_core.storage import replacing
+from adv_core.page import Image
+from adv_core.plots import COLOURS, add_legend, image_of, line_plot
 
-# Okabe and Ito's colours, which stay apart under colour blindness; markers tell the rest apart.
-_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
-_STYLES = [{"marker": m, "color": c} for m, c in itertools.product("o^x", _COLOURS)]
-MOST_MAPPED = 2000
+_STYLES = [{"marker": m, "color": c} for m, c in itertools.product("o^x", COLOURS)]
+_MOST_MAPPED = 2000
 
 
-def precision_plot(curves: Mapping[str, Mapping[str, float]]) -> Figure:
+def precision_plot(curves: Mapping[str, Mapping[str, float]]) -> Image:
     """Precision against the share of the database retrieved, which Glover's plot calls recall."""
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    for (name, curve), style in zip(curves.items(), _STYLES, strict=False):
-        axes.semilogx([float(f) for f in curve], list(curve.values()), label=name, **style)
-    axes.set(xlabel="Recall (share of the database retrieved)", ylabel="Precision", ylim=(0, 1.02))
-    axes.grid(alpha=0.3)
-    axes.legend()
-    return figure
+    lines = {name: ([*map(float, curve)], [*curve.values()]) for name, curve in curves.items()}
+    x_label = "Recall (share of the database retrieved)"
+    return line_plot(lines, x_label, "Precision", xscale="log", ylim=(0, 1.02))
 
 
-def document_map(vectors: np.ndarray, labels: Sequence[str], seed: int) -> Figure:
+def document_map(vectors: np.ndarray, labels: Sequence[str], seed: int) -> Image:
     """A t-SNE map of at least two documents' directions, with the commonest labels told apart."""
+    rows = np.random.default_rng(seed).permutation(len(vectors))[:_MOST_MAPPED]
+    vectors, labels = vectors[rows], [labels[row] for row in rows]
     tsne = TSNE(perplexity=min(30, (len(vectors) - 1) / 3), init="random", random_state=seed)
     points = tsne.fit_transform(normalize(vectors))
     named = sorted(label for label, _ in Counter(filter(None, labels)).most_common(len(_STYLES)))
@@ -50,14 +44,5 @@ def document_map(vectors: np.ndarray, labels: Sequence[str], seed: int) -> Figur
     ]
     axes.set(xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
     if named:
-        lines = ["\n".join(textwrap.wrap(name, 40)[:2]) for name in named]
-        legend = figure.legend(handles, lines, loc="outside right upper", markerscale=2)
-        for text in legend.get_texts():
-            text.set_parse_math(False)  # a label such as $5 to $10 is not a formula
-    return figure
-
-
-def save(figure: Figure, path: Path) -> None:
-    """Writes a figure whole."""
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=130)
+        add_legend(figure, handles, named, loc="outside right upper", markerscale=2)
+    return image_of(figure, "A t-SNE map of the documents")

@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +12,16 @@ from ml_collections import ConfigDict
 
 from adv_core.display import say
 from adv_core.errors import UserError
+from adv_core.page import Section, Table
 from adv_core.run import Run
 from adv_core.storage import replacing, write_json
 from adv_core.text_files import normalise
 from adv_docgan.bag_of_words import BagOfWords
 from adv_docgan.collection import Collection, tokenise
 from adv_docgan.encoder import Encoder
-from adv_docgan.evaluation import Corpus, baseline_precision, half_match, precision
+from adv_docgan.evaluation import FRACTIONS, Corpus, baseline_precision, half_match, precision
 from adv_docgan.files import Document, read_documents
+from adv_docgan.published import PRECISION
 from adv_docgan.retrieval import cosines
 from adv_docgan.sources import load_collection
 
@@ -38,6 +40,8 @@ class Index(NamedTuple):
 
 class DocumentRun(Run):
     """A trained autoencoder or DocNADE, which turns documents into vectors."""
+
+    headline = ("valid_precision.0.0002", "test_precision.0.0002", "valid_half_match")
 
     @functools.cached_property
     def encoder(self) -> Encoder:
@@ -132,6 +136,17 @@ class DocumentRun(Run):
             figures |= baseline_precision(corpus, self.encoder.bag, *settings)
         return figures | {"partial": len(queries) < len(corpus.rows[split])}
 
+    def published(self) -> Table | None:
+        rows = [[f"news20_{name}", *curve.split()] for name, curve in PRECISION.items()]
+        header = ["test precision at", *map(str, FRACTIONS)]
+        return Table(header, rows) if self._corpus_name == "news20" else None
+
+    @classmethod
+    def sections(cls, runs: Mapping[str, Any]) -> Iterator[Section]:
+        from adv_docgan.report import sections  # slow to import
+
+        return sections(runs)
+
     @functools.cached_property
     def corpus(self) -> Corpus:
         """The documents that the run trained and tested on, read again from their source."""
@@ -157,6 +172,10 @@ class DocumentRun(Run):
                 np.savez(draft, **arrays)
         with np.load(path) as saved:
             return Index(**saved, **json.loads(path.with_suffix(".json").read_bytes()))
+
+    @property
+    def _word_vectors(self) -> Any:
+        return self.params["model"]["encoder"]["kernel"]
 
     @functools.cached_property
     def _codes(self) -> np.ndarray:

@@ -83,6 +83,10 @@ class DocumentModelling(Task):
         keys = {"figures", "patience"}
         return keys | {"steps"} if config.optimizer.schedule == "constant" else keys
 
+    @staticmethod
+    def adversary_switch(config: ConfigDict) -> str:
+        return "adversary.negatives=none,generator"
+
     def save_vocabulary(self, folder: Path) -> None:
         self._encoder.bag.save(folder)
 
@@ -181,12 +185,11 @@ class DocumentModelling(Task):
     def _draw(self, folder: Path, curves: dict[str, Any], vectors: np.ndarray) -> None:
         from adv_docgan import figures  # slow to import
 
-        corpus, seed = self._corpus, self._config.seed
-        if curves:
-            figures.save(figures.precision_plot(curves), folder / "precision_recall.png")
-        rows = (
-            corpus.queries("test") if len(corpus.queries("test")) > 1 else corpus.database("test")
-        )
-        rows = np.random.default_rng(seed).permutation(rows)[: figures.MOST_MAPPED]
-        plot = figures.document_map(vectors[rows], corpus.labels[rows].tolist(), seed)
-        figures.save(plot, folder / "map.png")
+        corpus, queries = self._corpus, self._corpus.queries("test")
+        rows = queries if len(queries) > 1 else corpus.database("test")
+        labels, seed = corpus.labels[rows].tolist(), self._config.seed
+        images = {"map.png": figures.document_map(vectors[rows], labels, seed)}
+        images |= {"precision_recall.png": figures.precision_plot(curves)} if curves else {}
+        for name, image in images.items():
+            with replacing(folder / name) as draft:
+                draft.write_bytes(image.png)

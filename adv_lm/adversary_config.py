@@ -22,3 +22,11 @@ def check_one_radius(config: ConfigDict) -> None:
             "adversary.alpha (a relative radius) and adversary.epsilon (a fixed one) are both "
             "set. Set one of them to 0."
         )
+
+
+def radius_switch(config: ConfigDict) -> str:
+    """The radius at 0 and at the config's value, as `--vary` takes it. The input noise stays."""
+    key = "epsilon" if config.adversary.epsilon else "alpha"
+    if not config.adversary[key]:
+        raise UserError("This config has the adversary off. Leave out :baseline, or give --vary.")
+    return f"adversary.{key}=0,{config.adversary[key]}"

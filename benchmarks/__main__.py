@@ -83,7 +83,7 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share one GPU
 
-    figures = {"cases": {}} if options.check else machine(options.tiny) | {"cases": {}}
+    figures: dict[str, Any] = {"cases": {}} | ({} if options.check else machine(options.tiny))
     for name in options.cases or CASES:
         with Worker("benchmarks.workloads") as worker:
             check, timed = (worker.call("prepare", CASES[name], options.tiny, c) for c in (1, 0))

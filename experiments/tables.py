@@ -6,18 +6,11 @@ python -m experiments.tables
 import statistics
 from collections.abc import Iterable, Sequence
 
+from adv_docgan.published import PRECISION
 from experiments.run import recorded
 
 _FRACTIONS = ("0.0001", "0.0002", "0.0005", "0.002", "0.01", "0.05", "0.2")
 _FEW_FRACTIONS = ("0.0002", "0.01", "0.2")
-
-# Read from the plot in Glover (2016), to about ±0.003.
-_PUBLISHED = {
-    "docnade": ".588 .575 .558 .529 .481 .364 .180",
-    "adm": ".561 .547 .522 .475 .403 .272 .143",
-    "adm_ae": ".518 .504 .484 .449 .388 .268 .136",
-    "dae": ".482 .469 .435 .372 .294 .198 .115",
-}
 
 
 def tables() -> list[str]:
@@ -27,7 +20,7 @@ def tables() -> list[str]:
 
 def _paper() -> str:
     rows = []
-    for arm, published in _PUBLISHED.items():
+    for arm, published in PRECISION.items():
         rows.append([f"`news20_{arm}`", *_curve("documents", arm, "test", _FRACTIONS)])
         rows.append(["published", *published.split()])
     return _table(["fraction", *_FRACTIONS], rows)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 
+import matplotlib
 import pytest
 
 from adv_core.cli import main
@@ -41,6 +42,15 @@ def test_the_readmes_commands_run_at_tiny(named, request, corpus, tmp_path, monk
 def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("".join(blocks(page, "python")), {})
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
+def test_a_notebook_runs(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("agg")
+    cells = json.loads(path.read_bytes())["cells"]
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from adv_core.display import describe, say
 from adv_core.errors import UserError
-from adv_core.run import Run
+from adv_core.page import Section, Table
 from adv_core.state import Params
 from adv_core.storage import replacing, write_json
 from adv_core.text_files import SPLITS, as_lines, normalise
@@ -22,11 +22,11 @@ from adv_lm.lstm import dynamic as dynamic_evaluation
 from adv_lm.lstm import inference
 from adv_lm.lstm.evaluation import evaluate
 from adv_lm.lstm.model import Features, LanguageModel
+from adv_lm.lstm.published import PERPLEXITIES
 from adv_lm.lstm.sources import load_text
 from adv_lm.lstm.text import Stream, Text, tokenise
-from adv_lm.lstm.vocabulary import EOS, Vocabulary
-
-Texts = str | Iterable[str]
+from adv_lm.lstm.vocabulary import EOS, EOS_ID, Vocabulary
+from adv_lm.softmax_run import CONTEXTS, SoftmaxRun, Texts
 
 
 def plain_model(config: ConfigDict, vocabulary: Vocabulary) -> LanguageModel:
@@ -34,8 +34,10 @@ def plain_model(config: ConfigDict, vocabulary: Vocabulary) -> LanguageModel:
     return LanguageModel(words=len(vocabulary), **config.model.to_dict())
 
 
-class LanguageModelRun(Run):
+class LanguageModelRun(SoftmaxRun):
     """A trained AWD-LSTM or Mixture of Softmaxes. Texts are lines, split on white space."""
+
+    headline = ("valid_perplexity", "test_perplexity")
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -46,11 +48,6 @@ class LanguageModelRun(Run):
     def model(self) -> LanguageModel:
         """The Flax module."""
         return plain_model(self.config, self.vocabulary)
-
-    @property
-    def output_embedding(self) -> Array:
-        """[V, D] the output vectors, which are also the input vectors."""
-        return self.params["embedding"]
 
     @property
     def output_bias(self) -> Array:
@@ -139,6 +136,24 @@ class LanguageModelRun(Run):
             "partial": score.tokens < len(stream),
             **extra,
         }
+
+    def published(self) -> Table | None:
+        rows = PERPLEXITIES.get(self._corpus_name)
+        return (
+            Table(["model", "validation / test", "with dynamic evaluation"], rows) if rows else None
+        )
+
+    @classmethod
+    def sections(cls, runs: Mapping[str, Any]) -> Iterator[Section]:
+        yield from super().sections(runs)
+        samples = [[label, run.generate(length=80)] for label, run in runs.items()]
+        yield Section("Samples", [Table(["run", "text"], samples)])
+
+    def _contexts(self, texts: Texts | None) -> tuple[np.ndarray, np.ndarray]:
+        ids = self._choose_stream(texts, "valid" if texts is None else None)[1][:]
+        ids = ids[:CONTEXTS] if texts is None else ids
+        lines = np.split(ids, np.flatnonzero(ids[:-1] == EOS_ID) + 1)
+        return np.concatenate(inference.measure_lines(self.model, self.params, lines, _hidden)), ids
 
     def _encode(self, texts: Texts) -> list[np.ndarray]:
         return [self.vocabulary.encode(tokenise(text)) for text in as_lines(texts)]

@@ -17,6 +17,7 @@ from adv_core.sharding import product_dtype
 from adv_core.state import ModelState, Objective, Params
 from adv_core.task import Task
 from adv_lm.adversary import Adversary
+from adv_lm.adversary_config import radius_switch
 from adv_lm.lstm.averaging import has_stalled
 from adv_lm.lstm.config import SHORTEST_WINDOW, check_config, default_config
 from adv_lm.lstm.evaluation import evaluate
@@ -35,6 +36,7 @@ class LanguageModelling(Task):
     run_class = LanguageModelRun
     default_config = staticmethod(default_config)
     check_config = staticmethod(check_config)
+    adversary_switch = staticmethod(radius_switch)
 
     def __init__(
         self, config: ConfigDict, data_dir: Path | None, vocabulary_from: Path | None

@@ -3,14 +3,14 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core.errors import UserError
+from adv_core.page import Section, Table
 from adv_core.run import Run
 from adv_core.storage import replacing
 from adv_core.text_files import SPLITS, as_lines
@@ -22,14 +22,15 @@ from adv_lm.nmt.encoded import Encoded
 from adv_lm.nmt.files import aligned
 from adv_lm.nmt.model import Architecture, Transformer
 from adv_lm.nmt.pairs import Pair
+from adv_lm.nmt.published import BLEU
 from adv_lm.nmt.scoring import Scorer
 from adv_lm.nmt.sources import load_pairs
 from adv_lm.nmt.subwords import Subwords, tidy
 from adv_lm.nmt.translator import Translator
-
-Texts = str | Iterable[str]
+from adv_lm.softmax_run import CONTEXTS, SoftmaxRun, Texts
 
 _SENTENCES_PER_BATCH = 64  # as `max_eval_batches` counts them
+_SENTENCES_SHOWN = 10
 
 
 def plain_model(config: ConfigDict, subwords: Subwords) -> Transformer:
@@ -37,8 +38,10 @@ def plain_model(config: ConfigDict, subwords: Subwords) -> Transformer:
     return Transformer(len(subwords), Architecture(**config.model.to_dict()))
 
 
-class TranslationRun(Run):
+class TranslationRun(SoftmaxRun):
     """A trained Transformer. Texts are sentences, in the form that it was trained on."""
+
+    headline = ("valid_bleu", "test_bleu")
 
     @functools.cached_property
     def vocabulary(self) -> Subwords:
@@ -49,11 +52,6 @@ class TranslationRun(Run):
     def model(self) -> Transformer:
         """The Flax module."""
         return plain_model(self.config, self.vocabulary)
-
-    @property
-    def output_embedding(self) -> Array:
-        """[V, D] the output vectors, which are also both sides' input vectors."""
-        return self.params["embedding"]
 
     def targets(self, texts: Texts, reference: Texts | None = None) -> np.ndarray:
         """[N] the ids of the references, or else of the texts' translations, each closed by EOS."""
@@ -135,6 +133,34 @@ class TranslationRun(Run):
             comparison = scorer.compare(hypotheses, other.translate(sources, beam), references)
             figures["against"] = {"workdir": other._folder.name, **comparison}
         return figures
+
+    def published(self) -> Table | None:
+        rows = BLEU.get((self._corpus_name, self.config.data.target))
+        return Table(["Transformer", "test BLEU", "with the adversary"], rows) if rows else None
+
+    @classmethod
+    def sections(cls, runs: Mapping[str, Any]) -> Iterator[Section]:
+        yield from super().sections(runs)
+        try:
+            _, pairs, _ = next(iter(runs.values()))._choose_pairs(None, None, "valid")
+        except UserError as error:
+            yield Section("Translations", [f"None are shown, since they need the corpus. {error}"])
+            return
+        sources, references = zip(*pairs[:_SENTENCES_SHOWN], strict=True)
+        columns = [sources, references, *(run.translate(sources) for run in runs.values())]
+        table = Table(["source", "reference", *runs], list(zip(*columns, strict=True)))
+        yield Section("The first validation sentences", [table])
+
+    def _contexts(self, texts: Texts | None) -> tuple[np.ndarray, np.ndarray]:
+        if texts is None:
+            sources, references = zip(*self._choose_pairs(None, None, "valid")[1], strict=True)
+            tokens = np.cumsum([len(ids) for ids in self.vocabulary.encode(references)])
+            count = int(np.searchsorted(tokens, CONTEXTS)) + 1
+            pairs = sources[:count], references[:count]
+        else:
+            sources = tuple(as_lines(texts))
+            pairs = sources, tuple(self.translate(sources))
+        return self.hidden(*pairs)[:, None], self.targets(*pairs)
 
     def _encode(self, texts: Texts, reference: Texts | None) -> list[list[list[int]]]:
         sources = as_lines(texts)

@@ -20,6 +20,7 @@ from adv_core.sharding import product_dtype
 from adv_core.state import ModelState, Objective, Params
 from adv_core.task import Task
 from adv_lm.adversary import Adversary
+from adv_lm.adversary_config import radius_switch
 from adv_lm.nmt import forced
 from adv_lm.nmt.batches import TrainingBatches
 from adv_lm.nmt.config import check_config, default_config
@@ -37,6 +38,7 @@ class Translation(Task):
     run_class = TranslationRun
     default_config = staticmethod(default_config)
     check_config = staticmethod(check_config)
+    adversary_switch = staticmethod(radius_switch)
 
     def __init__(
         self, config: ConfigDict, data_dir: Path | None, vocabulary_from: Path | None

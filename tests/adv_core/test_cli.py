@@ -54,6 +54,19 @@ MISTAKES = {
     "score --workdir=RUN": "--input is required",
     "score --workdir=RUN --input=missing.txt": "Cannot read missing.txt",
     "generate --workdir=RUN --temperature=-1": "temperature must be 0 or more",
+    f"{LM} --workdir=s3://runs/a": "a local path or gs://",
+    f"{LM} --workdir='runs\\a'": "cannot hold a backslash",
+    f"compare {LM} --seeds=0": "--seeds must be at least 1",
+    f"compare {LM} --workdir=RUN": "a local folder of its own",
+    f"compare {LM},baseline": "has the adversary off",
+    f"compare {LM} --vary=adversary.alpha=0.1": "two values or more",
+    f"compare {LM} --vary=alpha=0,1": "Did you mean adversary.alpha?",
+    f"compare {LM} --vary=adversary.alpha=0,-1": "adversary.alpha must be 0 or more",
+    f"compare {LM} --vary=adversary.alpha=1e-3,0.001": "adversary.alpha=0.001 twice",
+    f"compare {LM} --vary=seed=1,2": "cannot take seed",
+    "report --workdir=RUN --workdir=nowhere": "no run in nowhere",
+    "export --workdir=RUN": "--output is required",
+    "diversity --workdir=RUN --input=empty.txt": "no words",
 }
 
 

@@ -158,8 +158,10 @@ def test_the_adversary_refuses_micro_batches(tiny_documents, tmp_path):
         train(tiny_documents("news20_adm", micro_batch_size=4), tmp_path / "run")
 
 
-def test_labels_are_drawn_as_typed(tmp_path):
+def test_labels_are_drawn_as_typed(monkeypatch):
+    drawn, draw = [], figures.image_of
+    monkeypatch.setattr(figures, "image_of", lambda f, about: drawn.append(f) or draw(f, about))
     labels = [r"$1 or $\2", "<b>x</b>", "_hidden"]
-    figure = figures.document_map(np.random.default_rng(0).normal(size=(12, 3)), labels * 4, 0)
-    figures.save(figure, tmp_path / "map.png")  # as a formula, the first would raise here
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == labels
+    # As a formula, the first would raise.
+    figures.document_map(np.random.default_rng(0).normal(size=(12, 3)), labels * 4, 0)
+    assert [text.get_text() for text in drawn[0].legends[0].get_texts()] == labels

@@ -159,3 +159,11 @@ def test_devices_and_micro_batches_change_no_loss(tiny, translator, tmp_path, us
     train(tiny(max_steps=10, micro_batch_size=64), tmp_path)
     losses = [[line["loss"] for line in logged(w)[:10]] for w in (tmp_path, translator.workdir)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_the_report_shows_translations_and_diversity_uses_validation_contexts(translator):
+    *_, shown = translator.sections({"run": translator})
+    source, reference = SPLITS["valid"][0]
+    assert shown.parts[0].rows[0] == (source, reference, *translator.translate(source))
+    targets = translator.targets(*zip(*SPLITS["valid"], strict=True))
+    assert translator.diversity()["contexts"] == len(targets)

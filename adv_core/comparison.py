@@ -1,0 +1,145 @@
+"""Paired runs over seeds, and what their differences say."""
+
+import copy
+import itertools
+import math
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from ml_collections import ConfigDict
+from scipy import stats
+
+from adv_core.config import flatten, override
+from adv_core.copies import is_in_bucket
+from adv_core.display import number, say
+from adv_core.errors import UserError
+from adv_core.storage import write_json
+from adv_core.task import find_task
+from adv_core.training import train
+
+FILE = "comparison.json"
+
+_LONGEST_NAME = 200  # bytes; a file system takes 255
+
+
+def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> dict[str, Any]:
+    """The mean of the differences and, from two pairs on, its 95% interval by Student's t.
+
+    >>> paired_difference([5.0], [3.0])
+    {'difference': 2.0, 'interval': None, 'includes_zero': None}
+    """
+    differences = [value - base for value, base in zip(values, baseline, strict=True)]
+    mean, pairs = sum(differences) / len(differences), len(differences)
+    if pairs < 2 or not math.isfinite(mean):
+        return {"difference": mean, "interval": None, "includes_zero": None}
+    half = float(stats.t.ppf(0.975, pairs - 1)) * statistics.stdev(differences) / math.sqrt(pairs)
+    interval = [mean - half, mean + half]
+    return {"difference": mean, "interval": interval, "includes_zero": abs(mean) <= half}
+
+
+def in_words(paired: Mapping[str, Any]) -> str:
+    """A `paired_difference`, as a phrase.
+
+    >>> in_words(paired_difference([5.0, 2.0], [3.0, 3.0]))
+    '+0.5 (95% interval -18.56 to 19.56, which includes zero: no difference is shown)'
+    """
+    change = f"{'+' * (paired['difference'] > 0)}{number(paired['difference'])}"
+    if paired["interval"] is None:
+        return f"{change} (no interval: that takes two seeds or more)"
+    verdict = ", which includes zero: no difference is shown" * paired["includes_zero"]
+    return f"{change} (95% interval {' to '.join(map(number, paired['interval']))}{verdict})"
+
+
+def compare(
+    config: ConfigDict, workdir: str, seeds: int, vary: Sequence[str], data_dir: str | None
+) -> dict[str, Any]:
+    """Trains or resumes each arm with each seed, and holds every arm against the first.
+
+    Args:
+      config: what the arms share. Seeds count up from its own.
+      workdir: gets a run folder at ARM/seed-N, and the comparison's figures.
+      seeds: how many.
+      vary: KEY=A,B for each key; the arms are all their combinations. By default, the adversary.
+      data_dir: the folder of named corpora.
+    """
+    folder, task = Path(workdir).expanduser(), find_task(config.task)
+    if is_in_bucket(workdir) or folder.is_file() or (folder / "config.json").exists():
+        raise UserError(f"A comparison needs a local folder of its own, not {workdir}.")
+    if seeds < 1:
+        raise UserError(f"--seeds must be at least 1, not {seeds}.")
+    arms = _arms(config, vary or [task.adversary_switch(config)])
+    for arm in arms.values():
+        task.check_config(arm)
+
+    numbers = range(config.seed, config.seed + seeds)
+    places = {name: [f"{quote(name, '=,')}/seed-{seed}" for seed in numbers] for name in arms}
+    figures: dict[str, list[dict[str, float]]] = {name: [] for name in arms}
+    is_partial = False
+    for index, (name, arm) in itertools.product(range(seeds), arms.items()):
+        arm.seed = numbers[index]
+        say(f"{name}, seed {arm.seed}:")
+        run = train(arm, folder / places[name][index], data_dir=data_dir)
+        figures[name].append(run.measurements())
+        is_partial |= run.results["partial"]
+
+    summaries = _summarise(figures)
+    comparison = {
+        "seeds": list(numbers),
+        "partial": is_partial,
+        "arms": {name: {"runs": places[name], "figures": summaries[name]} for name in arms},
+    }
+    write_json(folder / FILE, comparison)
+    baseline, *others = arms
+    for name, key in itertools.product(others, task.run_class.headline):
+        if "difference" in (paired := summaries[name].get(key, {})):
+            say(f"{key}, {name} against {baseline}: {in_words(paired)}.")
+    return comparison
+
+
+def _arms(config: ConfigDict, vary: Sequence[str]) -> dict[str, ConfigDict]:
+    choices: dict[str, list[str]] = {}
+    for text in vary:
+        key, _, listed = text.removeprefix("config.").partition("=")
+        values = [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", listed)]
+        if len(values) < 2:
+            raise UserError(f"--vary takes a key and two values or more, KEY=A,B; not {text}.")
+        if key in ("seed", "task", *choices):
+            raise UserError(f"--vary cannot take {key}{' twice' * (key in choices)}.")
+        choices[key] = values
+    arms: dict[str, ConfigDict] = {}
+    for chosen in itertools.product(*choices.values()):
+        arm = copy.deepcopy(config)
+        for key, value in zip(choices, chosen, strict=True):
+            override(arm, key, value)
+        # Named by the parsed values, so that 1e-3 and 0.001 find the same runs.
+        name = ",".join(f"{key}={flatten(arm)[key]}" for key in choices)
+        if name in arms:
+            raise UserError(f"--vary names {name} twice.")
+        if len(quote(name, "=,")) > _LONGEST_NAME:
+            raise UserError(f"{name} is too long to name a folder. Vary fewer or shorter values.")
+        arms[name] = arm
+    return arms
+
+
+def _summarise(figures: Mapping[str, list[dict[str, float]]]) -> dict[str, dict[str, Any]]:
+    """For each arm and figure, the seeds' values, their mean, and the change from the first arm."""
+    columns = {
+        name: {key: [run[key] for run in runs] for key in runs[0] if all(key in r for r in runs)}
+        for name, runs in figures.items()
+    }
+    baseline, summaries = next(iter(columns.values())), {}
+    for name, column in columns.items():
+        summaries[name] = {
+            key: {"values": values, "mean": sum(values) / len(values)}
+            | (
+                paired_difference(values, baseline[key])
+                if column is not baseline and key in baseline
+                else {}
+            )
+            for key, values in column.items()
+        }
+    return summaries

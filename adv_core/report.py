@@ -1,0 +1,129 @@
+"""The report on some runs of one task, or on a comparison."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from adv_core import comparison
+from adv_core.config import flatten
+from adv_core.errors import UserError
+from adv_core.page import Image, Section, Table, render
+from adv_core.plots import line_plot
+from adv_core.run import Run
+from adv_core.storage import replacing
+from adv_core.training import load_run
+
+_MOST_POINTS = 300
+
+
+def write_report(workdirs: Sequence[str], data_dir: str | None) -> str:
+    """Writes report.html into the first folder, and says where that is."""
+    folder, sections = Path(workdirs[0]).expanduser(), []
+    if is_comparison := len(workdirs) == 1 and (folder / comparison.FILE).exists():
+        compared = json.loads((folder / comparison.FILE).read_bytes())
+        places = {name: folder / arm["runs"][0] for name, arm in compared["arms"].items()}
+        sections.append(_differences(compared))
+    else:
+        places = {workdir: workdir for workdir in workdirs}
+    runs = {label: load_run(place, data_dir=data_dir) for label, place in places.items()}
+    first = next(iter(runs.values()))
+    if len(tasks := {run.config.task for run in runs.values()}) > 1:
+        raise UserError(f"A report is on one task, not on {' and '.join(sorted(tasks))}.")
+    sections += [_results(runs), _curves(runs), *first.sections(runs), _settings(runs)]
+    with replacing((folder if is_comparison else first.workdir) / "report.html") as draft:
+        page = render(f"advtext: {', '.join(workdirs)}", sections)
+        draft.write_text(page, "utf-8", errors="replace")
+    first._folder.upload(prune=False)
+    return f"{folder if is_comparison else first._folder.name}/report.html"
+
+
+def _differences(compared: dict[str, Any]) -> Section:
+    (baseline, first), *others = compared["arms"].items()
+    seeds = compared["seeds"]
+    parts: list[Any] = [
+        f"Means over the seeds {', '.join(map(str, seeds))}. Runs of one seed share their data "
+        f"order and initial weights. The rest of this page shows seed {seeds[0]}."
+    ]
+    for name, arm in others:
+        rows = [
+            [key, first["figures"][key]["mean"], figure["mean"], comparison.in_words(figure)]
+            for key, figure in arm["figures"].items()
+            if "difference" in figure
+        ]
+        parts.append(Table(["figure", baseline, name, "difference"], rows))
+    return Section("Comparison", parts)
+
+
+def _results(runs: Mapping[str, Run]) -> Section:
+    columns = {
+        label: {"step": run.step, "parameters": f"{run.parameters:,}"} | Run.measurements(run)
+        for label, run in runs.items()
+    }
+    parts: list[Any] = [Table.of_columns("figure", columns)]
+    for label, run in runs.items():
+        if not run.results:
+            parts.append(f"{label} has not finished.")
+        elif run.results["partial"]:
+            parts.append(f"{label} was evaluated on only a part of its data.")
+    if published := next(iter(runs.values())).published():
+        parts += ["Published on this corpus, at full size and after full training:", published]
+    return Section("Results", parts)
+
+
+def _curves(runs: Mapping[str, Run]) -> Section:
+    logs = {label: _log(run) for label, run in runs.items()}
+    parts: list[Any] = list(_plots(logs))
+    if any("valid_loss" in log for log in logs.values()):
+        parts.append(
+            "The training loss has dropout, noise, the adversary and any label smoothing in it, "
+            "and the validation loss has none. So the gap's trend says more than its level."
+        )
+    return Section("Learning curves", parts or ["No step has been logged."])
+
+
+def _plots(logs: Mapping[str, dict[str, np.ndarray]]) -> Iterator[Image]:
+    titles = {
+        "training": "Training loss",
+        "valid_loss": "Validation loss",
+        "gap": "Validation less training loss",
+        "valid_precision": "Validation precision",
+        "valid_half_match": "Validation half match",
+    }
+    for key, title in titles.items():
+        if lines := {label: tuple(_thinned(log[key])) for label, log in logs.items() if key in log}:
+            yield line_plot(lines, "Step", title)
+
+
+def _log(run: Run) -> dict[str, np.ndarray]:
+    """[2, N] steps and values for each name. A live run's last line may be half written."""
+    *lines, _ = (run.workdir / "metrics.jsonl").read_bytes().split(b"\n")
+    points: dict[str, list[tuple[int, float]]] = {}
+    since_check = []
+    for line in map(json.loads, lines):
+        if "loss" in line:
+            line["training"] = line.get("cross_entropy", line["loss"])
+            since_check.append(line["training"])
+        if "valid_loss" in line and since_check:
+            line["gap"], since_check = line["valid_loss"] - np.mean(since_check), []
+        for key, value in line.items():
+            points.setdefault(key, []).append((line["step"], value))
+    return {key: np.array(pairs).T for key, pairs in points.items()}
+
+
+def _thinned(points_2N: np.ndarray) -> np.ndarray:
+    pieces = np.array_split(points_2N, min(_MOST_POINTS, points_2N.shape[1]), axis=1)
+    return np.stack([piece.mean(axis=1) for piece in pieces], axis=1)
+
+
+def _settings(runs: Mapping[str, Run]) -> Section:
+    columns = {
+        label: {key: str(value) for key, value in flatten(run.config).items()}
+        for label, run in runs.items()
+    }
+    header, rows = Table.of_columns("key", columns)
+    differing = [row for row in rows if len(set(row[1:])) > 1]
+    shared = Table(["key", "value"], [row[:2] for row in rows if row not in differing])
+    return Section("Config", [Table(header, differing), shared] if differing else [shared])

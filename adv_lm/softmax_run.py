@@ -1,0 +1,125 @@
+"""What a trained language model and a trained translator share: an output embedding."""
+
+import abc
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from adv_core.config import flatten
+from adv_core.page import Section, Table
+from adv_core.run import Run
+from adv_lm.diversity import dominates, nearest_neighbor_distances
+
+Texts = str | Iterable[str]
+
+CONTEXTS = 10_000  # validation tokens, about, on which `diversity` looks for dominating words
+
+_RADII = (0.01, 0.1, 0.3, 1.0)
+
+
+class Geometry(NamedTuple):
+    """Measures of one table of vectors."""
+
+    distances: np.ndarray  # [V] to the nearest neighbour
+    spectrum: np.ndarray  # [D] singular values, over the largest
+
+    @classmethod
+    def of(cls, vectors_VD: np.ndarray) -> "Geometry":
+        """Measures a table."""
+        values = np.linalg.svd(np.float64(vectors_VD), compute_uv=False)
+        distances_V = nearest_neighbor_distances(jax.device_put(vectors_VD))
+        return cls(np.asarray(distances_V), values / values[0])
+
+    def summary(self) -> dict[str, Any]:
+        """Quantiles of the distances, and exp(entropy) of the spectrum (Roy and Vetterli 2007)."""
+        shares = self.spectrum[self.spectrum > 0] / self.spectrum.sum()
+        quantiles = np.quantile(self.distances, [0.1, 0.5, 0.9]).tolist()
+        return {
+            "nearest_distance": dict(zip(("p10", "median", "p90"), quantiles, strict=True)),
+            "effective_rank": float(np.exp(-np.sum(shares * np.log(shares)))),
+        }
+
+
+class SoftmaxRun(Run, abc.ABC):
+    """A run whose words have output vectors."""
+
+    @property
+    def output_embedding(self) -> Array:
+        """[V, D] the output vectors, which are also the input vectors."""
+        return self.params["embedding"]
+
+    def diversity(self, texts: Texts | None = None) -> dict[str, Any]:
+        """How far apart the output vectors are, raw and at length 1.
+
+        `dominating_words` counts, for each ε, the words that dominate on some context of `texts`
+        (by default, the start of the validation data), and so lie over ε from every other.
+        """
+        hidden_NKD, targets_N = self._contexts(texts)
+        targets_NK = np.broadcast_to(targets_N[:, None], hidden_NKD.shape[:2])
+        wins = functools.partial(
+            dominates, *jax.device_put((hidden_NKD, self.output_embedding, targets_NK))
+        )
+        counts = {str(e): len(set(targets_NK[np.asarray(wins(e))])) for e in _RADII}
+        spectra = {name: one.spectrum.tolist() for name, one in self._geometries.items()}
+        return {
+            **self._measures(),
+            "contexts": len(targets_N),
+            "dominating_words": counts,
+            "spectrum": spectra,
+        }
+
+    def measurements(self) -> dict[str, float]:
+        measures = self.diversity()
+        del measures["contexts"], measures["spectrum"]
+        return super().measurements() | flatten(measures, "diversity.")
+
+    @classmethod
+    def sections(cls, runs: Mapping[str, Any]) -> Iterator[Section]:
+        from adv_core.plots import line_plot  # slow to import
+
+        measures = {label: flatten(run._measures()) for label, run in runs.items()}
+        parts: list[Any] = [Table.of_columns("measure", measures)]
+        shares = np.linspace(0, 1, 201)[1:-1]
+        for kind in ("raw", "normalised"):
+            found = {label: run._geometries[kind] for label, run in runs.items()}
+            distances = {k: (np.quantile(g.distances, shares), shares) for k, g in found.items()}
+            spectra = {k: (1 + np.arange(len(g.spectrum)), g.spectrum) for k, g in found.items()}
+            parts += [
+                line_plot(
+                    distances, f"Distance to the nearest word, {kind}", "Share of words within"
+                ),
+                line_plot(spectra, f"Rank of the singular value, {kind}", "Value over the largest"),
+            ]
+        yield Section("Diversity of the output embedding", parts)
+
+    @abc.abstractmethod
+    def _contexts(self, texts: Texts | None) -> tuple[np.ndarray, np.ndarray]:
+        """[N, K, D] context vectors of texts, or of validation data, and their [N] targets."""
+
+    @property
+    def _word_vectors(self) -> Array:
+        return self.output_embedding
+
+    @functools.cached_property
+    def _units(self) -> np.ndarray:
+        vectors_VD = np.asarray(self.output_embedding)
+        return vectors_VD / np.maximum(np.linalg.norm(vectors_VD, axis=1, keepdims=True), 1e-30)
+
+    @functools.cached_property
+    def _geometries(self) -> dict[str, Geometry]:
+        tables = {"raw": np.asarray(self.output_embedding), "normalised": self._units}
+        return {name: Geometry.of(table) for name, table in tables.items()}
+
+    def _measures(self) -> dict[str, Any]:
+        units_VD, words = self._units.astype(np.float64), len(self._units)
+        # Over all pairs, Σ uᵢ·uⱼ is ‖Σ uᵢ‖², less i = j.
+        cosines = np.sum(units_VD.sum(axis=0) ** 2) - np.sum(units_VD**2)
+        return {
+            "mean_norm": float(np.linalg.norm(self.output_embedding, axis=1).mean()),
+            "mean_cosine": float(cosines / (words * (words - 1))),
+            **{name: geometry.summary() for name, geometry in self._geometries.items()},
+        }
