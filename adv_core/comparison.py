@@ -41,19 +41,6 @@ def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> dic
     return {"difference": mean, "interval": interval, "includes_zero": abs(mean) <= half}
 
 
-def in_words(paired: Mapping[str, Any]) -> str:
-    """A `paired_difference`, as a phrase.
-
-    >>> in_words(paired_difference([5.0, 2.0], [3.0, 3.0]))
-    '+0.5 (95% interval -18.56 to 19.56, which includes zero: no difference is shown)'
-    """
-    change = f"{'+' * (paired['difference'] > 0)}{number(paired['difference'])}"
-    if paired["interval"] is None:
-        return f"{change} (no interval: that takes two seeds or more)"
-    verdict = ", which includes zero: no difference is shown" * paired["includes_zero"]
-    return f"{change} (95% interval {' to '.join(map(number, paired['interval']))}{verdict})"
-
-
 def compare(
     config: ConfigDict, workdir: str, seeds: int, vary: Sequence[str], data_dir: str | None
 ) -> dict[str, Any]:
@@ -93,11 +80,31 @@ def compare(
         "arms": {name: {"runs": places[name], "figures": summaries[name]} for name in arms},
     }
     write_json(folder / FILE, comparison)
-    baseline, *others = arms
-    for name, key in itertools.product(others, task.run_class.headline):
-        if "difference" in (paired := summaries[name].get(key, {})):
-            say(f"{key}, {name} against {baseline}: {in_words(paired)}.")
+    say("\n".join(verdicts(comparison, task.run_class.headline)))
     return comparison
+
+
+def verdicts(comparison: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
+    """A sentence on each of these figures, for each arm but the first."""
+    baseline, *others = arms = comparison["arms"]
+    return [
+        f"{key}, {name} against {baseline}: {_in_words(paired)}."
+        for name, key in itertools.product(others, keys)
+        if "difference" in (paired := arms[name]["figures"].get(key, {}))
+    ]
+
+
+def _in_words(paired: Mapping[str, Any]) -> str:
+    """A `paired_difference`, as a phrase.
+
+    >>> _in_words(paired_difference([5.0, 2.0], [3.0, 3.0]))
+    '+0.5 (95% interval -18.56 to 19.56, which includes zero: no difference is shown)'
+    """
+    change = f"{'+' * (paired['difference'] > 0)}{number(paired['difference'])}"
+    if paired["interval"] is None:
+        return f"{change} (no interval: that takes two seeds or more)"
+    verdict = ", which includes zero: no difference is shown" * paired["includes_zero"]
+    return f"{change} (95% interval {' to '.join(map(number, paired['interval']))}{verdict})"
 
 
 def _arms(config: ConfigDict, vary: Sequence[str]) -> dict[str, ConfigDict]:
@@ -131,15 +138,11 @@ def _summarise(figures: Mapping[str, list[dict[str, float]]]) -> dict[str, dict[
         name: {key: [run[key] for run in runs] for key in runs[0] if all(key in r for r in runs)}
         for name, runs in figures.items()
     }
-    baseline, summaries = next(iter(columns.values())), {}
-    for name, column in columns.items():
-        summaries[name] = {
-            key: {"values": values, "mean": sum(values) / len(values)}
-            | (
-                paired_difference(values, baseline[key])
-                if column is not baseline and key in baseline
-                else {}
-            )
-            for key, values in column.items()
-        }
-    return summaries
+    baseline = next(iter(columns.values()))
+
+    def summary(key: str, values: list[float]) -> dict[str, Any]:
+        is_paired = key in baseline and values is not baseline[key]
+        paired = paired_difference(values, baseline[key]) if is_paired else {}
+        return {"values": values, "mean": sum(values) / len(values)} | paired
+
+    return {name: {k: summary(k, v) for k, v in column.items()} for name, column in columns.items()}

@@ -10,12 +10,12 @@ from adv_core.display import number
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff;
-       max-width: 68rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
+       max-width: 70rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
 p { white-space: pre-wrap }
 img { max-width: 100%; vertical-align: top }
 .table { overflow-x: auto; margin: 1rem 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; font-size: .875rem; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .75rem; text-align: left; vertical-align: top; white-space: pre-wrap }
 tbody tr:nth-child(odd) { background: #f3f4f6 }
 """

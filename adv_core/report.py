@@ -9,6 +9,7 @@ import numpy as np
 
 from adv_core import comparison
 from adv_core.config import flatten
+from adv_core.display import number
 from adv_core.errors import UserError
 from adv_core.page import Image, Section, Table, render
 from adv_core.plots import line_plot
@@ -21,39 +22,47 @@ _MOST_POINTS = 300
 
 def write_report(workdirs: Sequence[str], data_dir: str | None) -> str:
     """Writes report.html into the first folder, and says where that is."""
-    folder, sections = Path(workdirs[0]).expanduser(), []
-    if is_comparison := len(workdirs) == 1 and (folder / comparison.FILE).exists():
+    folder, compared = Path(workdirs[0]).expanduser(), None
+    places = {workdir: workdir for workdir in workdirs}
+    if len(workdirs) == 1 and (folder / comparison.FILE).exists():
         compared = json.loads((folder / comparison.FILE).read_bytes())
-        places = {name: folder / arm["runs"][0] for name, arm in compared["arms"].items()}
-        sections.append(_differences(compared))
-    else:
-        places = {workdir: workdir for workdir in workdirs}
+        places = {name: str(folder / arm["runs"][0]) for name, arm in compared["arms"].items()}
     runs = {label: load_run(place, data_dir=data_dir) for label, place in places.items()}
     first = next(iter(runs.values()))
     if len(tasks := {run.config.task for run in runs.values()}) > 1:
         raise UserError(f"A report is on one task, not on {' and '.join(sorted(tasks))}.")
+    sections = [_differences(compared, first.headline)] if compared else []
     sections += [_results(runs), _curves(runs), *first.sections(runs), _settings(runs)]
-    with replacing((folder if is_comparison else first.workdir) / "report.html") as draft:
+    with replacing((folder if compared else first.workdir) / "report.html") as draft:
         page = render(f"advtext: {', '.join(workdirs)}", sections)
         draft.write_text(page, "utf-8", errors="replace")
     first._folder.upload(prune=False)
-    return f"{folder if is_comparison else first._folder.name}/report.html"
+    return f"{folder if compared else first._folder.name}/report.html"
 
 
-def _differences(compared: dict[str, Any]) -> Section:
+def _differences(compared: dict[str, Any], headline: Sequence[str]) -> Section:
     (baseline, first), *others = compared["arms"].items()
     seeds = compared["seeds"]
     parts: list[Any] = [
+        "\n".join(comparison.verdicts(compared, headline)),
         f"Means over the seeds {', '.join(map(str, seeds))}. Runs of one seed share their data "
-        f"order and initial weights. The rest of this page shows seed {seeds[0]}."
+        "order and initial weights. One interval in twenty leaves out zero by chance alone. The "
+        f"later sections show seed {seeds[0]}.",
     ]
     for name, arm in others:
         rows = [
-            [key, first["figures"][key]["mean"], figure["mean"], comparison.in_words(figure)]
+            [
+                key,
+                first["figures"][key]["mean"],
+                figure["mean"],
+                figure["difference"],
+                " to ".join(map(number, figure["interval"] or [])),
+                "includes zero" if figure["includes_zero"] else "",
+            ]
             for key, figure in arm["figures"].items()
             if "difference" in figure
         ]
-        parts.append(Table(["figure", baseline, name, "difference"], rows))
+        parts.append(Table(["figure", baseline, name, "difference", "95% interval", ""], rows))
     return Section("Comparison", parts)
 
 

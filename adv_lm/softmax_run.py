@@ -60,10 +60,9 @@ class SoftmaxRun(Run, abc.ABC):
         """
         hidden_NKD, targets_N = self._contexts(texts)
         targets_NK = np.broadcast_to(targets_N[:, None], hidden_NKD.shape[:2])
-        wins = functools.partial(
-            dominates, *jax.device_put((hidden_NKD, self.output_embedding, targets_NK))
-        )
-        counts = {str(e): len(set(targets_NK[np.asarray(wins(e))])) for e in _RADII}
+        hidden, targets = jax.device_put((hidden_NKD, targets_NK))
+        wins = {e: np.asarray(dominates(hidden, self.output_embedding, targets, e)) for e in _RADII}
+        counts = {str(e): len(set(targets_NK[wins_NK])) for e, wins_NK in wins.items()}
         spectra = {name: one.spectrum.tolist() for name, one in self._geometries.items()}
         return {
             **self._measures(),
