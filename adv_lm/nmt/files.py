@@ -11,6 +11,7 @@ from adv_lm.nmt.pairs import Pair
 
 Languages = tuple[str, str]
 
+_QUOTED = re.compile(r'"(.*)"')
 _MOST_LINES_ABOVE_HEADER = 20
 
 
@@ -97,6 +98,9 @@ def _table(path: Path, languages: Languages, encoding: str) -> Iterator[Pair]:
     rows = ([cell.strip() for cell in line.split("\t")] for line in read_lines(path, encoding))
     top = list(itertools.islice(rows, _MOST_LINES_ABOVE_HEADER + 1))
     skipped, columns, width = _header(top, languages)
+    # R and some spreadsheets put every text in quotation marks, which are then no part of it.
+    texts = (cell for cells in top[skipped:] for i, cell in enumerate(cells) if i in columns)
+    is_quoted = all(map(_QUOTED.fullmatch, filter(None, texts)))
     for number, cells in enumerate(itertools.chain(top[skipped:], rows), start=skipped + 1):
         if not any(cells):
             continue
@@ -106,7 +110,13 @@ def _table(path: Path, languages: Languages, encoding: str) -> Iterator[Pair]:
                 f"{width}. Give a source, a tab and its translation on each line, or a folder "
                 f"with train.{languages[0]} and train.{languages[1]}."
             )
-        yield cells[columns[0]], cells[columns[1]]
+        source, target = (_unquoted(cells[i]) if is_quoted else cells[i] for i in columns)
+        yield source, target
+
+
+def _unquoted(cell: str) -> str:
+    match = _QUOTED.fullmatch(cell)
+    return re.sub(r'["\\]"', '"', match[1]) if match else cell
 
 
 def _header(top: list[list[str]], languages: Languages) -> tuple[int, tuple[int, int], int]:

@@ -114,6 +114,16 @@ def test_a_quotation_mark_is_text_and_swallows_no_line(tmp_path):
     assert contents(load(tmp_path))["test"] == [('"eins', "one"), ('zwei"', '"two"')]
 
 
+def test_quotation_marks_around_every_cell_come_off(tmp_path):
+    for split in SPLITS:
+        table(
+            tmp_path,
+            ['"de"\t"en"', '"die ""Eins"""\t"the \\"one\\""', '"zwei"\t"two"'],
+            f"{split}.tsv",
+        )
+    assert contents(load(tmp_path))["test"] == [('die "Eins"', 'the "one"'), ("zwei", "two")]
+
+
 @pytest.mark.parametrize(("line", "count"), [("eins,one", "1 column"), ("a\tb\tc", "3 columns")])
 def test_a_row_that_is_not_a_pair_is_refused_by_its_number(line, count, tmp_path):
     with pytest.raises(UserError, match=f"Line 31 of .* has {count}, not 2"):
