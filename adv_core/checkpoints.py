@@ -43,7 +43,7 @@ class Checkpoints:
     def newest(self, *, repair: bool = False) -> Progress | None:
         """The progress of the newest sound checkpoint, with a warning for each damaged one.
 
-        `repair` removes those, and what a killed process left half written.
+        `repair` sets those aside, and removes what a killed process left half written.
         """
         return hosts.on_leader(lambda: self._newest(repair))
 
@@ -101,7 +101,10 @@ class Checkpoints:
         for step in damaged:
             say(f"Warning: the checkpoint of step {step} is damaged, and is passed over.")
         if repair:
-            self._remove(set(damaged))
+            for step in damaged:
+                shutil.rmtree(aside := self._folder / f"{step}.damaged", ignore_errors=True)
+                self._path(step).rename(aside)
+            self._remove(set())
         if not sound:
             return None
         progress = self._progress(sound[-1])
@@ -140,7 +143,7 @@ class Checkpoints:
     def _remove(self, steps: set[Any]) -> None:
         for step in steps:
             self._path(step).rename(self._folder / f"{step}.removed-tmp")
-        for path in self._folder.glob("*-tmp*"):
+        for path in [*self._folder.glob("*.writing-tmp"), *self._folder.glob("*.removed-tmp")]:
             shutil.rmtree(path, ignore_errors=True)
 
     def _progress(self, step: int) -> Progress:
@@ -151,7 +154,7 @@ class Checkpoints:
         try:
             checksums = json.loads((self._path(step) / CHECKSUMS).read_bytes())
             return all(_sha(self._path(step) / name) == sha for name, sha in checksums.items())
-        except (OSError, ValueError):
+        except (FileNotFoundError, ValueError):  # any other error may pass, and is no damage
             return False
 
     def _path(self, step: int) -> Path:

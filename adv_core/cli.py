@@ -16,7 +16,7 @@ from adv_core.arguments import parse
 from adv_core.config import load_config, override, split_config_name
 from adv_core.display import say
 from adv_core.errors import UserError
-from adv_core.storage import cache_folder
+from adv_core.storage import cache_folder, digest
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -91,6 +91,7 @@ def _report(flags: dict[str, Any], _: dict[str, str]) -> str:
 
 def _use_run(command: str, flags: dict[str, Any], overrides: dict[str, str]) -> Any:
     """Calls the run's method of that name, with the flags as keywords and --input as `texts`."""
+    from adv_core import hosts
     from adv_core.training import load_run
 
     _keep_compiled_programs()
@@ -108,15 +109,16 @@ def _use_run(command: str, flags: dict[str, Any], overrides: dict[str, str]) -> 
             flags["reference"] = run.read_input(flags["reference"], config.data)
     if unknown := sorted(set(flags) - set(inspect.signature(method).parameters)):
         raise UserError(f"{described}, whose {command} has no flag --{unknown[0]}.")
-    result = method(**flags)
-    run._folder.upload(prune=False)
-    return result
+    if hosts.are_several():
+        hosts.check_same({"a digest of the flags and input": digest([], sorted(flags.items()))})
+    return method(**flags)
 
 
 def _keep_compiled_programs() -> None:
     import jax
 
-    if not jax.config.values["jax_compilation_cache_dir"]:
+    # Only the first host would fill its cache, and hosts that compile a GPU program do it together.
+    if not jax.config.values["jax_compilation_cache_dir"] and jax.process_count() == 1:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
 
 

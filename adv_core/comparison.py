@@ -17,6 +17,7 @@ from adv_core.config import flatten, override
 from adv_core.copies import is_in_bucket
 from adv_core.display import number, say
 from adv_core.errors import UserError
+from adv_core.run_folder import RunFolder
 from adv_core.storage import write_json
 from adv_core.task import find_task
 from adv_core.training import train
@@ -64,6 +65,9 @@ def compare(
 
     numbers = range(config.seed, config.seed + seeds)
     places = {name: [f"{quote(name, '=,')}/seed-{seed}" for seed in numbers] for name in arms}
+    for name, arm in arms.items():
+        for place in places[name]:
+            _check_limits(RunFolder(folder / place), arm, {"max_steps"} | task.resumable_keys(arm))
     figures: dict[str, list[dict[str, float]]] = {name: [] for name in arms}
     is_partial = False
     for index, (name, arm) in itertools.product(range(seeds), arms.items()):
@@ -102,7 +106,7 @@ def _in_words(paired: Mapping[str, Any]) -> str:
     """
     change = f"{'+' * (paired['difference'] > 0)}{number(paired['difference'])}"
     if paired["interval"] is None:
-        return f"{change} (no interval: that takes two seeds or more)"
+        return f"{change} (no interval: that takes finite figures from two seeds or more)"
     verdict = ", which includes zero: no difference is shown" * paired["includes_zero"]
     return f"{change} (95% interval {' to '.join(map(number, paired['interval']))}{verdict})"
 
@@ -130,6 +134,20 @@ def _arms(config: ConfigDict, vary: Sequence[str]) -> dict[str, ConfigDict]:
             raise UserError(f"{name} is too long to name a folder. Vary fewer or shorter values.")
         arms[name] = arm
     return arms
+
+
+def _check_limits(run: RunFolder, arm: ConfigDict, keys: set[str]) -> None:
+    """A run cannot go back, so under a lower limit it would have trained longer than its pair."""
+    if (record := run.record()) is None:
+        return
+    now = flatten(arm)
+    for key in sorted(keys):
+        before = record.settings.get(key)
+        if type(now[key]) is int and (before is None or now[key] < before):
+            raise UserError(
+                f"{run.name} trained with {key}={before}, so a comparison cannot lower that to "
+                f"{now[key]}. Choose another --workdir."
+            )
 
 
 def _summarise(figures: Mapping[str, list[dict[str, float]]]) -> dict[str, dict[str, Any]]:

@@ -12,10 +12,13 @@ from pathlib import Path, PurePosixPath
 
 import filelock
 from etils import epath
+from etils.epath import backend
 
 from adv_core import hosts
 from adv_core.errors import UserError
 from adv_core.storage import cache_folder
+
+_WITNESS = ".whole"  # without it, the copy's missing files say nothing of what should go
 
 
 class Scratch:
@@ -62,7 +65,9 @@ class Bucket:
 
     def __init__(self, url: str, copy: Path, seals: Collection[str]) -> None:
         self._folder, self._copy, self._seals = epath.Path(url), copy, seals
+        (copy / _WITNESS).touch()
         with self._explained("read"):
+            backend.fsspec_backend.fs(url).invalidate_cache()  # its listings never expire
             for remote in _files_under(self._folder) if self._folder.exists() else []:
                 _copy_file(remote, copy / remote.relative_to(self._folder).as_posix())
         self._uploaded = self._stamps()
@@ -70,6 +75,11 @@ class Bucket:
     def upload(self, *, prune: bool = True) -> None:
         """Uploads what has changed in the copy and, with `prune`, removes what has gone."""
         now = self._stamps()
+        if not (self._copy / _WITNESS).exists():
+            raise UserError(
+                f"The working copy in {self._copy} was deleted. {self._folder} is left as it was, "
+                "and the same command resumes from there."
+            )
         gone = sorted(self._uploaded.keys() - now.keys()) if prune else []
         changed = [name for name in sorted(now) if now[name] != self._uploaded.get(name)]
         with self._explained("write"):

@@ -14,7 +14,6 @@ from adv_core.errors import UserError
 from adv_core.page import Image, Section, Table, render
 from adv_core.plots import line_plot
 from adv_core.run import Run
-from adv_core.storage import replacing
 from adv_core.training import load_run
 
 _MOST_POINTS = 300
@@ -33,10 +32,9 @@ def write_report(workdirs: Sequence[str], data_dir: str | None) -> str:
         raise UserError(f"A report is on one task, not on {' and '.join(sorted(tasks))}.")
     sections = [_differences(compared, first.headline)] if compared else []
     sections += [_results(runs), _curves(runs), *first.sections(runs), _settings(runs)]
-    with replacing((folder if compared else first.workdir) / "report.html") as draft:
+    with first._folder.adding((folder if compared else first.workdir) / "report.html") as draft:
         page = render(f"advtext: {', '.join(workdirs)}", sections)
         draft.write_text(page, "utf-8", errors="replace")
-    first._folder.upload(prune=False)
     return f"{folder if compared else first._folder.name}/report.html"
 
 

@@ -16,8 +16,9 @@ from adv_core import hosts
 from adv_core.checkpoints import CHECKSUMS, Checkpoints
 from adv_core.config import flatten
 from adv_core.copies import Bucket, Scratch, copy_from_leader, is_in_bucket
+from adv_core.display import say
 from adv_core.errors import UserError
-from adv_core.storage import write_json
+from adv_core.storage import replacing, write_json
 
 FORMAT_VERSION = 1
 
@@ -60,10 +61,21 @@ class RunFolder:
         if hosts.are_several():
             copy_from_leader(self.path, ("[!.]*", "evaluation/*") if self.record() else ())
 
-    def upload(self, *, prune: bool = True) -> None:
-        """Brings the run's bucket up to date, if it has one. Only training may `prune` it."""
+    def upload(self) -> None:
+        """Brings the run's bucket up to date, if it has one. It is for training alone."""
         if self._bucket:
-            self._bucket.upload(prune=prune)
+            self._bucket.upload()
+
+    @contextlib.contextmanager
+    def adding(self, path: Path) -> Iterator[Path]:
+        """`replacing`, for a file that a command adds. A bucket gets it too, and loses nothing."""
+        with replacing(path) as draft:
+            yield draft
+        try:
+            if self._bucket:
+                self._bucket.upload(prune=False)
+        except UserError as error:
+            say(f"Warning: {path.name} is not kept. {error}")
 
     def record(self) -> Record | None:
         """The run's config and data, or None if no run has started here."""

@@ -11,9 +11,11 @@ from typing import Any
 
 import platformdirs
 
+from adv_core.errors import UserError
+
 
 def cache_folder() -> Path:
-    """Holds downloads, prepared corpora and compiled programs. It is safe to delete."""
+    """Holds downloads, prepared corpora and compiled programs. Between runs, it is safe to delete."""
     folder = os.environ.get("ADVTEXT_CACHE") or platformdirs.user_cache_dir("advtext")
     return Path(folder).expanduser().absolute()
 
@@ -21,6 +23,8 @@ def cache_folder() -> Path:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write, which replaces `path` once the block has ended well."""
+    if path.parts[:1] == ("gs:",):
+        raise UserError("Only a run folder can be in a bucket. Name a local file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
         draft = Path(scratch) / path.name

@@ -168,7 +168,7 @@ class DocumentRun(Run):
             lists = self._index_of(self.corpus.database("test"))._asdict()
             arrays = {name: lists.pop(name) for name in ("origin", "vectors")}
             write_json(path.with_suffix(".json"), lists)
-            with replacing(path) as draft:
+            with self._folder.adding(path) as draft:
                 np.savez(draft, **arrays)
         with np.load(path) as saved:
             return Index(**saved, **json.loads(path.with_suffix(".json").read_bytes()))

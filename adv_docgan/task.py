@@ -85,6 +85,8 @@ class DocumentModelling(Task):
 
     @staticmethod
     def adversary_switch(config: ConfigDict) -> str:
+        if config.model.kind == "docnade":
+            raise UserError("DocNADE has no adversary. Name a key with --vary.")
         return "adversary.negatives=none,generator"
 
     def save_vocabulary(self, folder: Path) -> None:

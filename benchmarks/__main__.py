@@ -21,13 +21,13 @@ _TOLERANCE = 1e-4
 def difference(workload: Workload) -> float:
     """The largest relative difference between the two sides' losses. Too large a one is fatal."""
     losses = []
-    for module, variant in ((OURS, "ours"), (PYTORCH, "eager")):
+    for module, variant in ((OURS, "ours"), (PYTORCH, "eager"), (PYTORCH, "compiled")):
         with Worker(module) as worker:
             worker.start(workload, variant)
             losses.append(worker.run()[0].losses)
-    differences = [abs(ours / theirs - 1) for ours, theirs in zip(*losses, strict=True)]
+    differences = [abs(x / ours - 1) for ours, *theirs in zip(*losses, strict=True) for x in theirs]
     if not all(value < _TOLERANCE for value in differences):
-        raise SystemExit(f"{workload.case}: our losses are {losses[0]}, PyTorch's {losses[1]}.")
+        raise SystemExit(f"{workload.case}: our losses are {losses[0]}, PyTorch's {losses[1:]}.")
     return max(differences)
 
 

@@ -39,7 +39,7 @@ class Workload(NamedTuple):
 class Outcome(NamedTuple):
     """What one round did."""
 
-    losses: list[float]  # a mean for each step, or one for the round
+    losses: list[float]  # what the two sides must agree on
     examples: float  # real tokens, or documents
 
 

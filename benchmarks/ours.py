@@ -93,7 +93,13 @@ def _dynamic(workload: Workload) -> Round:
 def _loss(workload: Workload, variant: str) -> Round:
     function, arguments = _loss_and_gradient(workload, variant)
     tokens = len(arguments[1])
-    return lambda: Outcome([float(jax.block_until_ready(function(*arguments))[0]) / tokens], tokens)
+    norm = jax.jit(optax.tree.norm)
+
+    def run() -> Outcome:
+        total, gradients = function(*arguments)
+        return Outcome([float(total), float(norm(gradients))], tokens)
+
+    return run
 
 
 def _loss_and_gradient(workload: Workload, variant: str) -> tuple[Any, tuple[dict, Array]]:

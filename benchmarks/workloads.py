@@ -39,6 +39,8 @@ def prepare(case: Case, is_tiny: bool, is_check: bool) -> Workload:
         noisy = ("dropout", "adversary.input_noise", "model.corruption")
         config.update_from_flattened_dict({k: 0.0 for k in flatten(config) if k.startswith(noisy)})
         config.precision = "float32"
+        if "alpha" in config.adversary:  # so that the adversary and the first update both show
+            config.adversary.alpha, config.optimizer.warmup_steps = 0.5, 1
     task, phase = first_phase(config)
     params = jax.device_get(task.initial(jax.random.key(0))[0])
     if case.kind == "loss":

@@ -16,7 +16,7 @@ from adv_core.display import describe, say
 from adv_core.errors import UserError
 from adv_core.page import Section, Table
 from adv_core.state import Params
-from adv_core.storage import replacing, write_json
+from adv_core.storage import write_json
 from adv_core.text_files import SPLITS, as_lines, normalise
 from adv_lm.lstm import dynamic as dynamic_evaluation
 from adv_lm.lstm import inference
@@ -191,7 +191,7 @@ class LanguageModelRun(SoftmaxRun):
                 train.head(self.config.data.max_train_tokens),
                 self.config.max_eval_batches,
             )
-            with replacing(path) as draft:
+            with self._folder.adding(path) as draft:
                 np.savez(draft, **traverse_util.flatten_dict(statistics, sep="/"))
         with np.load(path) as saved:
             return jax.device_put(traverse_util.unflatten_dict(dict(saved), sep="/"))
@@ -219,7 +219,9 @@ class LanguageModelRun(SoftmaxRun):
         # Always from the config's settings, so that a search which was killed repeats itself.
         start = (self.config.dynamic[name] for name in dynamic_evaluation.Settings._fields)
         best = dynamic_evaluation.search(loss, dynamic_evaluation.Settings(*start))
-        write_json(self._folder.evaluation / f"dynamic_settings_{self.step}.json", best._asdict())
+        path = self._folder.evaluation / f"dynamic_settings_{self.step}.json"
+        with self._folder.adding(path) as draft:
+            write_json(draft, best._asdict())
         return best
 
 

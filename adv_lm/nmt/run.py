@@ -12,7 +12,6 @@ from ml_collections import ConfigDict
 from adv_core.errors import UserError
 from adv_core.page import Section, Table
 from adv_core.run import Run
-from adv_core.storage import replacing
 from adv_core.text_files import SPLITS, as_lines
 from adv_core.training import load_run
 from adv_lm.nmt import forced
@@ -199,7 +198,7 @@ class TranslationRun(SoftmaxRun):
 
     def _save(self, name: str, lines: list[str]) -> str:
         path = self._folder.evaluation / name
-        with replacing(path) as draft:
+        with self._folder.adding(path) as draft:
             draft.write_text("".join(f"{line}\n" for line in lines), "utf-8", newline="\n")
         return f"{self._folder.name}/{path.relative_to(self.workdir)}"
 

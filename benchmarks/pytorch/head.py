@@ -29,7 +29,7 @@ def logits(
 
 
 def alone(config: ConfigDict, params: dict[str, Tensor], wrap: Wrap) -> Step:
-    """The summed loss and its gradients, with no model below it."""
+    """The summed loss and its gradient's norm, with no model below it."""
     weights, alpha = [params[k].requires_grad_() for k in params], config.adversary.alpha
 
     @wrap
@@ -40,7 +40,7 @@ def alone(config: ConfigDict, params: dict[str, Tensor], wrap: Wrap) -> Step:
     def step(batch: dict[str, Tensor]) -> tuple[Tensor, int]:
         hidden = batch["hidden"].requires_grad_()
         loss = total(hidden, batch["targets"])
-        torch.autograd.grad(loss, [hidden, *weights])
-        return loss.detach() / len(hidden), len(hidden)
+        norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, [hidden, *weights]))
+        return torch.stack([loss.detach(), norm]), len(hidden)
 
     return step

@@ -30,7 +30,7 @@ def start(workload: Workload, variant: str) -> Round:
 
     def run() -> Outcome:
         losses, counts = zip(*map(step, batches), strict=True)
-        means = torch.stack(losses).tolist()
+        means = torch.stack(losses).flatten().tolist()
         return Outcome([float(np.mean(means))] if kind == "dynamic" else means, float(sum(counts)))
 
     return run

@@ -78,6 +78,9 @@ def test_a_comparison_pairs_its_runs_reuses_them_and_has_a_report(corpus, tmp_pa
     before = snapshot(on.parent), snapshot(off.parent)
     main([*flags, "--config.max_steps=5", "--seeds=2"])
     assert capsys.readouterr().out == out
+    with pytest.raises(SystemExit):
+        main([*flags, "--config.max_steps=4", "--seeds=3"])
+    assert "cannot lower that to 4" in capsys.readouterr().err
     assert (snapshot(on.parent), snapshot(off.parent)) == before
     main(["report", f"--workdir={tmp_path}"])
     assert {"Comparison", "diversity.mean_cosine", "Samples"} <= set(

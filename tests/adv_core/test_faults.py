@@ -1,5 +1,6 @@
 """Damaged checkpoints, full disks, buckets, limits, and the run folders of earlier releases."""
 
+import errno
 import json
 import resource
 import shutil
@@ -10,7 +11,7 @@ import zipfile
 import fsspec
 import numpy as np
 import pytest
-from etils.epath import backend
+from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
 from adv_core import UserError, corpora, load_run, text_files, train
@@ -73,11 +74,25 @@ def test_a_damaged_newest_checkpoint_is_passed_over_with_a_warning(
     assert "step 70 is damaged" in capsys.readouterr().err
 
 
+def test_a_passing_read_error_costs_no_checkpoint(config, halfway, tmp_path, monkeypatch):
+    def stale(path):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    workdir = shutil.copytree(halfway, tmp_path / "run")
+    before = snapshot(workdir / "checkpoints")
+    monkeypatch.setattr("adv_core.checkpoints._sha", stale)
+    with pytest.raises(OSError, match="Stale"):
+        train(config(), workdir)
+    assert snapshot(workdir / "checkpoints") == before
+
+
 def test_a_run_that_falls_back_ends_as_an_unbroken_one(config, unbroken, halfway, tmp_path):
     workdir = shutil.copytree(halfway, tmp_path / "run")
     flip_a_bit(workdir / "checkpoints" / "70")
+    (workdir / "checkpoints" / "my-tmp").mkdir()
     train(config(), workdir)
     assert_same_run(workdir, unbroken)
+    assert {"70.damaged", "my-tmp"} < {path.name for path in (workdir / "checkpoints").iterdir()}
 
 
 def test_damaged_weights_are_never_loaded_and_the_run_can_go_on(config, unbroken, tmp_path, capsys):
@@ -150,7 +165,9 @@ def bucket(monkeypatch):
     store = ObjectStore()
     store.store.clear()
     monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: store)
-    monkeypatch.setattr(fsspec, "filesystem", None)  # so that nothing can reach the real one
+    # So that nothing can reach the real one, by either of the ways that etils has.
+    monkeypatch.setattr(fsspec, "filesystem", None)
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
     return store
 
 
@@ -171,6 +188,23 @@ def test_a_run_in_a_bucket_survives_a_cut_upload(
     assert steps == {path.name for path in (unbroken.workdir / "checkpoints").iterdir()}
     child = train(config(init_from="gs://runs/a", max_steps=0), tmp_path)
     assert_same_bits(child.params, unbroken.params)
+
+
+def test_a_deleted_copy_takes_nothing_from_the_bucket(config, bucket):
+    run = train(config(max_steps=20), "gs://runs/a")
+    before = dict(bucket.store)
+    shutil.rmtree(run.workdir)
+    with pytest.raises(UserError, match=r"working copy .* was deleted"):
+        run._folder.upload()
+    assert bucket.store == before
+
+
+def test_a_report_reaches_the_bucket_but_an_output_must_be_local(config, bucket):
+    run = train(config(max_steps=20), "gs://runs/a")
+    main(["report", "--workdir=gs://runs/a"])
+    assert bucket.exists("runs/a/report.html")
+    with pytest.raises(UserError, match="Name a local file"):
+        run.export("gs://runs/words.txt")
 
 
 def test_a_copy_goes_with_its_run_or_after_a_kill(bucket, empty_cache):
