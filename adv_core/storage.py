@@ -15,7 +15,7 @@ from adv_core.errors import UserError
 
 
 def cache_folder() -> Path:
-    """Holds downloads, prepared corpora and compiled programs. Between runs, it is safe to delete."""
+    """Holds downloads, prepared corpora and compiled programs. It is safe to delete when idle."""
     folder = os.environ.get("ADVTEXT_CACHE") or platformdirs.user_cache_dir("advtext")
     return Path(folder).expanduser().absolute()
 
