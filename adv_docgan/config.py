@@ -77,7 +77,8 @@ def with_variant(config: ConfigDict, variant: str) -> ConfigDict:
     names = parse_variants(variant, ("tiny", "paper"))
     if "paper" in names:
         paper = default_config().to_dict()
-        config.update({key: paper[key] for key in ("steps", "model", "adversary", "optimizer")})
+        keys = ("steps", "patience", "micro_batch_size", "model", "adversary", "optimizer")
+        config.update({key: paper[key] for key in keys})
         config.data.weighting = paper["data"]["weighting"]
     if "tiny" in names:
         config.update(steps=300, validate_every=100, checkpoint_every=100, log_every=1)
