@@ -1,29 +1,34 @@
-"""Prints the tables of docs/results.md from docs/results/*.jsonl.
+"""Rewrites the tables of docs/results.md from docs/results/*.jsonl.
 
 python -m experiments.tables
 """
 
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 
 from adv_docgan.published import PRECISION
-from experiments.run import recorded
+from experiments.run import RESULTS, recorded
+
+PAGE = RESULTS.with_suffix(".md")
 
 _FRACTIONS = ("0.0001", "0.0002", "0.0005", "0.002", "0.01", "0.05", "0.2")
 _FEW_FRACTIONS = ("0.0002", "0.01", "0.2")
 
 
-def tables() -> list[str]:
-    """Every table, in Markdown."""
-    return [_paper(), _best(), _search(), _negatives(), _encoders()]
+def refreshed(page: str) -> str:
+    """The page, with the table under each `<!-- table: NAME -->` made anew."""
+    makers = {make.__name__[1:]: make for make in (_paper, _best, _search, _negatives, _encoders)}
+    pattern = r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*"
+    return re.sub(pattern, lambda match: match[1] + makers[match[2]](), page)
 
 
 def _paper() -> str:
     rows = []
     for arm, published in PRECISION.items():
         rows.append([f"`news20_{arm}`", *_curve("documents", arm, "test", _FRACTIONS)])
-        rows.append(["published", *published.split()])
-    return _table(["fraction", *_FRACTIONS], rows)
+        rows.append(["published", "", *published.split()])
+    return _table("fraction", _FRACTIONS, rows)
 
 
 def _best() -> str:
@@ -36,37 +41,38 @@ def _best() -> str:
         "TF-IDF, Glover's input": ("adm", "tfidf"),
     }
     rows = ([name, *_curve("documents", *source, _FRACTIONS)] for name, source in sources.items())
-    return _table(["fraction", *_FRACTIONS], rows)
+    return _table("fraction", _FRACTIONS, rows)
 
 
 def _search() -> str:
     rows = [["none", *_curve("documents", "best", "valid")]]
+    rows.append(["generator, margin 100", *_curve("documents", "best_generator", "valid")])
     for study in ("document_search", "encoders"):
         arms = [arm for arm in _arms(study) if study != "encoders" or arm.startswith("best")]
         rows += [[arm.removeprefix("best, "), *_curve(study, arm, "valid")] for arm in arms]
-    return _table(["change", *_FEW_FRACTIONS], rows)
+    return _table("change", _FEW_FRACTIONS, rows)
 
 
 def _negatives() -> str:
     arms = {
-        "generator": ("best_generator", "adm"),
-        "none": ("best", "dae"),
-        "shuffled": ("best_shuffled", "binary_shuffled"),
-        "random": ("best_random", "binary_random"),
+        "best, generator": "best_generator",
+        "best, none": "best",
+        "best, shuffled": "best_shuffled",
+        "best, random": "best_random",
+        "binary, generator": "adm",
+        "binary, none": "dae",
+        "binary, shuffled": "binary_shuffled",
+        "binary, random": "binary_random",
     }
-    header = [f"{model}, {f}" for model in ("best", "binary") for f in _FEW_FRACTIONS]
-    rows = (
-        [negatives, *(cell for arm in pair for cell in _curve("documents", arm, "test"))]
-        for negatives, pair in arms.items()
-    )
-    return _table(["negatives", *header], rows)
+    rows = ([name, *_curve("documents", arm, "test")] for name, arm in arms.items())
+    return _table("model and negatives", _FEW_FRACTIONS, rows)
 
 
 def _encoders() -> str:
     arms = [arm for arm in _arms("encoders") if not arm.startswith("best")]
     rows = [[arm, *_curve("encoders", arm, "valid")] for arm in arms]
     rows.append(["dae, trained on term weights", *_curve("documents", "dae_weighted", "valid")])
-    return _table(["encoder", *_FEW_FRACTIONS], rows)
+    return _table("encoder", _FEW_FRACTIONS, rows)
 
 
 def _arms(study: str) -> list[str]:
@@ -74,21 +80,23 @@ def _arms(study: str) -> list[str]:
 
 
 def _curve(study: str, arm: str, kind: str, fractions: Sequence[str] = _FEW_FRACTIONS) -> list[str]:
+    """The number of seeds, and then a cell for each fraction."""
     key = f"{kind}_precision"
     curves = [line[key] for line in recorded(study) if line["arm"] == arm and key in line]
-    return [_mean_and_spread([curve[fraction] for curve in curves]) for fraction in fractions]
+    if not curves:
+        return ["not run", *[""] * len(fractions)]
+    return [str(len(curves)), *(_mean_and_spread([c[f] for c in curves]) for f in fractions)]
 
 
 def _mean_and_spread(values: Sequence[float]) -> str:
-    if not values:
-        return "not run"
-    spread = [statistics.stdev(values)] if len(set(values)) > 1 else []
+    spread = [statistics.stdev(values)] if len(values) > 1 else []
     return " ± ".join(f"{x:.3f}".removeprefix("0") for x in (statistics.mean(values), *spread))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _table(corner: str, fractions: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    header = [corner, "seeds", *fractions]
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
 if __name__ == "__main__":
-    print(*tables(), sep="\n", end="")
+    PAGE.write_text(refreshed(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

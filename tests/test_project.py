@@ -12,6 +12,7 @@ import matplotlib
 import pytest
 
 from adv_core.cli import main
+from experiments import tables
 from tests.support import COMMAND, ROOT, logged
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,6 +52,12 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     matplotlib.use("agg")
     cells = json.loads(path.read_bytes())["cells"]
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
+
+
+def test_the_results_tables_are_those_of_the_recorded_runs():
+    page = tables.PAGE.read_text(encoding="utf-8")
+    assert "<!-- table: paper -->\n\n| fraction" in page
+    assert tables.refreshed(page) == page, "run python -m experiments.tables"
 
 
 @pytest.mark.slow
