@@ -128,6 +128,13 @@ def test_score_reads_standard_input_and_prints_a_line_for_each(trained):
     assert [json.loads(line) for line in out.splitlines()] == expected
 
 
+def test_a_closed_pipe_ends_quietly(trained, corpus):
+    command = [*COMMAND, "score", f"--workdir={trained.workdir}", f"--input={corpus}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
 def test_an_inputs_encoding_can_be_named(trained, tmp_path, capsys):
     (tmp_path / "old.txt").write_text("a façade", encoding="latin-1")
     flags = [f"--workdir={trained.workdir}", f"--input={tmp_path / 'old.txt'}"]

@@ -98,6 +98,21 @@ def test_a_download_with_the_wrong_checksum_is_not_kept(server, published, tmp_p
     assert not any(snapshot(empty_cache).values())
 
 
+def test_a_cut_download_is_not_kept_and_the_next_try_succeeds(
+    server, published, tmp_path, empty_cache, monkeypatch
+):
+    def cut(handler, source, connection):
+        connection.write(source.read(3))
+
+    corpus = served(server, published, "poems/poems.train", "poems/poems.test")
+    with monkeypatch.context() as patch:
+        patch.setattr(http.server.SimpleHTTPRequestHandler, "copyfile", cut)
+        with pytest.raises(UserError, match="the download failed"):
+            locate(corpus, tmp_path / "data")
+    assert not any(snapshot(empty_cache).values())
+    assert read(locate(corpus, tmp_path / "data")) == CONTENTS
+
+
 def test_offline_the_error_says_which_file_to_put_where(server, published, tmp_path):
     corpus = served(server, published, "poems/poems.train", "poems/poems.test")
     server.shutdown()

@@ -1,13 +1,18 @@
 """The step, on models small enough to work out by hand."""
 
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import Mesh
 
+from adv_core import hosts
 from adv_core.noise import Noise
 from adv_core.sharding import AXIS, Layout
 from adv_core.state import Aux, Batch, ModelState, Objective, TrainState
@@ -36,6 +41,17 @@ def start(objectives, state=None, **layout):
         jax.random.key(0), params, state or ModelState(jnp.zeros(7)), objectives
     )
     return state, advance
+
+
+@given(rows=st.integers(1, 40), devices=st.integers(1, 8), micro=st.none() | st.integers(1, 5))
+def test_any_number_of_hosts_share_a_batch_evenly_with_every_row_once(rows, devices, micro):
+    layout, examples = Layout(Mesh(jax.devices()[:devices], (AXIS,)), micro), 1 + np.arange(rows)
+    with mock.patch.object(hosts, "are_several", return_value=True):  # a device stands for a host
+        batch = layout.place(Batch(examples))
+    shares = [np.asarray(batch.rows.addressable_data(host)) for host in range(devices)]
+    real = [np.asarray(batch.is_real.addressable_data(host)) for host in range(devices)]
+    assert len({len(share) for share in shares}) == 1
+    assert np.concatenate(shares)[np.concatenate(real)].tolist() == examples.tolist()
 
 
 @pytest.mark.parametrize(("devices", "micro"), [(1, None), (1, 2), (8, None), (2, 3), (3, 1)])
