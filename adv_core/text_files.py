@@ -48,7 +48,8 @@ def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterato
                         "\\n or \\r\\n line ends."
                     )
                 # Files joined end to end have byte-order marks at the start of later lines too.
-                yield normalise(line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r"))
+                if text := line.removeprefix("\ufeff"):
+                    yield normalise(text.removesuffix("\n").removesuffix("\r"))
     except UnicodeError as error:
         raise UserError(
             f"{path} is not {encoding.upper()} text ({getattr(error, 'reason', error)}). Save it "

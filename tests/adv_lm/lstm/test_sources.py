@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adv_core import UserError, load_config
+from adv_core.text_files import read_lines
 from adv_lm.lstm import builders, corpora
 from adv_lm.lstm.sample import sample_lines
 from adv_lm.lstm.sources import load_text
@@ -49,6 +50,19 @@ def test_a_file_as_users_save_it_equals_the_clean_one(form, tmp_path):
     clean = load(written(tmp_path / "clean.txt", CLEAN))
     assert words(clean, "train", "valid", "test") == CLEAN.replace("\n", " <eos> ").split()
     assert load(written(tmp_path / "other.txt", SAME[form])).fingerprint == clean.fingerprint
+
+
+@given(
+    lines=st.lists(st.lists(st.text("aé,<", min_size=1), max_size=4), max_size=6),
+    space=st.text(" \t\r\x85\u2028\f", min_size=1, max_size=3),
+    end=st.sampled_from(["\n", "\r\n"]),
+    form=st.sampled_from(["NFC", "NFD"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+)
+def test_any_lines_are_read_back_word_for_word(lines, space, end, form, encoding, tmp_path_factory):
+    content = unicodedata.normalize(form, "".join(space.join(line) + end for line in lines))
+    path = written(tmp_path_factory.mktemp("text") / "a.txt", content.encode(encoding))
+    assert [line.split() for line in read_lines(path)] == lines
 
 
 def test_gzipped_text_is_read_and_a_cut_one_is_refused(tmp_path):
