@@ -1,15 +1,11 @@
 """Reading documents from delimited tables, as spreadsheets and scripts save them."""
 
-import csv
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from adv_core.delimited import MOST_LINES_ABOVE_HEADER, SEPARATORS, read_rows, split_row
 from adv_core.errors import UserError
-
-_SEPARATORS = ",;\t|"
-_MOST_LINES_ABOVE_HEADER = 20
-_LONGEST_FIELD = 100_000_000  # characters
 
 
 class Columns(NamedTuple):
@@ -52,19 +48,15 @@ def read_table(
       may_lack_header: if no header is found, read every row as a label and then a text.
     """
     lines = iter(lines)
-    top = list(itertools.islice(lines, _MOST_LINES_ABOVE_HEADER + 1))
+    top = list(itertools.islice(lines, MOST_LINES_ABOVE_HEADER + 1))
     if header := _find_header(top, columns):
         start, separator, names = header
     else:
         separator, names = _likeliest_row(top, first_separator=may_lack_header)
         start, names = 0, ([columns.label, columns.text] if may_lack_header else names)
     text, label = columns.find(names, name)
-    for number, cells in _rows(itertools.chain(top[start:], lines), separator, name, start):
-        if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-            raise UserError(
-                f"{name}, line {number}, has {len(cells)} fields where {len(names)} are expected. "
-                f"Put text that holds {separator!r} or a line break in double quotes."
-            )
+    below = itertools.chain(top[start:], lines)
+    for number, cells in read_rows(below, separator, len(names), name, start):
         yield Row(cells[text], "" if label is None else cells[label].strip(), number)
 
 
@@ -74,8 +66,8 @@ def _find_header(top: list[str], columns: Columns) -> tuple[int, str, list[str]]
     candidates = [
         (number, separator, names)
         for number, line in enumerate(top, start=1)
-        for separator in _SEPARATORS
-        if wanted & set(map(_folded, names := _split(line, separator)))
+        for separator in SEPARATORS
+        if wanted & set(map(_folded, names := split_row(line, separator)))
     ]
     if not candidates:
         return None
@@ -90,60 +82,15 @@ def _find_header(top: list[str], columns: Columns) -> tuple[int, str, list[str]]
 def _likeliest_row(top: list[str], first_separator: bool) -> tuple[str, list[str]]:
     """In a file with no known header: the separator, and the first row that it splits."""
     for line in top:
-        found = [s for s in _SEPARATORS if sum(bool(cell.strip()) for cell in _split(line, s)) > 1]
+        found = [
+            s for s in SEPARATORS if sum(bool(cell.strip()) for cell in split_row(line, s)) > 1
+        ]
         if found:
             separator = (
                 min(found, key=line.index) if first_separator else max(found, key=line.count)
             )
-            return separator, _split(line, separator)
+            return separator, split_row(line, separator)
     return ",", [line for line in top if line.strip()][:1]
-
-
-def _split(line: str, separator: str) -> list[str]:
-    return next(_reader([line], separator, strict=False))
-
-
-def _reader(lines: Iterable[str], separator: str, strict: bool) -> "csv._reader":  # type: ignore[name-defined]
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
-    # The csv module would end a row at a lone \r, which is white space here.
-    lines = (line.replace("\r", " ") + "\n" for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
-def _rows(
-    lines: Iterable[str], separator: str, name: str, above: int
-) -> Iterator[tuple[int, list[str]]]:
-    if separator == "\t":
-        lines = _with_quotes_closed(lines)
-    reader, number = _reader(lines, separator, strict=True), above + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield number, cells
-            number = above + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{name}, line {number}: {error}. A quoted field must end in a quotation mark, and "
-            'one inside it is written twice ("").'
-        ) from None
-
-
-def _with_quotes_closed(lines: Iterable[str]) -> Iterable[str]:
-    """Spreadsheets quote a TSV's fields and scripts do not, so a quotation mark may be just text.
-
-    If every line has as many tabs as the others, each is a row, and no mark may swallow the next.
-    """
-    lines = list(lines)
-    if len({line.count("\t") for line in lines if line.strip()}) > 1:
-        return lines
-    return ("\t".join(map(_quoted, line.split("\t"))) for line in lines)
-
-
-def _quoted(field: str) -> str:
-    inner = field[1:-1]
-    if field == f'"{inner}"' and '"' not in inner.replace('""', ""):
-        return field
-    return '"' + field.replace('"', '""') + '"'
 
 
 def _place(names: Sequence[str], given: str, usual: str, where: str) -> int | None:

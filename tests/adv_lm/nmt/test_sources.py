@@ -1,13 +1,17 @@
+import csv
 import gzip
 import shutil
 
 import pytest
 import tensorflow_datasets as tfds
+from hypothesis import given
+from hypothesis import strategies as st
 
 from adv_core import UserError
 from adv_lm import nmt
 from adv_lm.nmt import builders
 from adv_lm.nmt.corpora import PUBLISHED
+from adv_lm.nmt.files import read_pairs
 from adv_lm.nmt.sample import in_words, sample_pairs
 from adv_lm.nmt.sources import load_pairs
 from tests.adv_lm.nmt.conftest import SPLITS, write_folder
@@ -56,6 +60,14 @@ def test_gzip_blank_last_lines_and_other_files_change_nothing(tmp_path):
     (tmp_path / "train.de").rename(tmp_path / "train.fr")
     (tmp_path / ".train.en.swp").touch()
     assert contents(load(tmp_path)) == SPLITS
+
+
+@given(pairs=st.lists(st.tuples(*[st.text('aß ,"\t\u2028\x85', max_size=4)] * 2)))
+def test_any_two_files_stay_aligned_around_empty_lines(pairs, tmp_path_factory):
+    pairs = [*pairs, ("Ende", "end")]
+    folder = write_folder(tmp_path_factory.mktemp("pairs"), {"train": pairs})
+    found = read_pairs((folder / "train.de", folder / "train.en"), ("de", "en"), "utf-8")
+    assert [(a.split(), b.split()) for a, b in found] == [(a.split(), b.split()) for a, b in pairs]
 
 
 def test_the_keys_choose_the_direction(numbers):
@@ -112,6 +124,17 @@ def test_a_quotation_mark_is_text_and_swallows_no_line(tmp_path):
     for split in SPLITS:
         table(tmp_path, ['"eins\tone', 'zwei"\t"two"'], f"{split}.tsv")
     assert contents(load(tmp_path))["test"] == [('"eins', "one"), ('zwei"', '"two"')]
+
+
+@pytest.mark.parametrize("separator", ",;|")
+def test_a_header_names_another_separator(separator, tmp_path):
+    rows = [["Sayings"], ["EN", "DE"], ['a "b", c', "d;\ne|f"], [], ["two", "zwei"]]
+    for split in SPLITS:
+        with (tmp_path / f"{split}.csv").open("w", newline="") as file:
+            csv.writer(file, delimiter=separator).writerows(rows)
+    assert contents(load(tmp_path))["test"] == [("d; e|f", 'a "b", c'), ("zwei", "two")]
+    with pytest.raises(UserError, match="line 2, has 3 fields where 2"):
+        load(table(tmp_path, [f"de{separator}en", separator.join("abc")]))
 
 
 def test_quotation_marks_around_every_cell_come_off(tmp_path):
