@@ -7,10 +7,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import matplotlib
 import pytest
 
+from adv_core import load_run
 from adv_core.cli import main
 from experiments import tables
 from tests.support import COMMAND, ROOT, logged
@@ -43,6 +45,28 @@ def test_the_readmes_commands_run_at_tiny(named, request, corpus, tmp_path, monk
 def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("".join(blocks(page, "python")), {})
+
+
+def test_the_manuals_new_task_learns_alike_on_eight_devices_and_has_a_report(
+    corpus, tmp_path, monkeypatch, use_devices
+):
+    page, installed = ROOT / "docs" / "tasks.md", tmp_path / "bigrams-1.dist-info"
+    (tmp_path / "bigrams.py").write_text(*blocks(page, "python"))
+    entry = tomllib.loads(*blocks(page, "toml"))["project"]["entry-points"]["advtext.tasks"]
+    installed.mkdir()
+    (installed / "entry_points.txt").write_text(f"[advtext.tasks]\nbigrams = {entry['bigrams']}")
+    shutil.copy(corpus, tmp_path / "my.txt")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    train, report = (shlex.split(line)[1:] for line in blocks(page, "sh")[0].splitlines())
+    main(train)
+    main(report)
+    use_devices(8)
+    main([*train[:-1], "--workdir=eight"])
+    one, eight = (load_run(workdir).results["valid_loss"] for workdir in ("runs/bigrams", "eight"))
+    assert one == pytest.approx(eight, rel=1e-4)
+    assert one < 2.5  # an untrained model's is ln 256 = 5.5
+    assert "valid_loss" in (tmp_path / "runs" / "bigrams" / "report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
