@@ -31,6 +31,7 @@ class Record(NamedTuple):
 
     settings: dict[str, Any]  # by dotted key
     data_fingerprint: str
+    data_summary: str
 
 
 class RunFolder:
@@ -97,15 +98,16 @@ class RunFolder:
                 f"{FORMAT_VERSION}. Upgrade advtext."
             )
         saved.pop("versions", None)
-        fingerprint = saved.pop("data_fingerprint")
-        return Record(flatten(saved), fingerprint)
+        data = saved.pop("data_fingerprint"), saved.pop("data_summary", "")
+        return Record(flatten(saved), *data)
 
-    def write_record(self, config: ConfigDict, data_fingerprint: str) -> None:
+    def write_record(self, config: ConfigDict, data_fingerprint: str, data_summary: str) -> None:
         """Writes `config.json`."""
         about = {
             "format_version": FORMAT_VERSION,
             "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
             "data_fingerprint": data_fingerprint,
+            "data_summary": data_summary,
         }
         write_json(self.path / "config.json", about | config.to_dict())
 

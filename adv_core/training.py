@@ -51,11 +51,14 @@ def train(config: ConfigDict, workdir: PathLike, *, data_dir: PathLike | None = 
     vocabulary_from = folder.path if resuming else parent.workdir if parent else None
     task = task_class(config, _path(data_dir), vocabulary_from)
     hosts.check_same({"the data's fingerprint": task.data_fingerprint, "the data": task.summary})
+    sizes = task.summary.splitlines()[0]
     if record and record.data_fingerprint != task.data_fingerprint:
         moved = f" ({changed['data.path']})" if "data.path" in changed else ""
         raise UserError(
             f"The data is not what the run in {folder.name} began with{moved}. "
             "Restore the data, or choose another --workdir."
+            f"\n  was {record.data_fingerprint[:8]}: {record.data_summary}"
+            f"\n  now {task.data_fingerprint[:8]}: {sizes}"
         )
     if not changed and folder.results():
         say(f"The run in {folder.name} is already finished.")
@@ -65,7 +68,7 @@ def train(config: ConfigDict, workdir: PathLike, *, data_dir: PathLike | None = 
     with folder.locked():
         if changed:
             folder.discard_results()
-        folder.write_record(config, task.data_fingerprint)
+        folder.write_record(config, task.data_fingerprint, sizes)
         if not resuming:
             task.save_vocabulary(folder.path)
         folder.upload()
