@@ -15,6 +15,7 @@ Languages = tuple[str, str]
 
 _QUOTED = re.compile(r'"(.*)"')
 _ROWS_THAT_SHOW_QUOTING = 20
+_TABLES = (".tsv", ".csv")
 
 
 class _Header(NamedTuple):
@@ -78,7 +79,7 @@ def aligned(
 def _ending(file: Path, languages: Languages) -> str:
     """The language that a name such as `train.de`, `train_de.txt` or `train.de-en.en.gz` is in."""
     name = file.name.lower().removesuffix(".gz")
-    if name.endswith((".tsv", ".csv")):
+    if name.endswith(_TABLES):
         return ""
     last = (re.search(rf"(^|[\W_]){re.escape(x.lower())}(\.txt)?$", name) and x for x in languages)
     first = (re.match(rf"{re.escape(x.lower())}[\W_]", name) and x for x in languages)
@@ -90,7 +91,7 @@ def _the_file(files: list[Path], kind: str, languages: Languages) -> Path:
         file
         for file in files
         if _ending(file, languages) == kind
-        or (kind == "table" and re.search(r"\.[tc]sv", file.name.lower()))
+        or (kind == "table" and any(suffix in file.name.lower() for suffix in _TABLES))
     ]
     if len(matches) == 1:
         return matches[0]
