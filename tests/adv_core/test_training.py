@@ -14,7 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 from adv_core import UserError, load_run, train
 from adv_core.run_folder import RunFolder
 from adv_lm.lstm.task import LanguageModelling
-from tests.support import COMMAND, assert_same_bits, assert_same_run, logged, snapshot
+from tests.support import COMMAND, assert_same_bits, assert_same_run, logged, sentences, snapshot
 
 # Three epochs of about 20 steps, averaged from the second, and three more of fine-tuning.
 RECIPE = {"log_every": 7, "checkpoint_every": 10, "dynamic.tune": False, "window.length": 12}
@@ -134,8 +134,11 @@ def test_data_may_move_but_not_change(tiny, trained, corpus, tmp_path):
     workdir = shutil.copytree(trained.workdir, tmp_path / "run")
     text = shutil.copy(corpus, tmp_path / "moved.txt")
     assert train(tiny(data__path=str(text)), workdir).results == trained.results
-    text.write_text("a b c\n" * 500, encoding="utf-8")
+    text.write_text("\n".join(sentences(400, seed=1)), encoding="utf-8")
     before = snapshot(workdir)
+    with pytest.raises(UserError, match="data is not what the run"):
+        train(tiny(data__path=str(text)), workdir)
+    text.write_text("a b c\n" * 500, encoding="utf-8")
     with pytest.raises(UserError, match="data is not what the run") as error:
         train(tiny(data__path=str(text)), workdir)
     _, was, now = str(error.value).splitlines()
