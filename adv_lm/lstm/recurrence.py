@@ -7,11 +7,15 @@ and the matrix's is one large product after it.
 Shape key: T time, B batch, H hidden, G = 4H gates, in PyTorch's order: input, forget, cell, output.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 State = tuple[Array, Array]  # hidden and cell, each [B, H]
+
+_CPU_LANES = 8
 
 
 def _cell(gates_BG: Array, cell_BH: Array) -> State:
@@ -27,9 +31,31 @@ def _dot(left: Array, right: Array, like: Array) -> Array:
     )
 
 
+def _times(matrix: Array, may_transpose: bool = True) -> Callable[[Array], Array]:
+    """x ↦ x · matrix, for a loop to call on a few rows at a time.
+
+    A CPU's library copies a product's right operand into a layout of its own at every call, which
+    for a wide layer costs more than the product. So there it is given (matrixᵀ · xᵀ)ᵀ. The
+    barriers keep XLA from turning that back.
+    """
+    if jax.default_backend() != "cpu" or not may_transpose:
+        return lambda x: _dot(x, matrix, like=matrix)
+    transposed, keep = matrix.T, lax.optimization_barrier
+
+    def times(x: Array) -> Array:
+        padding = -len(x) % _CPU_LANES if len(x) > _CPU_LANES else 0
+        columns = keep(jnp.pad(x, [(0, padding), (0, 0)]).T.astype(matrix.dtype))
+        return keep(jnp.dot(transposed, columns, preferred_element_type=x.dtype)).T[: len(x)]
+
+    return times
+
+
 def _unroll(inputs_TBG: Array, recurrent_HG: Array, state: State) -> tuple[State, Array]:
+    # One step, or one row, would not repay the copy that transposes the matrix.
+    to_gates = _times(recurrent_HG, may_transpose=min(inputs_TBG.shape[:2]) > 1)
+
     def step(state: State, input_BG: Array) -> tuple[State, tuple[State, Array]]:
-        gates_BG = input_BG + _dot(state[0], recurrent_HG, like=recurrent_HG)
+        gates_BG = input_BG + to_gates(state[0])
         state = _cell(gates_BG, state[1])
         return state, (state, gates_BG)
 
@@ -52,13 +78,13 @@ def _forward(inputs_TBG: Array, recurrent_HG: Array, state: State) -> tuple[Stat
 
 def _backward(saved: tuple, d_states: State) -> tuple[Array, Array, State]:
     recurrent_HG, (hidden_TBH, cell_TBH), gates_TBG = saved
-    recurrent_GH = recurrent_HG.T
+    to_hidden = _times(recurrent_HG.T)
 
     def step(d_state: State, inputs: tuple[State, Array, Array]) -> tuple[State, Array]:
         d_output, gates_BG, cell_BH = inputs
         _, pull_back = jax.vjp(_cell, gates_BG, cell_BH)
         d_gates_BG, d_cell_BH = pull_back(jax.tree.map(jnp.add, d_state, d_output))
-        return (_dot(d_gates_BG, recurrent_GH, like=recurrent_HG), d_cell_BH), d_gates_BG
+        return (to_hidden(d_gates_BG), d_cell_BH), d_gates_BG
 
     zeros = jnp.zeros_like(cell_TBH[0])
     d_state, d_gates_TBG = lax.scan(

@@ -21,7 +21,7 @@ Window = dict[str, Any]  # NumPy arrays here, and JAX arrays in compiled code
 
 # The published lengths, N(70, 5) or one time in twenty N(35, 5), as shares of the mean length.
 _SPREAD, _SHORT_CHANCE, _LONGEST = 5 / 70, 0.05, 90 / 70
-_PADDED_LENGTHS = (40 / 70, 1, 80 / 70, _LONGEST)  # each is compiled once
+_PADDED_LENGTHS = (40 / 70, 65 / 70, 1, 75 / 70, 80 / 70, _LONGEST)  # each is compiled once
 _LEAST_PADDED_LENGTH = 20  # a shorter shape saves less than its compilation costs
 
 

@@ -46,9 +46,9 @@ def mean_loss(loss, params, state, inputs, targets, padding=0, reset=False):
     return value, gradient, new_state
 
 
-@both_models
-def test_loss_and_gradients_match_an_independent_implementation(model):
-    params, state, inputs, targets = example(model)
+@pytest.mark.parametrize(("model", "rows"), [(AWD, 1), (AWD, ROWS), (AWD, 11), (MOS, ROWS)])
+def test_loss_and_gradients_match_an_independent_implementation(model, rows):
+    params, state, inputs, targets = example(model, rows)
     settings = {"activation": 2.0, "temporal": 1.0}
 
     def formula(params):

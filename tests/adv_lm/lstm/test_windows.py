@@ -45,14 +45,14 @@ def test_an_epoch_reads_every_column_once_in_order(tokens, columns, length, vari
     assert [batch.shared["reset"] for batch in batches] == [True] + [False] * (len(batches) - 1)
 
 
-def test_window_lengths_follow_the_published_mixture_in_four_shapes():
+def test_window_lengths_follow_the_published_mixture_in_six_shapes():
     batches = epoch_of(TrainingWindows(counting(300_000), 1, 70, True, False, 0), 0)[:-1]
     lengths = np.array([batch.shared["length"] for batch in batches])
     assert np.mean(lengths < 52) == pytest.approx(0.05, abs=0.012)
     assert lengths[lengths < 52].mean() == pytest.approx(34.5, abs=1)  # lengths are rounded down
     assert lengths[lengths >= 52].mean() == pytest.approx(69.5, abs=0.3)
     assert lengths[lengths >= 52].std() == pytest.approx(5, abs=0.3)
-    assert {batch.rows["inputs"].shape[1] for batch in batches} == {40, 70, 80, 90}
+    assert {batch.rows["inputs"].shape[1] for batch in batches} == {40, 65, 70, 75, 80, 90}
     assert [batch.rate_scale for batch in batches] == list(lengths / 70)
 
 
