@@ -227,8 +227,9 @@ def _softmax_loss(
 ) -> Array:
     """A softmax is a mixture of one expert."""
     _check(hidden, embedding, bias, targets, jnp.shape(hidden)[:-1])
-    epsilon = _broadcast("epsilon", epsilon, jnp.shape(targets))[..., None]
-    prior_logits = jnp.zeros(epsilon.shape)
+    if not _is_constant_zero(epsilon):
+        epsilon = _broadcast("epsilon", epsilon, jnp.shape(targets))[..., None]
+    prior_logits = jnp.zeros((*jnp.shape(targets), 1))
     return _mixture_loss(
         hidden[..., None, :], prior_logits, embedding, targets, epsilon, weights, bias, smoothing
     )
@@ -251,6 +252,7 @@ def _mixture_loss(
     _check_shape("prior_logits", prior_logits, hidden.shape[:-1])
     if 0 < jnp.ndim(epsilon) < prior_logits.ndim:  # [tokens] could pass for [experts]
         _check_shape("epsilon", epsilon, prior_logits.shape)
+    is_plain = _is_constant_zero(epsilon)
     epsilon = _broadcast("epsilon", epsilon, prior_logits.shape)
     known, targets = _known(targets, len(embedding))
     embedding = jnp.asarray(embedding)
@@ -263,14 +265,14 @@ def _mixture_loss(
         hidden = jnp.where(used[..., None], hidden, 0)
         prior_logits, epsilon = jnp.where(used, prior_logits, 0), jnp.where(used, epsilon, 0)
 
-    shift = _shift(hidden, epsilon)
+    shift = 0.0 if is_plain else _shift(hidden, epsilon)
     target_logit = jnp.sum(_widen(hidden) * embedding[targets][..., None, :], axis=-1)
     target_logit += bias[targets][..., None] + shift
     tokens = _Tokens(hidden, target_logit, jax.nn.log_softmax(_widen(prior_logits)), targets)
     tokens = jax.tree.map(lambda x: x.reshape(targets.size, *x.shape[targets.ndim :]), tokens)
 
     smoothing_loss = jnp.zeros(targets.shape, target_logit.dtype)
-    if not isinstance(smoothing, int | float) or smoothing:
+    if not _is_constant_zero(smoothing):
         # Smoothing adds s·(target's logit − mean logit), and a mean of logits is linear in W.
         mean_logit = jnp.sum(hidden * _widen(embedding).mean(axis=0), axis=-1)
         mean_logit += bias.mean() + shift / len(embedding)
@@ -282,6 +284,11 @@ def _mixture_loss(
     total = _fused_sum(*_vary_alike(tokens, embedding, bias, weights.ravel()))
     total += jnp.sum(weights * smoothing_loss)
     return jnp.where(jnp.all(known | (weights == 0)), total, jnp.nan)
+
+
+def _is_constant_zero(x: ArrayLike) -> bool:
+    """Whether a term can be left out. XLA would compute it, since 0 · NaN is not 0."""
+    return isinstance(x, int | float) and x == 0
 
 
 def _shift(hidden: Array, epsilon: ArrayLike) -> Array:

@@ -25,6 +25,7 @@ PER_TOKEN = ("hidden", "prior", "targets", "epsilon", "weights")
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(losses, "_CPU_CHUNK_ROWS", 6)
+    monkeypatch.setattr(losses, "_ACCELERATOR_CHUNK_ROWS", 6)
 
 
 def example(form, shape=(13,), words=11, width=5, scale=1.0, seed=0):
@@ -225,6 +226,27 @@ def test_no_array_of_tokens_by_vocabulary_is_held(form, monkeypatch):
     shapes = re.findall(r"\w\[([\d,]+)\]", compiled.as_text())
     assert max(np.prod([int(n) for n in shape.split(",")]) for shape in shapes) <= 256 * words
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * tokens * words / 10
+
+
+def test_temporary_memory_is_linear_in_words_and_more_tokens_add_only_their_own(monkeypatch):
+    monkeypatch.undo()
+
+    def temporary(tokens, words):
+        function = jax.jit(jax.value_and_grad(lambda x, c: ours("softmax_sum", x, c)))
+        compiled = function.lower(*example("softmax_sum", (tokens,), words)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    base = temporary(2048, 10_000)
+    assert temporary(20_480, 10_000) - base < 200 * (20_480 - 2048)  # its logits are 40,000 bytes
+    assert temporary(2048, 100_000) < 10.1 * base
+
+
+@pytest.mark.parametrize("form", FUSED)
+def test_a_radius_of_plain_zero_gives_the_same_loss_with_none_of_the_adversarys_work(form):
+    x, c = example(form)
+    function = jax.jit(jax.value_and_grad(lambda x: ours(form, x, c | {"epsilon": 0.0})))
+    assert_close(function(x), true_value_and_gradient(form, x, c | {"epsilon": 0 * c["epsilon"]}))
+    assert "sqrt" not in function.lower(x).as_text()
 
 
 @pytest.mark.parametrize(("form", "products"), [("softmax", 4), ("softmax_sum", 3)])
