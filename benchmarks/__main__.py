@@ -11,8 +11,9 @@ from typing import Any
 
 from adv_core.errors import UserError
 from adv_core.storage import write_json
+from benchmarks import runs
 from benchmarks.cases import CASES, Workload
-from benchmarks.table import table
+from benchmarks.table import tables
 from benchmarks.worker import OURS, PYTORCH, Worker
 
 _TOLERANCE = 1e-4
@@ -51,8 +52,13 @@ def timings(workload: Workload, rounds: int) -> dict[str, dict[str, Any]]:
                 "compile_seconds": max(0, first - median(seconds for _, seconds in timed)),
                 "peak_bytes": worker.peak_bytes(),
             }
-            if workload.case.kind == "loss" and modules[name] == OURS:
+            if modules[name] == OURS and workload.case.kind == "loss":
                 sides[name]["temporary_bytes"] = worker.call("temporary_bytes", workload, name)
+        if "plain" in workers:
+            ours, plain = (
+                workers[k].call("compiled_flops", workload, k) for k in ("ours", "plain")
+            )
+            sides["ours"]["adversary_flops"] = ours - plain
     return sides
 
 
@@ -75,6 +81,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds for each side")
     parser.add_argument("--tiny", action="store_true", help="a rehearsal on toy models")
     parser.add_argument("--check", action="store_true", help="only compare the losses")
+    parser.add_argument("--runs", action="store_true", help="also time whole runs")
     parser.add_argument("--json", type=Path, default=Path("runs/benchmark.json"))
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
@@ -92,10 +99,14 @@ def main() -> None:
         if not options.check:
             sides = timings(timed, options.rounds)
             figures["cases"][name] = {"difference": found, "flops": timed.flops, "sides": sides}
+            if options.runs and timed.case.kind == "step":
+                figures["cases"][name]["run"] = runs.pace_and_start(timed.case, options.tiny)
             write_json(options.json, figures)
     if not options.check:
+        if options.runs:
+            write_json(options.json, figures := figures | {"growth": runs.growth(options.tiny)})
         print(f"{figures['device']}, peak {figures['peak_flops'] / 1e9:,.0f} GFLOP/s\n")
-        print(table(figures), end="")
+        print(tables(figures), end="")
 
 
 if __name__ == "__main__":

@@ -15,13 +15,13 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "ptb_awd": Case("step", "ptb_awd", 8),
-    "ptb_mos": Case("step", "ptb_mos", 5),
-    "wt2_mos": Case("step", "wt2_mos", 2),
-    "ptb_small": Case("step", "ptb_small", 20),
-    "multi30k_tiny": Case("step", "multi30k_tiny", 8),
+    "ptb_awd": Case("step", "ptb_awd", 4),
+    "ptb_mos": Case("step", "ptb_mos", 2),
+    "wt2_mos": Case("step", "wt2_mos", 1),
+    "ptb_small": Case("step", "ptb_small", 10),
+    "multi30k_tiny": Case("step", "multi30k_tiny", 4),
     "news20_adm": Case("step", "news20_adm", 500),
-    "dynamic": Case("dynamic", "ptb_awd", 40),
+    "dynamic": Case("dynamic", "ptb_awd", 20),
     "loss": Case("loss", "wt2_awd", 1),
 }
 

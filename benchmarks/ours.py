@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from adv_core.loop import Phase
 from adv_core.sharding import Layout, product_dtype
 from adv_core.state import TrainState
 from adv_lm.adversary import Adversary
@@ -27,12 +28,9 @@ def start(workload: Workload, variant: str) -> Round:
     """`variant` is "ours", "plain" (with no adversary) or, for the loss, "optax"."""
     if workload.config.precision == "float32":
         jax.config.update("jax_default_matmul_precision", "float32")
-    if variant == "plain":
-        workload = workload._replace(config=copy.deepcopy(workload.config))
-        workload.config.adversary.alpha = 0.0
     if workload.case.kind == "loss":
         return _loss(workload, variant)
-    return _steps(workload) if workload.case.kind == "step" else _dynamic(workload)
+    return _steps(workload, variant) if workload.case.kind == "step" else _dynamic(workload)
 
 
 def peak_flops(size: int) -> float:
@@ -54,12 +52,30 @@ def temporary_bytes(workload: Workload, variant: str) -> int:
     return function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
-def _steps(workload: Workload) -> Round:
-    task, phase = first_phase(workload.config)
-    key, dispatch = jax.random.key(0), phase.compile(workload.config)
+def compiled_flops(workload: Workload, variant: str) -> float:
+    """XLA's count for the loss and its gradient, a token. It counts a loop's body only once."""
+    phase, state = _phase_and_state(workload, variant)
+    batch, (objective,) = Layout().place(phase.batch_at(0)), phase.objectives
+    function = jax.jit(jax.value_and_grad(objective.loss, has_aux=True))
+    compiled = function.lower(state.params, state.model_state, batch, state.key).compile()
+    (_, aux), _ = compiled(state.params, state.model_state, batch, state.key)
+    costs: Any = compiled.cost_analysis()
+    return costs["flops"] / float(aux.count)
+
+
+def _phase_and_state(workload: Workload, variant: str) -> tuple[Phase, TrainState]:
+    config, key = copy.deepcopy(workload.config), jax.random.key(0)
+    if variant == "plain":
+        config.adversary.alpha = 0.0
+    task, phase = first_phase(config)
     _, model_state = jax.jit(task.initial)(key)
     state = TrainState.create(key, workload.params, model_state, phase.objectives)
-    state = jax.device_put(state, Layout().replicated)
+    return phase, jax.device_put(state, Layout().replicated)
+
+
+def _steps(workload: Workload, variant: str) -> Round:
+    phase, state = _phase_and_state(workload, variant)
+    dispatch = phase.compile(workload.config)
     steps, most = range(workload.case.steps), phase.steps_per_dispatch
 
     def run() -> Outcome:

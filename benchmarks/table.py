@@ -1,44 +1,85 @@
-"""The benchmark's figures, in Markdown."""
+"""The benchmark's figures, in Markdown. A spread is the range over rounds; a ratio pairs them."""
 
+from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-_HEADER = (
-    "case",
-    "ours, a second",
-    "PyTorch, a second",
-    "ratio",
-    "share of peak",
-    "compilation, s",
-    "memory, GiB",
-    "beside our own",
-)
+Figures = dict[str, Any]
 
 
-def table(figures: dict[str, Any]) -> str:
-    """A row for each case. A spread is the range over rounds, and a ratio pairs the rounds."""
-    rows = [_row(name, case, figures["peak_flops"]) for name, case in figures["cases"].items()]
-    return "".join(f"| {' | '.join(row)} |\n" for row in (_HEADER, ["---"] * len(_HEADER), *rows))
+def tables(figures: Figures) -> str:
+    """Each table that has a row, with a row for each case that it concerns."""
+    made = ([*make(figures)] for make in (_speeds, _adversary, _optax, _runs, _growth))
+    return "\n".join(
+        "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+        for header, *rows in made
+        if rows
+    )
 
 
-def _row(name: str, case: dict[str, Any], peak_flops: float) -> list[str]:
-    sides = case["sides"]
-    mode = max(("eager", "compiled"), key=lambda mode: median(sides[mode]["rates"]))
-    ours, theirs = sides["ours"], sides[mode]
-
-    def ratio(other: dict[str, Any]) -> str:
-        return _spread([a / b for a, b in zip(ours["rates"], other["rates"], strict=True)], ".2f")
-
-    return [
-        name,
-        _spread(ours["rates"], ",.0f"),
-        f"{_spread(theirs['rates'], ',.0f')}, {mode}",
-        ratio(theirs),
-        f"{median(ours['rates']) * case['flops'] / peak_flops:.0%}",
-        " / ".join(f"{side['compile_seconds']:.0f}" for side in (ours, theirs)),
-        " / ".join(f"{side['peak_bytes'] / 2**30:.2f}" for side in (ours, theirs)),
-        "; ".join(f"{ratio(sides[k])} of {k}" for k in ("plain", "optax") if k in sides),
+def _speeds(figures: Figures) -> Iterator[list[str]]:
+    yield [
+        "case",
+        "ours, a second",
+        "PyTorch, a second",
+        "ratio",
+        "share of peak",
+        "compilation, s",
+        "memory, GiB",
     ]
+    for name, case in figures["cases"].items():
+        sides = case["sides"]
+        _, mode = max((median(sides[mode]["rates"]), mode) for mode in ("eager", "compiled"))
+        ours, theirs = sides["ours"], sides[mode]
+        yield [
+            f"`{name}`",
+            _spread(ours["rates"], ",.0f"),
+            f"{_spread(theirs['rates'], ',.0f')}, {mode}",
+            _ratio(ours, theirs),
+            f"{median(ours['rates']) * case['flops'] / figures['peak_flops']:.0%}",
+            " / ".join(f"{side['compile_seconds']:.0f}" for side in (ours, theirs)),
+            " / ".join(f"{side['peak_bytes'] / 2**30:.2f}" for side in (ours, theirs)),
+        ]
+
+
+def _adversary(figures: Figures) -> Iterator[list[str]]:
+    yield ["case", "the adversary's share of FLOPs", "time with it, over time without"]
+    for name, case in figures["cases"].items():
+        if plain := case["sides"].get("plain"):
+            ours = case["sides"]["ours"]
+            yield [
+                f"`{name}`",
+                f"{ours['adversary_flops'] / case['flops']:.3%}",
+                _ratio(plain, ours),
+            ]
+
+
+def _optax(figures: Figures) -> Iterator[list[str]]:
+    yield ["case", "speed over optax's plain loss", "temporary memory, MiB: ours / optax's"]
+    for name, case in figures["cases"].items():
+        if optax := case["sides"].get("optax"):
+            ours = case["sides"]["ours"]
+            sizes = (f"{side['temporary_bytes'] / 2**20:,.0f}" for side in (ours, optax))
+            yield [f"`{name}`", _ratio(ours, optax), " / ".join(sizes)]
+
+
+def _runs(figures: Figures) -> Iterator[list[str]]:
+    yield ["run", "its pace over the step's", "first start, s", "second start, s"]
+    for name, case in figures["cases"].items():
+        if run := case.get("run"):
+            pace = run["rate"] / median(case["sides"]["ours"]["rates"])
+            starts = (f"{run[f'{which}_start_seconds']:.0f}" for which in ("first", "second"))
+            yield [f"`{name}`", f"{pace:.2f}", *starts]
+
+
+def _growth(figures: Figures) -> Iterator[list[str]]:
+    yield ["an epoch of `lm`, s", "with ten times the corpus", "with ten times the vocabulary"]
+    if seconds := figures.get("growth"):
+        yield [f"{seconds[size]:.0f}" for size in ("base", "corpus", "words")]
+
+
+def _ratio(side: Figures, other: Figures) -> str:
+    return _spread([a / b for a, b in zip(side["rates"], other["rates"], strict=True)], ".2f")
 
 
 def _spread(values: list[float], form: str) -> str:

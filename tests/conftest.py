@@ -1,4 +1,4 @@
-"""Every test runs offline, on the CPU, with a cache of its own."""
+"""Every test runs offline, with a cache of its own, on the CPU unless told otherwise."""
 
 import os
 import socket
@@ -11,9 +11,13 @@ import pytest
 from adv_core import load_config, sharding, train
 from tests.support import sentences
 
-os.environ["JAX_PLATFORMS"] = "cpu"  # for the commands that tests start
-jax.config.update("jax_platforms", "cpu")
+PLATFORM = os.environ.get("ADVTEXT_TEST_PLATFORM", "cpu")
+os.environ["JAX_PLATFORMS"] = PLATFORM  # for the commands that tests start
+jax.config.update("jax_platforms", PLATFORM)
 jax.config.update("jax_num_cpu_devices", 8)
+if PLATFORM != "cpu":
+    jax.config.update("jax_default_matmul_precision", "float32")
+    os.environ["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true"  # for tests that compare bits
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30
@@ -46,7 +50,13 @@ def sandbox(tmp_path_factory):
 @pytest.fixture
 def use_devices(monkeypatch):
     """Call it with a number to train on that many of the eight CPU devices, rather than on one."""
-    return lambda count: monkeypatch.setattr(sharding, "_devices", lambda: jax.devices()[:count])
+
+    def use(count):
+        if count > jax.device_count():
+            pytest.skip(f"needs {count} devices")
+        monkeypatch.setattr(sharding, "_devices", lambda: jax.devices()[:count])
+
+    return use
 
 
 @pytest.fixture
