@@ -99,6 +99,7 @@ def main() -> None:
         if not options.check:
             sides = timings(timed, options.rounds)
             figures["cases"][name] = {"difference": found, "flops": timed.flops, "sides": sides}
+            figures["cases"][name]["peak_flops"] = figures["peak_flops"]  # for joining two files
             if options.runs and timed.case.kind == "step":
                 figures["cases"][name]["run"] = runs.pace_and_start(timed.case, options.tiny)
             write_json(options.json, figures)

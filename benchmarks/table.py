@@ -36,7 +36,7 @@ def _speeds(figures: Figures) -> Iterator[list[str]]:
             _spread(ours["rates"], ",.0f"),
             f"{_spread(theirs['rates'], ',.0f')}, {mode}",
             _ratio(ours, theirs),
-            f"{median(ours['rates']) * case['flops'] / figures['peak_flops']:.0%}",
+            f"{median(ours['rates']) * case['flops'] / case['peak_flops']:.0%}",
             " / ".join(f"{side['compile_seconds']:.0f}" for side in (ours, theirs)),
             " / ".join(f"{side['peak_bytes'] / 2**30:.2f}" for side in (ours, theirs)),
         ]

@@ -40,7 +40,9 @@ def alone(config: ConfigDict, params: dict[str, Tensor], wrap: Wrap) -> Step:
     def step(batch: dict[str, Tensor]) -> tuple[Tensor, int]:
         hidden = batch["hidden"].requires_grad_()
         loss = total(hidden, batch["targets"])
-        norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, [hidden, *weights]))
+        gradients = torch.autograd.grad(loss, [hidden, *weights])
+        # By rows first: one float32 norm over millions of values is off in its fourth digit.
+        norm = torch.nn.utils.get_total_norm([x.norm(dim=-1) for x in gradients])
         return torch.stack([loss.detach(), norm]), len(hidden)
 
     return step
