@@ -107,7 +107,7 @@ def main() -> None:
         if options.runs:
             write_json(options.json, figures := figures | {"growth": runs.growth(options.tiny)})
         print(f"{figures['device']}, peak {figures['peak_flops'] / 1e9:,.0f} GFLOP/s\n")
-        print(tables(figures), end="")
+        print("\n".join(tables(figures).values()), end="")
 
 
 if __name__ == "__main__":

@@ -1,20 +1,21 @@
 """The benchmark's figures, in Markdown. A spread is the range over rounds; a ratio pairs them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import Any
 
 Figures = dict[str, Any]
 
 
-def tables(figures: Figures) -> str:
-    """Each table that has a row, with a row for each case that it concerns."""
-    made = ([*make(figures)] for make in (_speeds, _adversary, _optax, _runs, _growth))
-    return "\n".join(
-        "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
-        for header, *rows in made
-        if rows
-    )
+def tables(figures: Figures) -> dict[str, str]:
+    """By name, each table that has a row. It has one for each case that it concerns."""
+    made = {f.__name__[1:]: [*f(figures)] for f in (_speeds, _adversary, _optax, _runs, _growth)}
+    return {name: markdown(header, rows) for name, (header, *rows) in made.items() if rows}
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table."""
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
 def _speeds(figures: Figures) -> Iterator[list[str]]:

@@ -1,16 +1,18 @@
-"""Rewrites the tables of docs/results.md from docs/results/*.jsonl.
+"""Rewrites the tables of docs/results.md and docs/performance.md from docs/results.
 
 python -m experiments.tables
 """
 
+import json
 import re
 import statistics
 from collections.abc import Iterable, Sequence
 
 from adv_docgan.published import PRECISION
+from benchmarks import table
 from experiments.run import RESULTS, recorded
 
-PAGE = RESULTS.with_suffix(".md")
+PAGES = [RESULTS.with_name(name) for name in ("results.md", "performance.md")]
 
 _FRACTIONS = ("0.0001", "0.0002", "0.0005", "0.002", "0.01", "0.05", "0.2")
 _FEW_FRACTIONS = ("0.0002", "0.01", "0.2")
@@ -18,9 +20,10 @@ _FEW_FRACTIONS = ("0.0002", "0.01", "0.2")
 
 def refreshed(page: str) -> str:
     """The page, with the table under each `<!-- table: NAME -->` made anew."""
-    makers = {make.__name__[1:]: make for make in (_paper, _best, _search, _negatives, _encoders)}
+    made = {make.__name__[1:]: make() for make in (_paper, _best, _search, _negatives, _encoders)}
+    made |= table.tables(json.loads((RESULTS / "benchmark.json").read_bytes()))
     pattern = r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*"
-    return re.sub(pattern, lambda match: match[1] + makers[match[2]](), page)
+    return re.sub(pattern, lambda match: match[1] + made[match[2]], page)
 
 
 def _paper() -> str:
@@ -94,9 +97,9 @@ def _mean_and_spread(values: Sequence[float]) -> str:
 
 
 def _table(corner: str, fractions: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    header = [corner, "seeds", *fractions]
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    return table.markdown([corner, "seeds", *fractions], rows)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(refreshed(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for path in PAGES:
+        path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")

@@ -78,9 +78,10 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
 
 
-def test_the_results_tables_are_those_of_the_recorded_runs():
-    page = tables.PAGE.read_text(encoding="utf-8")
-    assert "<!-- table: paper -->\n\n| fraction" in page
+@pytest.mark.parametrize("path", tables.PAGES, ids=lambda p: p.name)
+def test_a_pages_tables_are_those_of_the_recorded_runs(path):
+    page = path.read_text(encoding="utf-8")
+    assert " -->\n\n| " in page
     assert tables.refreshed(page) == page, "run python -m experiments.tables"
 
 
