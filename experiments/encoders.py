@@ -6,13 +6,16 @@ A word's row of the encoder has a length and a direction. This swaps them betwee
 `dae` runs of the study `documents`, and also tries other ways to finish the `best` runs' codes.
 """
 
+from pathlib import Path
+
 import numpy as np
 from scipy import stats
 from sklearn.decomposition import PCA
 
 from adv_core import load_run
 from adv_docgan.run import DocumentRun
-from experiments.run import RESULTS, record, recorded
+from experiments.arms import STUDIES
+from experiments.run import record, recorded
 
 _ARMS = ("adm", "dae", "best")
 
@@ -50,11 +53,14 @@ def trials(adm: DocumentRun, dae: DocumentRun, best: DocumentRun) -> dict[str, d
 
 
 def main() -> None:
-    """The command."""
-    (RESULTS / "encoders.jsonl").unlink(missing_ok=True)
-    seeds = min(sum(line["arm"] == arm for line in recorded("documents")) for arm in _ARMS)
-    for seed in range(seeds):
-        runs = [load_run(f"runs/documents/{arm}-{seed}") for arm in _ARMS]
+    """The command. A seed that has its lines is passed over."""
+    done = {line["seed"] for line in recorded("encoders")}
+    for seed in sorted(set(range(STUDIES["documents"]["adm"].seeds)) - done):
+        folders = [Path("runs", "documents", f"{arm}-{seed}") for arm in _ARMS]
+        if not all((folder / "results.json").exists() for folder in folders):
+            print(f"Seed {seed} needs the finished runs {', '.join(map(str, folders))}.")
+            continue
+        runs = [load_run(folder) for folder in folders]
         for name, figures in trials(*runs).items():
             record("encoders", {"arm": name, "seed": seed} | figures)
 
