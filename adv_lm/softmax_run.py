@@ -67,6 +67,7 @@ class SoftmaxRun(Run, abc.ABC):
         return {
             **self._measures(),
             "contexts": len(targets_N),
+            "mean_context_norm": float(np.linalg.norm(hidden_NKD, axis=-1).mean()),
             "dominating_words": counts,
             "spectrum": spectra,
         }

@@ -20,13 +20,16 @@ from adv_core.storage import write_json
 from adv_core.text_files import SPLITS, as_lines, normalise
 from adv_lm.lstm import dynamic as dynamic_evaluation
 from adv_lm.lstm import inference
-from adv_lm.lstm.evaluation import evaluate
+from adv_lm.lstm.evaluation import BATCH_LENGTH, evaluate
 from adv_lm.lstm.model import Features, LanguageModel
 from adv_lm.lstm.published import PERPLEXITIES
 from adv_lm.lstm.sources import load_text
 from adv_lm.lstm.text import Stream, Text, tokenise
 from adv_lm.lstm.vocabulary import EOS, EOS_ID, Vocabulary
 from adv_lm.softmax_run import CONTEXTS, SoftmaxRun, Texts
+
+# By word id, since a vocabulary goes from the most frequent word down.
+_FREQUENCY_BANDS = {"top_100": (0, 100), "next_900": (100, 1000), "rest": (1000, math.inf)}
 
 
 def plain_model(config: ConfigDict, vocabulary: Vocabulary) -> LanguageModel:
@@ -135,6 +138,20 @@ class LanguageModelRun(SoftmaxRun):
             "unknown_share": stream.unknown / len(stream),
             "partial": score.tokens < len(stream),
             **extra,
+        }
+
+    def measurements(self) -> dict[str, float]:
+        columns, cap = self.config.evaluation.valid_columns, self.config.max_eval_batches
+        valid = self._corpus.stream("valid", self.vocabulary)
+        ids_N = valid.head(cap and cap * columns * BATCH_LENGTH)[:]
+        pieces = np.array_split(ids_N, min(columns, len(ids_N)))
+        log_p_N = np.concatenate(
+            inference.measure_lines(self.model, self.params, pieces, inference.log_probabilities)
+        )
+        return super().measurements() | {
+            f"valid_perplexity_by_frequency.{name}": float(np.exp(-np.mean(log_p, dtype=float)))
+            for name, (first, end) in _FREQUENCY_BANDS.items()
+            if len(log_p := log_p_N[(first <= ids_N) & (ids_N < end)])
         }
 
     def published(self) -> Table | None:

@@ -62,6 +62,8 @@ def test_a_runs_measures_equal_numpys(trained):
         np.testing.assert_allclose(found["spectrum"][kind], values / values[0], atol=1e-5)
     contexts = list(zip(trained.hidden(texts), trained.targets(texts), strict=True))
     assert found["contexts"] == len(contexts)
+    lengths = [np.sqrt(h @ h) for h, _ in contexts]
+    assert found["mean_context_norm"] == pytest.approx(np.mean(lengths), rel=1e-5)
     assert found["dominating_words"]["0.01"] > 0
     for radius, count in found["dominating_words"].items():
         assert count == len({t for h, t in contexts if brute_dominates(h, table, t, float(radius))})

@@ -69,6 +69,29 @@ def test_evaluate_repeats_the_results_and_reports_unknown_words(trained):
     assert trained.evaluate(sentences(500))["partial"]
 
 
+def test_perplexity_by_frequency_is_that_of_each_bands_words(tiny, tmp_path):
+    words = [f"w{n}" for n in range(1200)]
+    files = {"train": [*words[:100], *words[:1000], *words], "valid": ["w97 w98 w997 w998 w1100"]}
+    for split, lines in (files | {"test": ["w0"]}).items():
+        (tmp_path / f"{split}.txt").write_text("\n".join(lines) + "\n")
+    changes = {"data__max_vocabulary": None, "evaluation__valid_columns": 1, "max_steps": 5}
+    run = train(tiny(data__path=str(tmp_path), **changes), tmp_path / "run")
+    hidden, targets = np.float64(run.hidden(files["valid"])), run.targets(files["valid"])
+    table, bias = reference.float64((run.output_embedding, run.output_bias))
+    loss = reference.cross_entropy(hidden, table, targets, 0, bias)
+    bands = {"top_100": targets < 100, "rest": targets >= 1000}
+    bands["next_900"] = ~(bands["top_100"] | bands["rest"])
+    found = run.measurements()
+    for name, is_in in bands.items():
+        expected = np.exp(loss[is_in].mean())
+        assert found[f"valid_perplexity_by_frequency.{name}"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_band_with_no_validation_word_has_no_figure(trained):
+    bands = [key for key in trained.measurements() if "by_frequency" in key]
+    assert bands == ["valid_perplexity_by_frequency.top_100"]
+
+
 def test_a_moved_run_evaluates_dynamically_with_its_tuned_settings_and_no_corpus(
     tiny, corpus, tmp_path
 ):
