@@ -53,7 +53,7 @@ def default_config() -> ConfigDict:
             "centre": False,
         },
         adversary={"negatives": "generator", "margin": placeholder(float), "pull_away": 0.0},
-        optimizer={"learning_rate": 1e-4, "beta1": 0.5, "schedule": "constant"},
+        optimizer={"name": "adam", "learning_rate": 1e-4, "beta1": 0.5, "schedule": "constant"},
     )
     return config.lock()
 
@@ -83,7 +83,8 @@ def with_variant(config: ConfigDict, variant: str) -> ConfigDict:
     if "tiny" in names:
         config.update(steps=300, validate_every=100, checkpoint_every=100, log_every=1)
         config.batch_size = 15
-        config.optimizer.learning_rate *= 10  # so that it learns something in its few steps
+        if config.optimizer.name == "adam":
+            config.optimizer.learning_rate *= 10  # so that it learns something in its few steps
         config.data.update(max_documents=500, max_vocabulary=500)
     return config
 
@@ -95,12 +96,13 @@ _RULES: dict[str, Rule] = {
     "data.max_documents": optional((lambda n: n >= 10, "at least 10")),
     "data.weighting": one_of("binary", "tfidf"),
     "data.idf_power": (lambda x: 0 <= x <= 4, "from 0 to 4"),
-    "model.kind": one_of("autoencoder", "docnade"),
+    "model.kind": one_of("autoencoder", "docnade", "docnade_tree"),
     "model.leak": (lambda x: 0 <= x <= 1, "from 0 to 1"),
     "model.corruption": RATE,
     "adversary.negatives": one_of("generator", "none", "shuffled", "random"),
     "adversary.margin": optional(NOT_NEGATIVE),
     "adversary.pull_away": NOT_NEGATIVE,
+    "optimizer.name": one_of("adam", "sgd"),
     "optimizer.learning_rate": POSITIVE,
     "optimizer.beta1": RATE,
     "optimizer.schedule": one_of("constant", "linear"),
@@ -112,7 +114,7 @@ def check_config(config: ConfigDict) -> None:
     check_values(config, _RULES)
     if config.adversary.negatives == "none":
         return
-    if config.model.kind == "docnade":
+    if config.model.kind != "autoencoder":
         raise UserError("DocNADE has no adversary. Set adversary.negatives=none.")
     if config.micro_batch_size:
         raise UserError(

@@ -32,8 +32,9 @@ class Encoder:
     def of(cls, config: ConfigDict, bag: BagOfWords) -> "Encoder":
         """The encoder that a config describes."""
         words, model = len(bag.words), config.model
-        if model.kind == "docnade":
-            return cls(bag, "log_counts", DocNADE(words, model.size), model.centre)
+        if model.kind != "autoencoder":
+            docnade = DocNADE(words, model.size, tree=model.kind == "docnade_tree")
+            return cls(bag, "log_counts", docnade, model.centre)
         autoencoder = Autoencoder(words, model.size, model.leak)
         return cls(bag, config.data.weighting, autoencoder, model.centre)
 

@@ -1,6 +1,6 @@
 """The generator, the autoencoder that is its discriminator, and DocNADE.
 
-Shape key: B batch, V vocabulary, H code, L words in a packed row.
+Shape key: B batch, V vocabulary, H code, L words in a packed row, P nodes on a word's path.
 """
 
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -64,12 +65,14 @@ class Generator(nn.Module):
 class DocNADE(nn.Module):
     """Predicts each word from tanh(c + the sum of its document's earlier words' vectors).
 
-    Larochelle and Lauly's (2012) model, with a full softmax. Documents lie end to end in rows.
+    Larochelle and Lauly's (2012) model, with their `tree` of sigmoids or a full softmax. Documents
+    lie end to end in rows.
     """
 
     words: int
     size: int
     dtype: DTypeLike = jnp.float32
+    tree: bool = False
 
     @nn.nowrap
     def activate(self, x: Any) -> Array:
@@ -79,18 +82,18 @@ class DocNADE(nn.Module):
     @nn.compact
     def __call__(self, words_BL: Array, starts_BL: Array) -> Array:
         """[B, L] −log p of each word. `starts_BL` is where its document starts in its row."""
-        limit = 1 / (self.words * self.size)
-        encoder = self.param(
-            "encoder",
-            lambda key: {
-                "kernel": jax.random.uniform(key, (self.words, self.size), maxval=limit),
-                "bias": jnp.zeros(self.size),
-            },
-        )
+        small = nn.initializers.uniform(1 / (self.words * self.size))
+
+        def layer(key: Array, biases: int) -> dict[str, Array]:
+            return {"kernel": small(key, (self.words, self.size)), "bias": jnp.zeros(biases)}
+
+        encoder = self.param("encoder", layer, self.size)
         vectors_BLH = encoder["kernel"][words_BL]
         earlier_BLH = jnp.cumsum(vectors_BLH, axis=1) - vectors_BLH
         earlier_BLH -= jnp.take_along_axis(earlier_BLH, starts_BL[..., None], axis=1)
         states_BLH = self.activate(encoder["bias"] + earlier_BLH)
+        if self.tree:
+            return _tree_losses(self.param("tree", layer, self.words), states_BLH, words_BL)
         decoder = _Dense(self.words, self.dtype, nn.initializers.glorot_uniform(), name="decoder")
         logits_NV = decoder(states_BLH.reshape(-1, self.size))
         chosen_N = jnp.take_along_axis(logits_NV, words_BL.reshape(-1, 1), axis=1)[:, 0]
@@ -102,6 +105,21 @@ def batch_mean(x: Array, is_real_B: Array, sharded: bool) -> Array:
     sums = jnp.where(is_real_B, x.T, 0).T.sum(axis=0), is_real_B.sum()
     total, count = sum_over_devices(sums) if sharded else sums
     return total / count
+
+
+def _tree_losses(nodes: dict[str, Array], states_BLH: Array, words_BL: Array) -> Array:
+    """[B, L] −log p of the turns that lead to each word, in a balanced tree with shuffled leaves.
+
+    The tree is a heap: node n has the children 2n and 2n + 1, the root is 1, and leaves start at V.
+    """
+    words = len(nodes["bias"])
+    leaves_V = words + np.random.RandomState(0).permutation(words)  # the same in every NumPy
+    depth = (2 * words - 1).bit_length() - 1
+    children_BLP = jnp.asarray(leaves_V)[words_BL][..., None] >> jnp.arange(depth)
+    parents_BLP, turns_BLP = children_BLP >> 1, 2 * (children_BLP & 1) - 1
+    logits_BLP = jnp.sum(nodes["kernel"][parents_BLP] * states_BLH[:, :, None], axis=-1)
+    logits_BLP += nodes["bias"][parents_BLP]
+    return -jnp.sum(jax.nn.log_sigmoid(turns_BLP * logits_BLP), axis=-1, where=parents_BLP > 0)
 
 
 class _Dense(nn.Module):

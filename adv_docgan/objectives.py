@@ -102,9 +102,13 @@ class Game:
 def docnade_loss(
     model: DocNADE, params: Params, state: ModelState, batch: Batch, key: Array
 ) -> tuple[Array, Aux]:
-    """−log p summed over each document's words, counted by documents."""
+    """−log p over each document's words, counted by documents: its sum, or for a tree its mean."""
     words_BL, starts_BL, weights_BL = (batch.rows[name] for name in ("words", "starts", "weights"))
     losses_BL = cast(Array, model.apply({"params": params["model"]}, words_BL, starts_BL))
+    if model.tree:
+        documents = jnp.arange(len(starts_BL))[:, None], starts_BL
+        lengths_BL = jnp.zeros_like(weights_BL).at[documents].add(weights_BL)[documents]
+        losses_BL /= jnp.maximum(lengths_BL, 1)
     is_first_BL = starts_BL == jnp.arange(starts_BL.shape[1])
     return jnp.sum(weights_BL * losses_BL), Aux(jnp.sum(weights_BL * is_first_BL), state, {})
 

@@ -85,7 +85,7 @@ class DocumentModelling(Task):
 
     @staticmethod
     def adversary_switch(config: ConfigDict) -> str:
-        if config.model.kind == "docnade":
+        if config.model.kind != "autoencoder":
             raise UserError("DocNADE has no adversary. Name a key with --vary.")
         return "adversary.negatives=none,generator"
 
@@ -123,7 +123,7 @@ class DocumentModelling(Task):
             last_step=last_step,
             compiler_options=options_for_small_products(),
         )
-        if config.model.kind == "docnade":
+        if isinstance(self._encoder.model, DocNADE):
             fit(phase(batch_at=PackedBatches(inputs, config.batch_size, config.seed).batch_at))
         else:
             bags = BagBatches(inputs, config.batch_size, config.seed)
@@ -162,12 +162,13 @@ class DocumentModelling(Task):
     def _objectives(self) -> list[Objective]:
         config, settings = self._config, self._config.optimizer
         rate = settings.learning_rate
-        schedule = optax.linear_schedule(rate, 0, config.steps)
-        adam = optax.adam(schedule if settings.schedule == "linear" else rate, b1=settings.beta1)
+        if settings.schedule == "linear":
+            rate = optax.linear_schedule(rate, 0, config.steps)
+        update = optax.sgd(rate) if settings.name == "sgd" else optax.adam(rate, b1=settings.beta1)
         dtype = product_dtype(config.precision)
         model = self._encoder.model.clone(dtype=dtype)
         if isinstance(model, DocNADE):
-            return [Objective(functools.partial(docnade_loss, model), adam)]
+            return [Objective(functools.partial(docnade_loss, model), update)]
         margin = config.adversary.margin
         game = Game(
             autoencoder=model,
@@ -179,9 +180,9 @@ class DocumentModelling(Task):
             shared_mask=config.model.shared_mask,
             pull_away=config.adversary.pull_away,
         )
-        players = [Objective(game.discriminator_loss, adam, ("model",))]
+        players = [Objective(game.discriminator_loss, update, ("model",))]
         if game.negatives == "generator":
-            players.append(Objective(game.generator_loss, adam, ("generator",), "generator_loss"))
+            players.append(Objective(game.generator_loss, update, ("generator",), "generator_loss"))
         return players
 
     def _draw(self, folder: Path, curves: dict[str, Any], vectors: np.ndarray) -> None:

@@ -28,8 +28,9 @@ def refreshed(page: str) -> str:
 
 def _paper() -> str:
     rows = []
-    for arm, published in PRECISION.items():
-        rows.append([f"`news20_{arm}`", *_curve("documents", arm, "test", _FRACTIONS)])
+    for model, published in PRECISION.items():
+        for arm in ("docnade_tree", "docnade") if model == "docnade" else (model,):
+            rows.append([f"`news20_{arm}`", *_curve("documents", arm, "test", _FRACTIONS)])
         rows.append(["published", "", *published.split()])
     return _table("fraction", _FRACTIONS, rows)
 

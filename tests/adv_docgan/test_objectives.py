@@ -15,7 +15,7 @@ from adv_core.state import Batch, ModelState
 from adv_core.step import make_step
 from adv_docgan import models
 from adv_docgan.batches import PackedBatches, Shuffled
-from adv_docgan.objectives import Game
+from adv_docgan.objectives import Game, docnade_loss
 from tests.adv_lm.reference import float64, gradient
 from tests.support import assert_close, assert_same_bits
 
@@ -116,6 +116,38 @@ def test_docnade_is_a_distribution_over_sequences_whatever_is_packed_before_them
 
     words, starts = np.hstack([documents[::-1, :2], documents]), np.tile([0, 0, 2, 2, 2], (27, 1))
     assert_close(model.apply({"params": params}, words, starts)[:, 2:], alone)
+
+
+@pytest.mark.parametrize("words", [1, 2, 5, 8])
+def test_the_tree_shares_all_probability_among_the_words_by_its_turns(words):
+    model = models.DocNADE(words, 4, tree=True)
+    documents = np.stack([np.zeros(words, int), np.arange(words)], axis=1)
+    params = filled(model, documents, 0 * documents)
+    found = np.exp(-model.apply({"params": params}, documents, 0 * documents)[:, 1])
+
+    encoder, nodes = float64((params["encoder"], params["tree"]))
+    state = np.tanh(encoder["bias"] + encoder["kernel"][0])
+    reached = {1: 1.0}
+    for node in range(1, words):
+        right = 1 / (1 + np.exp(-nodes["kernel"][node] @ state - nodes["bias"][node]))
+        chance = reached.pop(node)
+        reached |= {2 * node: chance * (1 - right), 2 * node + 1: chance * right}
+    assert_close(np.sort(found), np.sort(list(reached.values())))
+
+
+@pytest.mark.parametrize(("tree", "gather"), [(False, np.sum), (True, np.mean)])
+def test_docnades_loss_adds_up_its_documents_and_no_padding(tree, gather):
+    model, documents = models.DocNADE(5, 4, tree=tree), [[3, 1, 4], [2, 0], [4]]
+    rows = {
+        "words": np.array([[3, 1, 4, 2, 0, 0], [4, 0, 0, 0, 0, 0], [0] * 6]),
+        "starts": np.array([[0, 0, 0, 3, 3, 0], [0] * 6, [0] * 6]),
+        "weights": np.array([[1, 1, 1, 1, 1, 0], [1, 0, 0, 0, 0, 0], [0] * 6]),
+    }
+    params = filled(model, rows["words"], rows["starts"])
+    total, aux = docnade_loss(model, {"model": params}, ModelState(), Batch(rows), KEY)
+    alone = (np.array([document]) for document in documents)
+    assert_close(total, sum(gather(model.apply({"params": params}, x, 0 * x)) for x in alone))
+    assert aux.count == 3
 
 
 @given(size=st.integers(1, 40), batch=st.integers(1, 50))

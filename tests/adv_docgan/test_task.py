@@ -12,7 +12,8 @@ from adv_docgan.task import DocumentModelling
 from tests.adv_docgan.conftest import TOPICS, labelled_texts, write_csv
 from tests.support import assert_close, assert_same_bits, logged
 
-CONFIGS = ["adm", "news20_adm", "news20_adm_ae", "news20_dae", "news20_docnade", "news20_best"]
+CONFIGS = ["adm", "news20_adm", "news20_adm_ae", "news20_dae", "news20_best"]
+CONFIGS += ["news20_docnade", "news20_docnade_tree"]
 
 
 def losses(run):
@@ -112,6 +113,7 @@ def test_without_labels_it_selects_by_half_match_and_reports_no_precision(tiny_d
     [
         ("news20_adm", "generator"),
         ("news20_docnade", "none"),
+        ("news20_docnade_tree", "none"),
         ("adm", "random"),
         ("adm", "shuffled"),
     ],
