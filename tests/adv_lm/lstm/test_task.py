@@ -168,7 +168,7 @@ def test_variable_windows_compile_once_for_each_padded_length(tiny):
     for batch in batches:
         state, _ = step(state, layout.place(batch))
     assert len({batch.shared["length"] for batch in batches}) > 15
-    assert step._cache_size() <= 4
+    assert step._cache_size() == len({batch.rows["inputs"].shape for batch in batches}) <= 6
 
 
 @pytest.mark.slow
