@@ -30,10 +30,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The quick tests spend their time compiling, so XLA does not optimise their programs.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
+# With its optimisations, as users run it: the mathematics again, and the slow tests.
+MATHS := tests/adv_lm/test_losses.py tests/adv_lm/*/test_model.py tests/adv_docgan/test_objectives.py \
+	tests/adv_core/test_step.py tests/adv_core/test_noise.py
 test-all: lint test
+	$(BIN)/pytest -n 2 --dist loadfile $(MATHS)
 	$(BIN)/pytest -m slow -rP
 
 # For example: make benchmark ARGS="ptb_awd --rounds=9". Nothing else needs PyTorch.
