@@ -27,6 +27,12 @@ def recorded(study: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
 
+def recorded_curves(study: str, arm: str, kind: str) -> list[dict[str, float]]:
+    """Each seed's precision by fraction. `kind` is a split or a baseline."""
+    key = f"{kind}_precision"
+    return [line[key] for line in recorded(study) if line["arm"] == arm and key in line]
+
+
 def record(study: str, line: dict[str, Any]) -> None:
     """Adds a line, with its figures to four decimals."""
     rounded = json.loads(json.dumps(line), parse_float=lambda digits: round(float(digits), 4))

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from adv_docgan.published import PRECISION
 from benchmarks import table
-from experiments.run import RESULTS, recorded
+from experiments.run import RESULTS, recorded, recorded_curves
 
 PAGES = [RESULTS.with_name(name) for name in ("results.md", "performance.md")]
 
@@ -85,8 +85,7 @@ def _arms(study: str) -> list[str]:
 
 def _curve(study: str, arm: str, kind: str, fractions: Sequence[str] = _FEW_FRACTIONS) -> list[str]:
     """The number of seeds, and then a cell for each fraction."""
-    key = f"{kind}_precision"
-    curves = [line[key] for line in recorded(study) if line["arm"] == arm and key in line]
+    curves = recorded_curves(study, arm, kind)
     if not curves:
         return ["not run", *[""] * len(fractions)]
     return [str(len(curves)), *(_mean_and_spread([c[f] for c in curves]) for f in fractions)]
