@@ -53,7 +53,13 @@ def default_config() -> ConfigDict:
             "centre": False,
         },
         adversary={"negatives": "generator", "margin": placeholder(float), "pull_away": 0.0},
-        optimizer={"name": "adam", "learning_rate": 1e-4, "beta1": 0.5, "schedule": "constant"},
+        optimizer={
+            "name": "adam",
+            "learning_rate": 1e-4,
+            "beta1": 0.5,
+            "schedule": "constant",
+            "weight_decay": 0.0,
+        },
     )
     return config.lock()
 
@@ -106,6 +112,7 @@ _RULES: dict[str, Rule] = {
     "optimizer.learning_rate": POSITIVE,
     "optimizer.beta1": RATE,
     "optimizer.schedule": one_of("constant", "linear"),
+    "optimizer.weight_decay": NOT_NEGATIVE,
 }
 
 

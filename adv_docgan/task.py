@@ -160,11 +160,8 @@ class DocumentModelling(Task):
         }
 
     def _objectives(self) -> list[Objective]:
-        config, settings = self._config, self._config.optimizer
-        rate = settings.learning_rate
-        if settings.schedule == "linear":
-            rate = optax.linear_schedule(rate, 0, config.steps)
-        update = optax.sgd(rate) if settings.name == "sgd" else optax.adam(rate, b1=settings.beta1)
+        config = self._config
+        update = _optimizer(config, config.optimizer.weight_decay)
         dtype = product_dtype(config.precision)
         model = self._encoder.model.clone(dtype=dtype)
         if isinstance(model, DocNADE):
@@ -182,6 +179,7 @@ class DocumentModelling(Task):
         )
         players = [Objective(game.discriminator_loss, update, ("model",))]
         if game.negatives == "generator":
+            update = _optimizer(config, decay=0.0)
             players.append(Objective(game.generator_loss, update, ("generator",), "generator_loss"))
         return players
 
@@ -196,3 +194,13 @@ class DocumentModelling(Task):
         for name, image in images.items():
             with replacing(folder / name) as draft:
                 draft.write_bytes(image.png)
+
+
+def _optimizer(config: ConfigDict, decay: float) -> optax.GradientTransformation:
+    settings, rate = config.optimizer, config.optimizer.learning_rate
+    if settings.schedule == "linear":
+        rate = optax.linear_schedule(rate, 0, config.steps)
+    direction = optax.scale_by_adam(settings.beta1) if settings.name == "adam" else optax.identity()
+    # Without decay the chain has no link for it, as in the checkpoints of such runs.
+    shrinking = [optax.add_decayed_weights(decay)] if decay else []
+    return optax.chain(direction, *shrinking, optax.scale_by_learning_rate(rate))

@@ -9,4 +9,5 @@ def get_config(variant: str = "") -> ConfigDict:
     config = documents.default_config()
     config.data.update(name="news20", keep_headers=False, idf_power=2.0)
     documents.use_weighted_model(config)
+    config.optimizer.weight_decay = 6.0
     return documents.with_variant(config, variant)

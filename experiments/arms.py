@@ -22,6 +22,8 @@ _DOCUMENT_TRIALS = {
     "pull-away 100": "adversary.negatives=generator adversary.pull_away=100",
     "corruption 0.4": "model.corruption=0.4",
     "corruption 0.85": "model.corruption=0.85",
+    "no weight decay": "optimizer.weight_decay=0",
+    "weight decay 12": "optimizer.weight_decay=12",
     "not centred": "model.centre=False",
     "leak 0.2": "model.leak=0.2",
     "idf power 1": "data.idf_power=1",

@@ -1,7 +1,9 @@
 import json
 import shutil
 
+import jax
 import numpy as np
+import optax
 import pytest
 
 from adv_core import UserError, load_config, load_run, train
@@ -53,6 +55,22 @@ def test_vectors_are_the_flax_models_hidden_layer_less_the_origin(documents_run)
     (summed,) = state["intermediates"]["encoder"]["__call__"]
     assert_close(run.embed(texts), run.model.activate(summed) - run.index.origin)
     assert np.abs(run.corpus_vectors[run.corpus.rows["train"]].mean(axis=0)).max() < 1e-5
+
+
+@pytest.mark.parametrize("name", ["adam", "sgd"])
+def test_decay_takes_rate_times_decay_of_each_weight_and_spares_the_generator(
+    name, tiny_documents, tmp_path
+):
+    def stepped(decay, rate=1e-3):
+        config = tiny_documents("news20_adm", steps=1, figures=False)
+        config.optimizer.update(name=name, learning_rate=rate, weight_decay=decay)
+        return train(config, tmp_path / f"{decay}-{rate}").params
+
+    start, plain, decayed = stepped(0.0, rate=1e-30), stepped(0.0), stepped(100.0)
+    expected = jax.tree.map(lambda w, w0: w - 0.1 * w0, plain["model"], start["model"])
+    assert_close(decayed["model"], expected)
+    norms = [float(optax.tree.norm(params["generator"])) for params in (plain, decayed)]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-2)
 
 
 def test_baselines_are_scored_beside_the_model(documents_run):
