@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from experiments.adversary_trials import ARMS, TRIALS
+
 
 class Arm(NamedTuple):
     """A config, what is changed in it, and how many seeds it runs with."""
@@ -11,6 +13,7 @@ class Arm(NamedTuple):
     seeds: int = 3
     baselines: bool = False  # whether TF-IDF and LSA are scored on its words
     sees_test: bool = True  # an arm of a search records validation figures only
+    measured: bool = False  # whether it records all that `compare` would
 
 
 _BESTS_INPUT = "data.vocabulary= data.keep_headers=False data.idf_power=2.0 model.centre=True"
@@ -50,5 +53,10 @@ STUDIES = {
     "document_search": {
         name: Arm("news20_best", changes, seeds=1, sees_test=False)
         for name, changes in _DOCUMENT_TRIALS.items()
+    },
+    "adversary_search": {
+        trial.name(arm): Arm("ptb_small", trial.changes(arm), 1, sees_test=False, measured=True)
+        for trial in TRIALS
+        for arm in ARMS
     },
 }

@@ -12,9 +12,11 @@ import platform
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import adv_core
 from experiments.arms import STUDIES, Arm
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
@@ -58,8 +60,15 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
         command = [*_ADVTEXT, "evaluate", "--baselines", f"--workdir={workdir}"]
         scores = json.loads(subprocess.check_output(command))
         figures |= {key: scores[key] for key in ("tfidf_precision", "lsa_precision")}
+    if arm.measured:
+        with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks
+            figures |= pool.submit(_measurements, workdir).result()
     shown = {key: x for key, x in figures.items() if arm.sees_test or not key.startswith("test_")}
     return line | (cost if is_whole else {}) | shown
+
+
+def _measurements(workdir: Path) -> dict[str, float]:
+    return adv_core.load_run(workdir).measurements()
 
 
 def main() -> None:

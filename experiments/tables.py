@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from adv_docgan.published import PRECISION
 from benchmarks import table
+from experiments.adversary_trials import ARMS, TRIALS
 from experiments.run import RESULTS, recorded, recorded_curves
 
 PAGES = [RESULTS.with_name(name) for name in ("results.md", "performance.md")]
@@ -20,10 +21,26 @@ _FEW_FRACTIONS = ("0.0002", "0.01", "0.2")
 
 def refreshed(page: str) -> str:
     """The page, with the table under each `<!-- table: NAME -->` made anew."""
-    made = {make.__name__[1:]: make() for make in (_paper, _best, _search, _negatives, _encoders)}
+    makers = (_trials, _paper, _best, _search, _negatives, _encoders)
+    made = {make.__name__[1:]: make() for make in makers}
     made |= table.tables(json.loads((RESULTS / "benchmark.json").read_bytes()))
     pattern = r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*"
     return re.sub(pattern, lambda match: match[1] + made[match[2]], page)
+
+
+def _trials() -> str:
+    lines = {line["arm"]: line for line in recorded("adversary_search")}
+    shifts = {"‖h‖": "mean_context_norm", "‖w‖": "mean_norm", "rank": "raw.effective_rank"}
+    rows = []
+    for trial in TRIALS:
+        runs = {arm: lines.get(trial.name(arm)) for arm in ARMS}
+        cells = [f"{run['valid_perplexity']:.1f}" if run else "not run" for run in runs.values()]
+        pair = [run for arm in ("noise", "both") if (run := runs[arm])]
+        for key in shifts.values():
+            values = (f"{run[f'diversity.{key}']:.4g}" for run in pair)
+            cells.append(" → ".join(values) if len(pair) == 2 else "")
+        rows.append([*trial, *cells])
+    return table.markdown(["setting", "radius", *ARMS, *shifts], rows)
 
 
 def _paper() -> str:

@@ -1,0 +1,44 @@
+"""Where the adversarial softmax might help: settings of `ptb_small` on the start of its corpus."""
+
+from typing import NamedTuple
+
+ARMS = ("plain", "noise", "adversary", "both")
+
+_SMALL = (
+    "data.max_train_tokens=100000 data.max_vocabulary=4000 "
+    "dynamic.enabled=False evaluation.test_columns=10"
+)
+_SETTINGS = {
+    "base": "",
+    "late": "epochs=4 optimizer.learning_rate=0.003 init_from=runs/adversary_search/{start}-0",
+    "penalty": "penalty.activation=2",
+    "dropout": "dropout.word=0.1 dropout.input=0.4 dropout.recurrent=0.5 dropout.output=0.5",
+}
+
+
+class Trial(NamedTuple):
+    """A setting, and the adversary's radius in the two arms that have one."""
+
+    setting: str
+    radius: str
+
+    def name(self, arm: str) -> str:
+        """The run's name. Trials of one setting share their runs without the adversary."""
+        return "-".join([self.setting, arm, *[self.radius] * (arm in ("adversary", "both"))])
+
+    def changes(self, arm: str) -> str:
+        """KEY=VALUE, separated by spaces."""
+        has_noise, has_adversary = arm in ("noise", "both"), arm in ("adversary", "both")
+        start = Trial("base", "").name("noise" if has_noise else "plain")
+        adversary = {"alpha": "0", "input_noise": "0.15" if has_noise else "0"}
+        if has_adversary:
+            key, value = self.radius.split("=")
+            adversary[key] = value
+        own = (f"adversary.{key}={value}" for key, value in adversary.items())
+        return " ".join([_SMALL, *_SETTINGS[self.setting].format(start=start).split(), *own])
+
+
+TRIALS = [
+    *(Trial("base", f"alpha={alpha}") for alpha in (0.002, 0.005, 0.0005, 0.01)),
+    *(Trial(setting, "alpha=0.005") for setting in _SETTINGS if setting != "base"),
+]
