@@ -1,8 +1,11 @@
 """TensorFlow Datasets without TensorFlow. Import this only when needed: TFDS is slow to load."""
 
+import abc
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,10 +19,17 @@ from adv_core.storage import cache_folder, digest
 
 TFDS_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
 _RECORDS_PER_READ = 4096
+_RECORDS_PER_SHARD = 250_000  # TFDS holds a shard in memory while it writes it
+
+Record = dict[str, str]
 
 
-class CorpusBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
-    """A builder whose files come from `corpora.locate`, as TFDS's downloader needs TensorFlow."""
+class CorpusBuilder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+    """A builder that keeps clear of the two parts of TFDS that need TensorFlow.
+
+    Its files come from `corpora.locate`, not TFDS's downloader. And it writes shard by shard, since
+    `GeneratorBasedBuilder` spills a split of over 1 GB to disk through TensorFlow.
+    """
 
     corpus: ClassVar[Corpus]
     fields: ClassVar[tuple[str, ...]] = ("text",)  # all of them text
@@ -37,6 +47,20 @@ class CorpusBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  #
             ),
             disable_shuffling=True,  # a language model reads across records
         )
+
+    @abc.abstractmethod
+    def _splits(self) -> Mapping[str, Iterable[Record]]:
+        """Each split's records, in order."""
+
+    def _most_records(self, split: str) -> int:
+        """A bound on a split's size, for a corpus that may be too large for one shard."""
+        return 0
+
+    def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable[[], Any]]]:
+        return {
+            split: _shards(enumerate(records), self._most_records(split))
+            for split, records in self._splits().items()
+        }
 
     def _split_files(self) -> dict[str, Path]:
         files = locate(self.corpus, self._corpora_dir)
@@ -91,6 +115,12 @@ def read_splits(
         for ours, theirs in TFDS_SPLITS.items()
         if theirs in builder.info.splits
     }
+
+
+def _shards(records: Iterator[Any], most: int) -> list[Callable[[], Any]]:
+    """Stretches of one stream, which TFDS writes in turn. The last takes all that is left."""
+    full = math.ceil(most / _RECORDS_PER_SHARD) - 1
+    return [*[lambda: itertools.islice(records, _RECORDS_PER_SHARD)] * full, lambda: records]
 
 
 def _records(

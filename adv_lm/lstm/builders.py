@@ -1,22 +1,20 @@
 """TFDS builders for the Penn Treebank and WikiText-2: one record a line, in order."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 import tensorflow_datasets as tfds
 
 from adv_core.text_files import read_lines
-from adv_core.tfds_data import CorpusBuilder
+from adv_core.tfds_data import CorpusBuilder, Record
 from adv_lm.lstm.corpora import PUBLISHED
 
 
 class _LineBuilder(CorpusBuilder, skip_registration=True):  # type: ignore[call-arg]
-    def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        return {split: self._generate_examples(path) for split, path in self._split_files().items()}
-
-    def _generate_examples(self, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-        return ((number, {"text": line}) for number, line in enumerate(read_lines(path)))
+    def _splits(self) -> dict[str, Iterator[Record]]:
+        return {
+            split: ({"text": line} for line in read_lines(path))
+            for split, path in self._split_files().items()
+        }
 
 
 class Ptb(_LineBuilder):

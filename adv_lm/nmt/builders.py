@@ -4,12 +4,11 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import tensorflow_datasets as tfds
 
 from adv_core.text_files import read_lines
-from adv_core.tfds_data import TFDS_SPLITS, CorpusBuilder
+from adv_core.tfds_data import TFDS_SPLITS, CorpusBuilder, Record
 from adv_lm.nmt.corpora import LANGUAGES, PUBLISHED
 from adv_lm.nmt.files import aligned
 from adv_lm.nmt.pairs import Pair
@@ -22,11 +21,11 @@ _TALK_TAGS = re.compile("</?(title|description)>")
 class _PairBuilder(CorpusBuilder, skip_registration=True):  # type: ignore[call-arg]
     fields = LANGUAGES
 
-    def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        return {name: self._generate_examples(split) for split, name in TFDS_SPLITS.items()}
-
-    def _generate_examples(self, split: str) -> Iterator[tuple[int, dict[str, str]]]:
-        return enumerate(dict(zip(LANGUAGES, pair, strict=True)) for pair in self._pairs(split))
+    def _splits(self) -> dict[str, Iterator[Record]]:
+        return {
+            name: (dict(zip(LANGUAGES, pair, strict=True)) for pair in self._pairs(split))
+            for split, name in TFDS_SPLITS.items()
+        }
 
     def _pairs(self, split: str) -> Iterator[Pair]:
         paths = [path for part, path in self._split_files().items() if part.startswith(split)]
@@ -76,6 +75,9 @@ class Wmt14(_PairBuilder):
 
     VERSION = tfds.core.Version("1.0.0")
     corpus = PUBLISHED["wmt14"].corpus
+
+    def _most_records(self, split: str) -> int:
+        return sum(1 for _ in self._pairs(split))
 
 
 def _of_like_length(pairs: Iterable[Pair]) -> Iterator[Pair]:

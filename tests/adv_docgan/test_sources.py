@@ -219,8 +219,8 @@ def test_a_tfds_datasets_class_labels_are_read_by_name(tmp_path):
             features = tfds.features.FeaturesDict({"text": tfds.features.Text(), "label": names})
             return tfds.core.DatasetInfo(builder=self, features=features)
 
-        def _split_generators(self, _):
-            return {"train": enumerate({"label": a, "text": b} for a, b in ROWS)}
+        def _splits(self):
+            return {"train": [{"label": a, "text": b} for a, b in ROWS]}
 
     config = tfds.download.DownloadConfig(try_download_gcs=False)
     Posts(data_dir=tmp_path).download_and_prepare(download_config=config)

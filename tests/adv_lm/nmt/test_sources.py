@@ -7,7 +7,7 @@ import tensorflow_datasets as tfds
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adv_core import UserError
+from adv_core import UserError, tfds_data
 from adv_lm import nmt
 from adv_lm.nmt import builders
 from adv_lm.nmt.corpora import PUBLISHED
@@ -235,7 +235,14 @@ def test_iwslt14_is_cleaned_and_split_in_the_standard_way(data_dir, any_size):
     }
 
 
-def test_wmt14_is_built_from_its_four_archives_or_their_contents(data_dir, any_size, tmp_path):
+@pytest.mark.parametrize(("shard", "lengths"), [(3, [3, 3]), (4, [4, 2]), (7, [6])])
+def test_wmt14_is_built_in_shards_from_its_four_archives_or_their_contents(
+    shard, lengths, data_dir, any_size, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ADVTEXT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(tfds_data, "_RECORDS_PER_SHARD", shard)
+    # As for the real corpus, which is past the size where TFDS's shuffler turns to TensorFlow.
+    monkeypatch.setattr("tensorflow_datasets.core.shuffle.MAX_MEM_BUFFER_SIZE", 0)
     train, valid, test = (pairs[:6] for pairs in SPLITS.values())
     broken = [(f"{german}\r\u2028", english) for german, english in train[2:4]]
     archives = {
@@ -251,6 +258,7 @@ def test_wmt14_is_built_from_its_four_archives_or_their_contents(data_dir, any_s
     for folder in (data_dir, tmp_path / "open"):
         found = contents(load(name="wmt14", data_dir=folder))
         assert found == {"train": train, "valid": valid, "test": test}
+        assert builders.Wmt14.prepared(folder).info.splits["train"].shard_lengths == lengths
 
 
 def test_a_tfds_translation_dataset_is_read_by_language(data_dir):
@@ -259,8 +267,11 @@ def test_a_tfds_translation_dataset_is_read_by_language(data_dir):
             features = tfds.features.Translation(languages=["fr", "en"])
             return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
-        def _generate_examples(self, split):
-            yield 0, {"fr": f"le {split}\nété", "en": f"the {split}"}
+        def _splits(self):
+            return {
+                name: [{"fr": f"le {split}\nété", "en": f"the {split}"}]
+                for split, name in tfds_data.TFDS_SPLITS.items()
+            }
 
     config = tfds.download.DownloadConfig(try_download_gcs=False)
     Phrases(data_dir=data_dir).download_and_prepare(download_config=config)
