@@ -237,9 +237,8 @@ def test_iwslt14_is_cleaned_and_split_in_the_standard_way(data_dir, any_size):
 
 @pytest.mark.parametrize(("shard", "lengths"), [(3, [3, 3]), (4, [4, 2]), (7, [6])])
 def test_wmt14_is_built_in_shards_from_its_four_archives_or_their_contents(
-    shard, lengths, data_dir, any_size, tmp_path, monkeypatch
+    shard, lengths, data_dir, any_size, empty_cache, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("ADVTEXT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tfds_data, "_RECORDS_PER_SHARD", shard)
     # As for the real corpus, which is past the size where TFDS's shuffler turns to TensorFlow.
     monkeypatch.setattr("tensorflow_datasets.core.shuffle.MAX_MEM_BUFFER_SIZE", 0)
