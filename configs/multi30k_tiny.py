@@ -13,6 +13,7 @@ _PUBLISHED_SCHEDULE = {
     "optimizer.learning_rate": 5e-3,
     "optimizer.warmup_steps": 2000,
     "optimizer.schedule": "inverse_sqrt",
+    "optimizer.weight_decay": 0.0,
 }
 
 
@@ -20,7 +21,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config = nmt.default_config()
     config.data.update(name="multi30k", source="en", target="de", lowercase=True, max_length=64)
     config.model.update(layers=4, width=128, feed_forward=256, heads=4, pre_norm=True)
-    config.update(batch_size=4096, micro_batch_size=1024, steps=5000, dropout=0.25)
-    config.optimizer.update(learning_rate=5e-3, warmup_steps=500, schedule="linear")
+    config.update(batch_size=2048, micro_batch_size=1024, steps=6000, dropout=0.2)
+    config.optimizer.update(learning_rate=4e-3, warmup_steps=600, schedule="linear")
+    config.optimizer.weight_decay = 0.05
     config.evaluation.tokenizer = "none"
     return nmt.with_variant(config, variant, full=_PUBLISHED_SCHEDULE)

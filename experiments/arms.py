@@ -14,6 +14,7 @@ class Arm(NamedTuple):
     baselines: bool = False  # whether TF-IDF and LSA are scored on its words
     sees_test: bool = True  # an arm of a search records validation figures only
     measured: bool = False  # whether it records all that `compare` would
+    against: str = ""  # an earlier arm, whose run folder the paired bootstrap needs
 
 
 _BESTS_INPUT = "data.vocabulary= data.keep_headers=False data.idf_power=2.0 model.centre=True"
@@ -53,6 +54,10 @@ STUDIES = {
     "document_search": {
         name: Arm("news20_best", changes, seeds=1, sees_test=False)
         for name, changes in _DOCUMENT_TRIALS.items()
+    },
+    "translation": {
+        "adversary": Arm("multi30k_tiny", seeds=1),
+        "baseline": Arm("multi30k_tiny:baseline", seeds=1, against="adversary"),
     },
     "adversary_search": {
         trial.name(arm): Arm("ptb_small", trial.changes(arm), 1, sees_test=False, measured=True)

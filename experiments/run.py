@@ -57,14 +57,21 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
     cost = {"seconds": round(time.monotonic() - start), "gib": round(usage.ru_maxrss / 2**20, 2)}
     figures = json.loads((workdir / "results.json").read_bytes())
     if arm.baselines and seed == 0:
-        command = [*_ADVTEXT, "evaluate", "--baselines", f"--workdir={workdir}"]
-        scores = json.loads(subprocess.check_output(command))
+        scores = _evaluate(workdir, "--baselines")
         figures |= {key: scores[key] for key in ("tfidf_precision", "lsa_precision")}
+    if arm.against:
+        rival = workdir.with_name(f"{arm.against}-{seed}")
+        figures["against"] = _evaluate(workdir, f"--against={rival}")["against"]
     if arm.measured:
         with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks
             figures |= pool.submit(_measurements, workdir).result()
     shown = {key: x for key, x in figures.items() if arm.sees_test or not key.startswith("test_")}
     return line | (cost if is_whole else {}) | shown
+
+
+def _evaluate(workdir: Path, flag: str) -> dict[str, Any]:
+    command = [*_ADVTEXT, "evaluate", flag, f"--workdir={workdir}"]
+    return json.loads(subprocess.check_output(command))
 
 
 def _measurements(workdir: Path) -> dict[str, float]:
