@@ -52,9 +52,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
 # Each command's purpose, example and flags; a star marks those it needs.
 _COMMANDS = {
     "train": (
-        "run a config's whole recipe, or resume it (the default)",
+        "run a config's whole recipe, or resume a run folder (the default)",
         "--config=lm --config.data.path=my.txt --workdir=runs/mine",
-        "config* workdir distributed",
+        "config workdir distributed",
     ),
     "evaluate": (
         "print a run's figures as JSON",
@@ -150,6 +150,8 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
         overrides[key] = text
     if missing := [name for name in required if required[name] and name not in namespace]:
         parser.error(f"--{missing[0]} is required")
+    if "config" not in namespace and "workdir" not in namespace:
+        parser.error("--config is required, or the --workdir of a run to resume")
     return command, vars(namespace), overrides
 
 

@@ -51,12 +51,18 @@ def _among_hosts(place: str | None) -> Iterator[bool]:
 def _config_and_workdir(
     flags: dict[str, Any], overrides: dict[str, str], *suffix: str
 ) -> tuple[Any, str]:
-    config = load_config(flags["config"])
+    if "config" in flags:
+        config = load_config(flags["config"])
+        path, variant = split_config_name(flags["config"])
+        name = "-".join([path.stem, *sorted(filter(None, variant.split(","))), *suffix])
+        workdir = flags.get("workdir") or str(Path("runs", name))
+    else:
+        from adv_core.training import stored_config
+
+        config, workdir = stored_config(flags["workdir"]), flags["workdir"]
     for key, text in overrides.items():
         override(config, key, text)
-    path, variant = split_config_name(flags["config"])
-    name = "-".join([path.stem, *sorted(filter(None, variant.split(","))), *suffix])
-    return config, flags.get("workdir") or str(Path("runs", name))
+    return config, workdir
 
 
 def _train(flags: dict[str, Any], overrides: dict[str, str]) -> dict[str, Any]:

@@ -92,12 +92,20 @@ def load_run(workdir: PathLike, *, data_dir: PathLike | None = None) -> Any:
     return _open(RunFolder(workdir), data_dir)
 
 
-def _open(folder: RunFolder, data_dir: PathLike | None) -> Run:
+def stored_config(workdir: PathLike) -> ConfigDict:
+    """The config that a run has, whatever has become of the file that it came from."""
+    return _config_of(RunFolder(workdir))
+
+
+def _config_of(folder: RunFolder) -> ConfigDict:
     if (record := folder.record()) is None:
         raise UserError(f"There is no run in {folder.name}: it has no config.json.")
-    task_class = find_task(record.settings["task"])
-    config = _resolve(task_class, record.settings)
-    return task_class.run_class(folder, config, folder.selected_step(), _path(data_dir))
+    return _resolve(find_task(record.settings["task"]), record.settings)
+
+
+def _open(folder: RunFolder, data_dir: PathLike | None) -> Run:
+    config = _config_of(folder)
+    return find_task(config.task).run_class(folder, config, folder.selected_step(), _path(data_dir))
 
 
 def _resolve(task_class: type[Task], settings: dict[str, Any]) -> ConfigDict:
@@ -127,7 +135,7 @@ def _changed_keys(
         shown = refused[:4] + [f"and {len(refused) - 4} more"] * (len(refused) > 4)
         raise UserError(
             f"{folder.name} holds a run of another config: {'; '.join(shown)}. "
-            "Choose another --workdir."
+            "Choose another --workdir, or give --workdir alone to resume it as it was."
         )
     return changed
 

@@ -6,16 +6,19 @@ import sys
 
 import pytest
 
-from adv_core import load_config
+from adv_core import load_config, load_run, train
 from adv_core.cli import main
 from adv_core.config import override
-from tests.support import COMMAND, snapshot
+from tests.support import COMMAND, assert_same_bits, snapshot
 
 LM = "--config=lm:tiny"
 
 MISTAKES = {
     "trian": "no command trian. Did you mean train?",
     "train": "--config is required",
+    "--config.seed=1": "--config is required",
+    "--workdir=nowhere": "no run in nowhere",
+    "--workdir=RUN --config.seed=1": "another config: seed was 0, now 1",
     "--confg=lm": "Did you mean --config?",
     f"{LM} --wrokdir=x": "Did you mean --workdir?",
     f"{LM} --max_steps=3": "Did you mean --config.max_steps?",
@@ -119,6 +122,12 @@ def test_training_prints_only_its_results_and_names_its_folder_after_the_config(
     results = json.loads((tmp_path / "runs" / "lm-tiny" / "results.json").read_text())
     assert json.loads(capsys.readouterr().out) == results
     assert results["step"] == 2
+
+
+def test_a_workdir_alone_resumes_under_the_runs_own_config(tiny, trained, tmp_path):
+    train(tiny(max_steps=2), tmp_path)
+    main([f"--workdir={tmp_path}", "--config.max_steps=None"])
+    assert_same_bits(load_run(tmp_path).params, trained.params)
 
 
 def test_score_reads_standard_input_and_prints_a_line_for_each(trained):
