@@ -14,6 +14,7 @@ _PUBLISHED_SCHEDULE = {
     "optimizer.warmup_steps": 2000,
     "optimizer.schedule": "inverse_sqrt",
     "optimizer.weight_decay": 0.0,
+    "decoding.length_ratio": 2.0,
 }
 
 
@@ -24,5 +25,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.update(batch_size=2048, micro_batch_size=1024, steps=6000, dropout=0.2)
     config.optimizer.update(learning_rate=4e-3, warmup_steps=600, schedule="linear")
     config.optimizer.weight_decay = 0.05
+    config.decoding.length_ratio = 1.2  # only 11 of the 29,000 training targets are past this limit
     config.evaluation.tokenizer = "none"
     return nmt.with_variant(config, variant, full=_PUBLISHED_SCHEDULE)

@@ -15,6 +15,8 @@ from adv_lm.nmt.subwords import BOS, EOS
 # (cache, tokens [B, K], ancestors [B, K, T], step) -> (logits [B, K, V], cache)
 Advance = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
 
+_BLOCK = 200  # values, in `top_k`
+
 
 class Hypotheses(NamedTuple):
     """Token sequences, best first. A score of −∞ marks an empty place."""
@@ -90,7 +92,7 @@ def beam_search(
         allowed_BV = jnp.where(is_last_B1, is_end_V, is_writable_V & ~(is_end_V & (step == 0)))
         before_BK = alive.scores - jax.nn.logsumexp(logits_BKV, axis=-1)
         log_p_BKV = jnp.where(allowed_BV[:, None], logits_BKV + before_BK[..., None], -jnp.inf)
-        log_p_BK, chosen_BK = lax.top_k(log_p_BKV.reshape(sentences, -1), beams)
+        log_p_BK, chosen_BK = top_k(log_p_BKV.reshape(sentences, -1), beams)
         parents_BK, words_BK = jnp.divmod(chosen_BK, words)
         tokens_BKT = _take(alive.tokens, parents_BK).at[..., step].set(words_BK)
 
@@ -112,6 +114,21 @@ def beam_search(
     none = Hypotheses(tokens_BKT[:, :results], jnp.full((sentences, results), -jnp.inf))
     start = _Search(jnp.int32(0), alive, jnp.full_like(tokens_BKT, -1), none, cache)
     return lax.while_loop(may_improve, extend, start).finished
+
+
+def top_k(x_BN: Array, k: int) -> tuple[Array, Array]:
+    """`lax.top_k`, which is slow on long rows. The k largest lie in the k blocks that peak highest.
+
+    >>> [x.tolist() for x in top_k(jnp.array([[1.0, 5.0, 3.0]]), 2)]
+    [[[5.0, 3.0]], [[1, 2]]]
+    """
+    rows, size = x_BN.shape
+    padded = jnp.pad(x_BN, [(0, 0), (0, -size % _BLOCK)], constant_values=-jnp.inf)
+    blocks = padded.reshape(rows, -1, _BLOCK)
+    highest = jnp.sort(lax.top_k(blocks.max(axis=2), min(k, blocks.shape[1]))[1])
+    values, places = lax.top_k(_take(blocks, highest).reshape(rows, -1), k)
+    starts = _BLOCK * jnp.take_along_axis(highest, places // _BLOCK, axis=1)
+    return values, starts + places % _BLOCK
 
 
 def _take(x_BKT: Array, beams_BK: Array) -> Array:

@@ -18,6 +18,7 @@ from adv_core.noise import Noise
 from adv_lm.nmt.subwords import BOS
 
 KeysAndValues = tuple[Array, Array]  # each [B, L, N, H]
+Past = tuple[Array, Array]  # keys [B, N, H, L] and values [B, N, L, H], as the products take them
 
 _XAVIER = nn.initializers.xavier_uniform()
 _XAVIER_OVER_ROOT_2 = nn.initializers.variance_scaling(0.5, "fan_avg", "uniform")
@@ -36,7 +37,7 @@ class Cache(NamedTuple):
 
     is_source: Array  # [B, S]
     memory: list[KeysAndValues]  # for each layer, of the source
-    past: list[KeysAndValues]  # for each layer; beam k's token t is at place t·K + k
+    past: list[Past]  # for each layer; beam k's token t is at place t·K + k
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,10 +78,8 @@ class Transformer(nn.Module):
         memory_BSD = self._encode(source, noise)
         inputs_BT = jnp.where(target.positions == 0, BOS, jnp.roll(target.tokens, 1, axis=1))
         x = self._embed("target", inputs_BT, target.positions, noise)
-        own_BTT, source_BTS = (
-            jnp.tril(_same_sentence(target, target)),
-            _same_sentence(target, source),
-        )
+        own_BTT = jnp.tril(_same_sentence(target, target))
+        source_BTS = _same_sentence(target, source)
         for layer in self.decoder:
             x, _ = layer(x, own_BTT, noise, layer.remember(memory_BSD), source_BTS)
         return self.decoder_norm(x)
@@ -88,9 +87,9 @@ class Transformer(nn.Module):
     def begin(self, source: Rows, beams: int, steps: int) -> Cache:
         """Reads a source of one sentence a row, and makes room to decode it."""
         memory_BSD, spec = self._encode(source, None), self.spec
-        empty = jnp.zeros((len(memory_BSD), steps * beams, spec.heads, spec.width // spec.heads))
+        empty = jnp.zeros((len(memory_BSD), spec.heads, steps * beams, spec.width // spec.heads))
         memory = [layer.remember(memory_BSD) for layer in self.decoder]
-        return Cache(source.sentences > 0, memory, [(empty, empty)] * spec.layers)
+        return Cache(source.sentences > 0, memory, [(empty.mT, empty)] * spec.layers)
 
     def advance(
         self, cache: Cache, tokens_BK: Array, ancestors_BKT: Array, step: Array
@@ -156,9 +155,9 @@ class _Layer(nn.Module):
         noise: Noise | None,
         memory: KeysAndValues | None = None,
         source_mask: Array | None = None,
-        past: KeysAndValues | None = None,
+        past: Past | None = None,
         place: Array | int = 0,
-    ) -> tuple[Array, KeysAndValues]:
+    ) -> tuple[Array, Past | None]:
         def enter(part: str, x: Array) -> Array:
             return self.norm[part](x) if self.spec.pre_norm else x
 
@@ -167,16 +166,15 @@ class _Layer(nn.Module):
             return x if self.spec.pre_norm else self.norm[part](x)
 
         y = enter("own", x)
-        own = self.own.project(y)
-        if past is not None:
-            own = jax.tree.map(
-                lambda a, b: lax.dynamic_update_slice_in_dim(a, b, place, 1), past, own
-            )
-        x = leave("own", x, self.own(y, own, own_mask))
+        if past is None:
+            y = self.own(y, self.own.project(y), own_mask)
+        else:
+            y, past = self.own.extend(y, past, place, own_mask)
+        x = leave("own", x, y)
         if memory is not None and source_mask is not None:
             x = leave("source", x, self.source(enter("source", x), memory, source_mask))
         y = self.contract(nn.relu(self.expand(enter("feed_forward", x))))
-        return leave("feed_forward", x, y), own
+        return leave("feed_forward", x, y), past
 
 
 class _Attention(nn.Module):
@@ -202,6 +200,22 @@ class _Attention(nn.Module):
             implementation=self.spec.attention,
         )
         return self.output(y.reshape(x.shape))
+
+    def extend(
+        self, x: Array, past: Past, place: Array | int, mask_BKL: Array
+    ) -> tuple[Array, Past]:
+        """Adds x's keys and values at `place`, and attends to all.
+
+        `dot_product_attention` would copy the whole past into this layout at every step.
+        """
+        query, key, value = (
+            self._split(part(x)).swapaxes(1, 2) for part in (self.query, self.key, self.value)
+        )
+        keys_BNHL = lax.dynamic_update_slice_in_dim(past[0], key.mT, place, axis=3)
+        values_BNLH = lax.dynamic_update_slice_in_dim(past[1], value, place, axis=2)
+        logits_BNKL = query / math.sqrt(query.shape[-1]) @ keys_BNHL
+        y_BNKH = jax.nn.softmax(logits_BNKL, where=mask_BKL[:, None]) @ values_BNLH
+        return self.output(y_BNKH.swapaxes(1, 2).reshape(x.shape)), (keys_BNHL, values_BNLH)
 
     def _split(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], self.spec.heads, -1)

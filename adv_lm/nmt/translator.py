@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from adv_lm.nmt.subwords import EOS, WORD_START, Subwords
 _SHORTEST_SHAPE = 16
 _EXTRA_LENGTH = 10
 _CPU_BATCH, _ACCELERATOR_BATCH = 2560, 40_960  # sentences × beams × source places, on each device
+_CPU_THREADS = 3
 _SPACED_ENDS, _CJK_ENDS = tuple(".!?;"), tuple("。！？")
 
 
@@ -89,26 +91,41 @@ class Translator:
     def _search(
         self, sources: list[tuple[int, ...]], beams: int, results: int
     ) -> dict[tuple[int, ...], Hypotheses]:
-        budget = _CPU_BATCH if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH
-        layout, pending = Layout(), []
+        is_cpu, layout = jax.default_backend() == "cpu", Layout()
         whole = hosts.put((self.params, self.subwords.is_writable, self.penalty), layout.replicated)
-        for length, group in itertools.groupby(sorted(sources, key=len), _padded_length):
-            size = layout.mesh.size * max(1, budget // (beams * length))
-            while batch := list(itertools.islice(group, size)):
-                tokens_BS, lengths_B = np.zeros((size, length), np.int32), np.zeros(size, np.int32)
-                for row, ids in enumerate(batch):
-                    tokens_BS[row, : len(ids)], lengths_B[row] = ids, len(ids)
-                positions_BS = np.broadcast_to(np.arange(length), tokens_BS.shape)
-                source = Rows(tokens_BS, np.int32(positions_BS < lengths_B[:, None]), positions_BS)
-                limits_B = np.where(lengths_B > 0, self._limit(lengths_B), 0)
-                shape = beams, results, int(self._limit(length))
-                rows = layout.place(Batch({"source": source, "limits": limits_B})).rows
-                pending.append((batch, _decode(self.model, layout, shape, whole, rows)))
+
+        def size(length: int) -> int:
+            budget = _CPU_BATCH if is_cpu else _ACCELERATOR_BATCH
+            return layout.mesh.size * max(1, budget // (beams * length))
+
+        def decode(batch: list[tuple[int, ...]]) -> Hypotheses:
+            length = _padded_length(batch[0])
+            rows = layout.place(self._padded(batch, size(length), length)).rows
+            shape = beams, results, int(self._limit(length))
+            return jax.block_until_ready(_decode(self.model, layout, shape, whole, rows))
+
+        # The few long sentences go first, so that their shapes compile while others decode.
+        batches, by_length = [], sorted(sources, key=len, reverse=True)
+        for length, group in itertools.groupby(by_length, _padded_length):
+            while batch := list(itertools.islice(group, size(length))):
+                batches.append(batch)
+        # A step's operations are too small to share between cores, so batches run side by side.
+        with ThreadPoolExecutor(_CPU_THREADS if is_cpu and layout.mesh.size == 1 else 1) as pool:
+            found = list(pool.map(decode, batches))
         return {
             ids: Hypotheses(tokens_RT, scores_R)
-            for batch, found in pending
-            for ids, tokens_RT, scores_R in zip(batch, *hosts.fetch(found), strict=False)
+            for batch, hypotheses in zip(batches, found, strict=True)
+            for ids, tokens_RT, scores_R in zip(batch, *hosts.fetch(hypotheses), strict=False)
         }
+
+    def _padded(self, sources: list[tuple[int, ...]], size: int, length: int) -> Batch:
+        tokens_BS, lengths_B = np.zeros((size, length), np.int32), np.zeros(size, np.int32)
+        for row, ids in enumerate(sources):
+            tokens_BS[row, : len(ids)], lengths_B[row] = ids, len(ids)
+        positions_BS = np.broadcast_to(np.arange(length), tokens_BS.shape)
+        source = Rows(tokens_BS, np.int32(positions_BS < lengths_B[:, None]), positions_BS)
+        limits_B = np.where(lengths_B > 0, self._limit(lengths_B), 0)
+        return Batch({"source": source, "limits": limits_B})
 
     def _limit(self, source_length: Any) -> Any:
         return np.int32(np.ceil(self.length_ratio * source_length)) + _EXTRA_LENGTH

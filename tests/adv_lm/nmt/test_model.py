@@ -10,7 +10,7 @@ import pytest
 from adv_core.state import ModelState
 from adv_lm.adversary import Adversary
 from adv_lm.nmt.batches import Packed
-from adv_lm.nmt.beam_search import LengthPenalty, beam_search
+from adv_lm.nmt.beam_search import LengthPenalty, beam_search, top_k
 from adv_lm.nmt.encoded import Encoded
 from adv_lm.nmt.model import Architecture, Rows, Transformer
 from adv_lm.nmt.objective import TranslationLoss
@@ -166,6 +166,17 @@ def test_a_translation_depends_on_neither_its_batch_nor_its_padding():
         alone = search([source], [limits[row]], 3, 2)
         assert alone[0] == [tokens[row]]
         assert_close(alone[1][0], scores[row])
+
+
+@pytest.mark.parametrize(("size", "k"), [(6, 6), (401, 1), (401, 5), (30_001, 100)])
+def test_top_k_by_blocks_is_a_stable_sort_even_among_ties_and_impossible_tokens(size, k):
+    random = np.random.default_rng(0)
+    rows = np.float32([random.normal(size=size), *random.integers(size // 3, size=(4, size))])
+    rows[2, :-2], rows[3], rows[4] = -np.inf, -np.inf, np.sort(rows[4])
+    values, places = jax.jit(top_k, static_argnums=1)(rows, k)
+    expected = np.argsort(-rows, axis=1, kind="stable")[:, :k]
+    np.testing.assert_array_equal(places, expected)
+    np.testing.assert_array_equal(values, np.take_along_axis(rows, expected, axis=1))
 
 
 def test_the_search_stops_once_nothing_alive_can_win():

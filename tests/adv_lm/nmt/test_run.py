@@ -39,6 +39,13 @@ def test_translate_gives_one_line_for_each_line_in_order(translator, tmp_path, c
     assert "line 5: over 64 subwords, so translated in pieces" in err
 
 
+def test_batches_decoded_side_by_side_come_back_in_order(translator, monkeypatch):
+    together = translator.translate(GERMAN)
+    monkeypatch.setattr("adv_lm.nmt.translator._CPU_BATCH", 1)  # a batch for each sentence
+    assert translator.translate(GERMAN) == together
+    assert len(set(together)) > 5
+
+
 def test_n_best_lists_are_in_order_and_begin_with_the_translation(translator):
     first, empty = translator.translate([GERMAN[5], ""], n_best=3)
     assert first["translations"][:1] == translator.translate(GERMAN[5])
