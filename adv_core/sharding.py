@@ -45,6 +45,7 @@ def sum_over_devices(sums: Any) -> Any:
 
 
 def _devices() -> list[jax.Device]:
+    """A function of its own, so that tests can train on some of the devices."""
     return jax.devices()
 
 

@@ -58,9 +58,8 @@ class Game:
         energies_2B = self._energy(params, jnp.stack([real_BV, fake_BV]), keep)
         real, fake = batch_mean(energies_2B.T, batch.is_real, sharded=True)
         metrics = {"real_energy": count * real, "fake_energy": count * fake}
-        return count * losses.discriminator_loss(real, fake, self.margin), Aux(
-            count, state, metrics
-        )
+        total = count * losses.discriminator_loss(real, fake, self.margin)
+        return total, Aux(count, state, metrics)
 
     def generator_loss(
         self, params: Params, state: ModelState, batch: Batch, key: Array

@@ -16,10 +16,8 @@ class Columns(NamedTuple):
 
     def find(self, names: Sequence[str], where: str) -> tuple[int, int | None]:
         """The places of the text and of any label among a file's column names."""
-        text, label = (
-            _place(names, self.text, "text", where),
-            _place(names, self.label, "label", where),
-        )
+        text = _place(names, self.text, "text", where)
+        label = _place(names, self.label, "label", where)
         if text is None:
             raise UserError(
                 f"{where} has no column {self.text!r}. Its columns are {_listed(names)}. Choose "

@@ -99,9 +99,8 @@ class DocumentModelling(Task):
         params = {"model": model.init(model_key, *example)["params"]}
         if self._config.adversary.negatives == "generator":
             noise, is_real = jnp.zeros((1, NOISE_SIZE)), jnp.ones(1, bool)
-            params["generator"] = Generator(model.words).init(generator_key, noise, is_real)[
-                "params"
-            ]
+            variables = Generator(model.words).init(generator_key, noise, is_real)
+            params["generator"] = variables["params"]
         return params, ModelState()
 
     def recipe(self, fit: Callable[[Phase], None]) -> None:

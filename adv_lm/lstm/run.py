@@ -4,6 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -213,8 +214,12 @@ class LanguageModelRun(SoftmaxRun):
         with np.load(path) as saved:
             return jax.device_put(traverse_util.unflatten_dict(dict(saved), sep="/"))
 
+    @property
+    def _tuned_settings_file(self) -> Path:
+        return self._folder.evaluation / f"dynamic_settings_{self.step}.json"
+
     def _dynamic_settings(self) -> dynamic_evaluation.Settings:
-        path = self._folder.evaluation / f"dynamic_settings_{self.step}.json"
+        path = self._tuned_settings_file
         saved = json.loads(path.read_bytes()) if path.exists() else self.config.dynamic
         return dynamic_evaluation.Settings(saved["rate"], saved["decay"], saved["floor"])
 
@@ -236,8 +241,7 @@ class LanguageModelRun(SoftmaxRun):
         # Always from the config's settings, so that a search which was killed repeats itself.
         start = (self.config.dynamic[name] for name in dynamic_evaluation.Settings._fields)
         best = dynamic_evaluation.search(loss, dynamic_evaluation.Settings(*start))
-        path = self._folder.evaluation / f"dynamic_settings_{self.step}.json"
-        with self._folder.adding(path) as draft:
+        with self._folder.adding(self._tuned_settings_file) as draft:
             write_json(draft, best._asdict())
         return best
 

@@ -60,10 +60,8 @@ class Packed:
         sides = {}
         for side, name in enumerate(("source", "target")):
             lengths = self._encoded.lengths[pairs, side]
-            positions, row = (
-                _ranges(lengths),
-                np.repeat(np.repeat(range(len(rows)), counts), lengths),
-            )
+            positions = _ranges(lengths)
+            row = np.repeat(np.repeat(range(len(rows)), counts), lengths)
             arrays = np.zeros((3, size, self.row_length), np.int32)
             arrays[:, row, _ranges(np.bincount(row))] = (
                 self._encoded.gather(np.repeat(pairs, lengths), side, positions),

@@ -77,7 +77,7 @@ class Wmt14(_PairBuilder):
     corpus = PUBLISHED["wmt14"].corpus
 
     def _most_records(self, split: str) -> int:
-        return sum(1 for _ in self._pairs(split))
+        return sum(1 for _ in self._pairs(split)) if split == "train" else 0
 
 
 def _of_like_length(pairs: Iterable[Pair]) -> Iterator[Pair]:

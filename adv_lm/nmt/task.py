@@ -66,10 +66,9 @@ class Translation(Task):
         self.batches = TrainingBatches(train, kept, data.max_length, config.batch_size, config.seed)
         self.data_fingerprint, self._counts = pairs.fingerprint, pairs.counts | {"train": len(kept)}
         self.summary = (
-            "{train:,} training, {valid:,} validation and {test:,} test pairs; ".format(
-                **self._counts
-            )
-            + f"{len(self.subwords):,} subwords; {self.batches.steps_per_epoch:,} steps an epoch, "
+            f"{len(kept):,} training, {pairs.counts['valid']:,} validation and "
+            f"{pairs.counts['test']:,} test pairs; {len(self.subwords):,} subwords; "
+            f"{self.batches.steps_per_epoch:,} steps an epoch, "
             f"with {self.batches.padding:.1%} padding."
         )
         if pairs.held_out:
