@@ -13,6 +13,17 @@ _SETTINGS = {
     "late": "epochs=4 optimizer.learning_rate=0.003 init_from=runs/adversary_search/{start}-0",
     "penalty": "penalty.activation=2",
     "dropout": "dropout.word=0.1 dropout.input=0.4 dropout.recurrent=0.5 dropout.output=0.5",
+    "wider": "model.embedding_size=400 model.layer_sizes=400",
+    "deeper": "model.layer_sizes=256,256",
+    "mos": "model.experts=3 dropout.latent=0.1",
+    "longer": "epochs=40",
+}
+# With `base`, as many tries for the arms without an adversary as the others have radii.
+_TUNING = {
+    "decay_0.3": "optimizer.weight_decay=0.3",
+    "decay_0.6": "optimizer.weight_decay=0.6",
+    "rate_0.008": "optimizer.learning_rate=0.008",
+    "output_0.4": "dropout.output=0.4",
 }
 
 
@@ -20,7 +31,12 @@ class Trial(NamedTuple):
     """A setting, and the adversary's radius in the two arms that have one."""
 
     setting: str
-    radius: str
+    radius: str = ""  # none, for a trial of the other two arms alone
+
+    @property
+    def arms(self) -> tuple[str, ...]:
+        """Those that it runs."""
+        return ARMS if self.radius else ARMS[:2]
 
     def name(self, arm: str) -> str:
         """The run's name. Trials of one setting share their runs without the adversary."""
@@ -35,10 +51,13 @@ class Trial(NamedTuple):
             key, value = self.radius.split("=")
             adversary[key] = value
         own = (f"adversary.{key}={value}" for key, value in adversary.items())
-        return " ".join([_SMALL, *_SETTINGS[self.setting].format(start=start).split(), *own])
+        setting = (_SETTINGS | _TUNING)[self.setting].format(start=start)
+        return " ".join([_SMALL, *setting.split(), *own])
 
 
 TRIALS = [
-    *(Trial("base", f"alpha={alpha}") for alpha in (0.002, 0.005, 0.0005, 0.01)),
+    *(Trial("base", f"alpha={alpha}") for alpha in (0.0005, 0.002, 0.005, 0.01)),
+    Trial("base", "epsilon=0.018"),  # about what α = 0.005 comes to, once the vectors have grown
+    *map(Trial, _TUNING),
     *(Trial(setting, "alpha=0.005") for setting in _SETTINGS if setting != "base"),
 ]

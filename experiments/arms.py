@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from experiments.adversary_trials import ARMS, TRIALS
+from experiments.adversary_trials import TRIALS
 
 
 class Arm(NamedTuple):
@@ -62,6 +62,6 @@ STUDIES = {
     "adversary_search": {
         trial.name(arm): Arm("ptb_small", trial.changes(arm), 1, sees_test=False, measured=True)
         for trial in TRIALS
-        for arm in ARMS
+        for arm in trial.arms
     },
 }

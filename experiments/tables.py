@@ -21,7 +21,7 @@ _FEW_FRACTIONS = ("0.0002", "0.01", "0.2")
 
 def refreshed(page: str) -> str:
     """The page, with the table under each `<!-- table: NAME -->` made anew."""
-    makers = (_trials, _paper, _best, _search, _negatives, _encoders)
+    makers = (_trials, _multi30k, _paper, _best, _search, _negatives, _encoders)
     made = {make.__name__[1:]: make() for make in makers}
     made |= table.tables(json.loads((RESULTS / "benchmark.json").read_bytes()))
     pattern = r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*"
@@ -33,14 +33,25 @@ def _trials() -> str:
     shifts = {"‖h‖": "mean_context_norm", "‖w‖": "mean_norm", "rank": "raw.effective_rank"}
     rows = []
     for trial in TRIALS:
-        runs = {arm: lines.get(trial.name(arm)) for arm in ARMS}
+        runs = {arm: lines.get(trial.name(arm)) for arm in trial.arms}
         cells = [f"{run['valid_perplexity']:.1f}" if run else "not run" for run in runs.values()]
-        pair = [run for arm in ("noise", "both") if (run := runs[arm])]
+        cells += [""] * (len(ARMS) - len(runs))
+        pair = [run for arm in ("noise", "both") if (run := runs.get(arm))]
         for key in shifts.values():
             values = (f"{run[f'diversity.{key}']:.4g}" for run in pair)
             cells.append(" → ".join(values) if len(pair) == 2 else "")
         rows.append([*trial, *cells])
     return table.markdown(["setting", "radius", *ARMS, *shifts], rows)
+
+
+def _multi30k() -> str:
+    figures = {"validation loss": "valid_loss", "validation BLEU": "valid_bleu"}
+    figures |= {"test2016 BLEU": "test_bleu", "test2016 chrF": "test_chrf"}
+    rows = (
+        [f"`{line['config']}`", *(f"{line[key]:#.4g}" for key in figures.values())]
+        for line in recorded("translation")
+    )
+    return table.markdown(["config", *figures], rows)
 
 
 def _paper() -> str:
