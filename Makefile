@@ -1,10 +1,11 @@
 # Every target sets up .venv first. PYTHON must be 3.11 or later.
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: install demo lint test test-all benchmark pins
+.PHONY: install demo lint test test-newest test-all benchmark pins
 
 install: $(VENV)/.installed
 
@@ -31,13 +32,22 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-cache
 
 # The quick tests spend their time compiling, so XLA does not optimise their programs.
+QUICK := -n 2 --dist loadfile -m "not slow"
+test test-newest: export JAX_DISABLE_MOST_OPTIMIZATIONS = 1
 test: $(VENV)/.installed-dev
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest $(QUICK)
+
+# The same on a second Python, with the newest release of each library in place of its pin.
+NEWEST := $(VENV)-newest
+test-newest:
+	$(NEWEST_PYTHON) -m venv --upgrade-deps $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --upgrade --upgrade-strategy eager -e . --group dev
+	$(NEWEST)/bin/pytest $(QUICK)
 
 # With its optimisations, as users run it: the mathematics again, and the slow tests.
 MATHS := tests/adv_lm/test_losses.py tests/adv_lm/*/test_model.py tests/adv_docgan/test_objectives.py \
 	tests/adv_core/test_step.py tests/adv_core/test_noise.py
-test-all: lint test
+test-all: lint test test-newest
 	$(BIN)/pytest -n 2 --dist loadfile $(MATHS)
 	$(BIN)/pytest -m slow -rP
 
