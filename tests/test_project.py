@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import version
 
 import matplotlib
 import pytest
@@ -74,8 +75,12 @@ def test_the_manuals_new_task_learns_alike_on_eight_devices_and_has_a_report(
 def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
-    cells = json.loads(path.read_bytes())["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
+    is_pinned = f"\njax=={version('jax')}\n" in (ROOT / "requirements.txt").read_text("utf-8")
+    cells, names = json.loads(path.read_bytes())["cells"], {}
+    for code in ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"):
+        if "import nnx" in code and not is_pinned:  # NNX uses private names, which JAX may drop
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
+        exec(code, names)
 
 
 @pytest.mark.parametrize("path", tables.PAGES, ids=lambda p: p.name)
