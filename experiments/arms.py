@@ -11,9 +11,11 @@ class Arm(NamedTuple):
     config: str
     changes: str = ""  # KEY=VALUE, separated by spaces
     seeds: int = 3
+    first_seed: int = 0
     baselines: bool = False  # whether TF-IDF and LSA are scored on its words
     sees_test: bool = True  # an arm of a search records validation figures only
     measured: bool = False  # whether it records all that `compare` would
+    geometry: bool = False  # whether it records the curves of the diversity plots
     against: str = ""  # an earlier arm, whose run folder the paired bootstrap needs
 
 
@@ -33,6 +35,11 @@ _DOCUMENT_TRIALS = {
     "idf power 1": "data.idf_power=1",
     "Glover's words": "data.vocabulary=glover",
     "headers kept": "data.keep_headers=True",
+}
+
+_CONFIRMED = {
+    "noise": "dynamic.enabled=False adversary.alpha=0",
+    "both": "dynamic.enabled=False",
 }
 
 STUDIES = {
@@ -63,5 +70,9 @@ STUDIES = {
         trial.name(arm): Arm("ptb_small", trial.changes(arm), 1, sees_test=False, measured=True)
         for trial in TRIALS
         for arm in trial.arms
+    },
+    "confirmation": {  # without seed 0, which chose the adversary
+        name: Arm("ptb_small", changes, first_seed=1, measured=True, geometry=True)
+        for name, changes in _CONFIRMED.items()
     },
 }

@@ -16,10 +16,15 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from sklearn.preprocessing import normalize
+
 import adv_core
+from adv_lm.softmax_run import Geometry
 from experiments.arms import STUDIES, Arm
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
+SHARES = np.linspace(0.01, 0.99, 50)  # the quantiles recorded of nearest-neighbour distances
 _ADVTEXT = [sys.executable, "-m", "launch.main"]
 
 
@@ -33,6 +38,13 @@ def recorded_curves(study: str, arm: str, kind: str) -> list[dict[str, float]]:
     """Each seed's precision by fraction. `kind` is a split or a baseline."""
     key = f"{kind}_precision"
     return [line[key] for line in recorded(study) if line["arm"] == arm and key in line]
+
+
+def recorded_pairs(study: str, first: str, second: str) -> list[tuple[dict[str, Any], ...]]:
+    """The two arms' lines, for each seed that both have run."""
+    lines = {(line["arm"], line["seed"]): line for line in recorded(study)}
+    seeds = sorted(seed for arm, seed in lines if arm == first and (second, seed) in lines)
+    return [(lines[first, seed], lines[second, seed]) for seed in seeds]
 
 
 def record(study: str, line: dict[str, Any]) -> None:
@@ -64,7 +76,7 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
         figures["against"] = _evaluate(workdir, f"--against={rival}")["against"]
     if arm.measured:
         with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks
-            figures |= pool.submit(_measurements, workdir).result()
+            figures |= pool.submit(_measurements, workdir, arm.geometry).result()
     shown = {key: x for key, x in figures.items() if arm.sees_test or not key.startswith("test_")}
     return line | (cost if is_whole else {}) | shown
 
@@ -74,8 +86,18 @@ def _evaluate(workdir: Path, flag: str) -> dict[str, Any]:
     return json.loads(subprocess.check_output(command))
 
 
-def _measurements(workdir: Path) -> dict[str, float]:
-    return adv_core.load_run(workdir).measurements()
+def _measurements(workdir: Path, with_geometry: bool) -> dict[str, Any]:
+    run: Any = adv_core.load_run(workdir)
+    figures = run.measurements()
+    if with_geometry:
+        vectors_VD = np.asarray(run.output_embedding)
+        figures |= {"raw": _curves(vectors_VD), "normalised": _curves(normalize(vectors_VD))}
+    return figures
+
+
+def _curves(vectors_VD: np.ndarray) -> dict[str, list[float]]:
+    distances, spectrum = Geometry.of(vectors_VD)
+    return {"distances": np.quantile(distances, SHARES).tolist(), "spectrum": spectrum.tolist()}
 
 
 def main() -> None:
@@ -90,10 +112,11 @@ def main() -> None:
     if unknown := set(options.arms) - set(arms):
         parser.error(f"no arm {', '.join(unknown)}; there are {', '.join(arms)}")
     for name in options.arms or arms:
-        for seed in range(min(arms[name].seeds, options.seeds)):
+        arm = arms[name]
+        for seed in range(arm.first_seed, arm.first_seed + min(arm.seeds, options.seeds)):
             if any((line["arm"], line["seed"]) == (name, seed) for line in recorded(options.study)):
                 continue
-            figures = measure(arms[name], seed, Path("runs", options.study, f"{name}-{seed}"))
+            figures = measure(arm, seed, Path("runs", options.study, f"{name}-{seed}"))
             record(options.study, {"arm": name, "seed": seed, "machine": options.machine} | figures)
 
 

@@ -8,20 +8,36 @@ import re
 import statistics
 from collections.abc import Iterable, Sequence
 
+from adv_core.comparison import paired_difference
+from adv_core.display import number
 from adv_docgan.published import PRECISION
 from benchmarks import table
 from experiments.adversary_trials import ARMS, TRIALS
-from experiments.run import RESULTS, recorded, recorded_curves
+from experiments.run import RESULTS, recorded, recorded_curves, recorded_pairs
 
 PAGES = [RESULTS.with_name(name) for name in ("results.md", "performance.md")]
 
 _FRACTIONS = ("0.0001", "0.0002", "0.0005", "0.002", "0.01", "0.05", "0.2")
 _FEW_FRACTIONS = ("0.0002", "0.01", "0.2")
+_CONFIRMED = {
+    "test perplexity": "test_perplexity",
+    "validation perplexity": "valid_perplexity",
+    "… of the 100 most frequent words": "valid_perplexity_by_frequency.top_100",
+    "… of the next 900": "valid_perplexity_by_frequency.next_900",
+    "… of the rest": "valid_perplexity_by_frequency.rest",
+    "‖h‖": "diversity.mean_context_norm",
+    "‖w‖": "diversity.mean_norm",
+    "mean cosine": "diversity.mean_cosine",
+    "median distance to the nearest word": "diversity.raw.nearest_distance.median",
+    "… normalised": "diversity.normalised.nearest_distance.median",
+    "effective rank": "diversity.raw.effective_rank",
+    "words that dominate at ε = 0.1": "diversity.dominating_words.0.1",
+}
 
 
 def refreshed(page: str) -> str:
     """The page, with the table under each `<!-- table: NAME -->` made anew."""
-    makers = (_trials, _multi30k, _paper, _best, _search, _negatives, _encoders)
+    makers = (_trials, _confirmation, _multi30k, _paper, _best, _search, _negatives, _encoders)
     made = {make.__name__[1:]: make() for make in makers}
     made |= table.tables(json.loads((RESULTS / "benchmark.json").read_bytes()))
     pattern = r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*"
@@ -42,6 +58,19 @@ def _trials() -> str:
             cells.append(" → ".join(values) if len(pair) == 2 else "")
         rows.append([*trial, *cells])
     return table.markdown(["setting", "radius", *ARMS, *shifts], rows)
+
+
+def _confirmation() -> str:
+    pairs = recorded_pairs("confirmation", "noise", "both")
+    rows = []
+    for name, key in _CONFIRMED.items() if pairs else ():
+        noise, both = ([line[key] for line in arm] for arm in zip(*pairs, strict=True))
+        paired = paired_difference(both, noise)
+        means = statistics.mean(noise), statistics.mean(both), paired["difference"]
+        interval = " to ".join(map(number, paired["interval"] or ()))
+        rows.append([name, str(len(pairs)), *map(number, means), interval])
+    header = ["figure", "seeds", "noise", "both", "difference", "95% interval"]
+    return table.markdown(header, rows or [["not run", *[""] * 5]])
 
 
 def _multi30k() -> str:
