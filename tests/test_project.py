@@ -83,6 +83,15 @@ def test_a_notebook_runs(path, tmp_path, monkeypatch):
         exec(code, names)
 
 
+@pytest.mark.parametrize("module", ["adv_lm.losses", "adv_docgan.losses"])
+def test_importing_the_losses_loads_no_heavy_library(module):
+    code = f"import sys, {module}; print(*{{name.split('.')[0] for name in sys.modules}})"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    heavy = {"adv_core", "flax", "matplotlib", "orbax", "sklearn", "tensorflow_datasets"}
+    assert "jax" in loaded
+    assert not loaded & heavy
+
+
 @pytest.mark.parametrize("path", tables.PAGES, ids=lambda p: p.name)
 def test_a_pages_tables_are_those_of_the_recorded_runs(path):
     page = path.read_text(encoding="utf-8")

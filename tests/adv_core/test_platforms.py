@@ -1,5 +1,7 @@
 """What can be checked of an accelerator without one."""
 
+import re
+
 import jax
 import pytest
 
@@ -26,7 +28,7 @@ def test_the_mixed_precision_step_lowers_for_tpu_and_cuda(
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # so that no CPU's path is taken
     export = jax.export.export(make_step(phase.objectives, layout), platforms=["tpu", "cuda"])
     program = export(state, batch).mlir_module()
-    assert "bf16" in program
+    assert re.search(r"dot_general.*bf16>, tensor", program)
     assert "all_reduce" in program
     assert "callback" not in program  # no round trip to the host
 

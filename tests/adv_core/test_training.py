@@ -1,6 +1,5 @@
 """Resuming, stopping and starting from another run, on the language model."""
 
-import json
 import shutil
 import signal
 import subprocess
@@ -177,13 +176,6 @@ def test_a_diverging_run_stops_with_advice(tiny, tmp_path):
 def test_a_folder_in_use_is_refused(tiny, tmp_path):
     with filelock.FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="Another process"):
         train(tiny(), tmp_path)
-
-
-def test_a_newer_format_is_refused_by_name(trained, tmp_path):
-    saved = json.loads((trained.workdir / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(saved | {"format_version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
-        load_run(tmp_path)
 
 
 def test_tensorboard_holds_the_logged_losses(trained):

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,10 +41,3 @@ def test_a_mismatch_of_shapes_or_an_unknown_reduction_raises():
         losses.discriminator_loss(X, Y[..., :1], 1.0)
     with pytest.raises(ValueError, match="reduction"):
         losses.reconstruction_energy(X, Y, reduction="max")
-
-
-def test_importing_the_losses_loads_no_heavy_library():
-    code = "import sys, adv_docgan.losses; print(*{name.split('.')[0] for name in sys.modules})"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "jax" in loaded
-    assert not loaded & {"flax", "orbax", "tensorflow_datasets", "matplotlib", "sklearn"}

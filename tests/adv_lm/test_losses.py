@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -307,10 +305,3 @@ def test_relative_epsilon_gates_each_expert_by_its_own_vector(gate):
 
     assert_close(epsilon(x), 0.3 * np.linalg.norm(vectors, axis=-1) * is_open)
     assert not any(map(np.any, jax.grad(lambda x: epsilon(x).sum())(x).values()))
-
-
-def test_importing_the_losses_loads_no_heavy_library():
-    code = "import sys, adv_lm.losses; print(*{name.split('.')[0] for name in sys.modules})"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "jax" in loaded
-    assert not loaded & {"flax", "orbax", "tensorflow_datasets", "matplotlib", "adv_core"}

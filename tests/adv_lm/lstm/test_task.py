@@ -152,14 +152,6 @@ def test_eight_devices_each_compute_an_eighth_of_the_head_with_no_collective_in_
     assert not any(collective.search(loop) for loop in loops)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_mixed_precision_step_lowers_for_accelerators(platform, tiny):
-    step, *arguments = first_step(tiny("wt2_mos", precision="bfloat16"))
-    text = step.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
-    products = re.findall(r"dot_general.*: (.*)", text)
-    assert any("bf16>, tensor" in product for product in products)
-
-
 def test_variable_windows_compile_once_for_each_padded_length(tiny):
     config = tiny("ptb_awd", window__length=70, batch_size=1)
     (step, state, _), (_, (phase,)), layout = first_step(config), phases_of(config), Layout()

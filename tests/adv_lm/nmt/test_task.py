@@ -6,10 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from adv_core import TrainState, UserError, load_config, train
+from adv_core import UserError, load_config, train
 from adv_core.progress import Progress
-from adv_core.sharding import Layout
-from adv_core.step import make_step
 from adv_lm.nmt.model import Architecture, Rows, Transformer
 from adv_lm.nmt.objective import learning_rate
 from adv_lm.nmt.task import Ending, Translation
@@ -100,16 +98,6 @@ def test_training_ends_with_an_averaged_stretch(ending, best, expected):
         if progress.averaging_start is None and ending.should_average(progress):
             progress.averaging_start = progress.step
     assert (progress.averaging_start, progress.step) == expected
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_mixed_precision_step_lowers_for_accelerators(platform, tiny):
-    task, phases = Translation(tiny(precision="bfloat16"), None, None), []
-    task.recipe(phases.append)
-    (phase,), key = phases, jax.random.key(0)
-    state = jax.eval_shape(lambda: TrainState.create(key, *task.initial(key), phase.objectives))
-    traced = make_step(phase.objectives, Layout()).trace(state, Layout().place(phase.batch_at(0)))
-    assert "bf16>, tensor" in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.slow
