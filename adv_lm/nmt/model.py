@@ -106,6 +106,7 @@ class Transformer(nn.Module):
             x, after = layer(
                 x, own_BKL, None, memory, cache.is_source[:, None], before, step * beams
             )
+            assert after is not None  # it is None only without a past
             past.append(after)
         return self.decoder_norm(x) @ self.embedding.T, cache._replace(past=past)
 
