@@ -58,6 +58,7 @@ class Trial(NamedTuple):
 TRIALS = [
     *(Trial("base", f"alpha={alpha}") for alpha in (0.0005, 0.002, 0.005, 0.01)),
     Trial("base", "epsilon=0.018"),  # about what α = 0.005 comes to, once the vectors have grown
-    *map(Trial, _TUNING),
+    Trial("decay_0.3", "alpha=0.005"),  # the best of the tuning, so all four arms try it
+    *(Trial(setting) for setting in _TUNING if setting != "decay_0.3"),
     *(Trial(setting, "alpha=0.005") for setting in _SETTINGS if setting != "base"),
 ]
