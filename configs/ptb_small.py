@@ -14,7 +14,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.epochs = 10
     config.dropout.update(word=0.05, input=0.15, recurrent=0.2, output=0.25)
     config.penalty.update(activation=0.0, temporal=1.0)
-    config.adversary.update(alpha=0.002, input_noise=0.15)
+    config.adversary.update(alpha=0.005, input_noise=0.15)
     config.optimizer.update(name="adamw", learning_rate=0.012, weight_decay=0.1, clip_norm=0.5)
     config.optimizer.update(schedule="linear", warmup_steps=50)
     config.averaging.start = "never"

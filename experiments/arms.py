@@ -37,6 +37,8 @@ _DOCUMENT_TRIALS = {
     "headers kept": "data.keep_headers=True",
 }
 
+_DECAYS = ("optimizer.weight_decay=0.1", "optimizer.weight_decay=0.3")
+
 _CONFIRMED = {
     "noise": "dynamic.enabled=False adversary.alpha=0",
     "both": "dynamic.enabled=False",
@@ -70,6 +72,14 @@ STUDIES = {
         trial.name(arm): Arm("ptb_small", trial.changes(arm), 1, sees_test=False, measured=True)
         for trial in TRIALS
         for arm in trial.arms
+    },
+    "transfer": {  # whether the search's best setting suits each config's own text
+        f"{config}-{change}": Arm(config, change, seeds, sees_test=False)
+        for config, seeds, changes in (
+            ("lm", 3, _DECAYS),
+            ("ptb_small", 1, (*_DECAYS, "adversary.alpha=0.002")),
+        )
+        for change in changes
     },
     "confirmation": {  # without seed 0, which chose the adversary
         name: Arm("ptb_small", changes, first_seed=1, measured=True, geometry=True)

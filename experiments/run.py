@@ -48,8 +48,8 @@ def recorded_pairs(study: str, first: str, second: str) -> list[tuple[dict[str, 
 
 
 def record(study: str, line: dict[str, Any]) -> None:
-    """Adds a line, with its figures to four decimals."""
-    rounded = json.loads(json.dumps(line), parse_float=lambda digits: round(float(digits), 4))
+    """Adds a line, with its figures to six significant digits."""
+    rounded = json.loads(json.dumps(line), parse_float=lambda x: float(f"{float(x):.6g}"))
     with (RESULTS / f"{study}.jsonl").open("a", encoding="utf-8") as file:
         print(json.dumps(rounded), file=file)
 

@@ -37,8 +37,9 @@ _CONFIRMED = {
 
 def refreshed(page: str) -> str:
     """The page, with the table under each `<!-- table: NAME -->` made anew."""
-    makers = (_trials, _confirmation, _multi30k, _paper, _best, _search, _negatives, _encoders)
-    made = {make.__name__[1:]: make() for make in makers}
+    softmax = (_trials, _transfer, _confirmation, _multi30k)
+    documents = (_paper, _best, _search, _negatives, _encoders)
+    made = {make.__name__[1:]: make() for make in (*softmax, *documents)}
     made |= table.tables(json.loads((RESULTS / "benchmark.json").read_bytes()))
     pattern = r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*"
     return re.sub(pattern, lambda match: match[1] + made[match[2]], page)
@@ -58,6 +59,15 @@ def _trials() -> str:
             cells.append(" → ".join(values) if len(pair) == 2 else "")
         rows.append([*trial, *cells])
     return table.markdown(["setting", "radius", *ARMS, *shifts], rows)
+
+
+def _transfer() -> str:
+    rows = []
+    for arm in _arms("transfer"):
+        lines = [line for line in recorded("transfer") if line["arm"] == arm]
+        perplexities = ", ".join(f"{line['valid_perplexity']:.1f}" for line in lines)
+        rows.append([f"`{lines[0]['config']}`", f"`{lines[0]['changes']}`", perplexities])
+    return table.markdown(["config", "with", "validation perplexity, by seed"], rows)
 
 
 def _confirmation() -> str:

@@ -47,7 +47,7 @@ def test_arms_are_every_combination_and_a_list_is_one_value():
 @pytest.mark.parametrize(
     ("name", "switch"),
     [
-        ("ptb_small", "adversary.alpha=0,0.002"),
+        ("ptb_small", "adversary.alpha=0,0.005"),
         ("nmt", "adversary.alpha=0,0.005"),
         ("adm", "adversary.negatives=none,generator"),
     ],
