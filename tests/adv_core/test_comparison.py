@@ -45,15 +45,17 @@ def test_arms_are_every_combination_and_a_list_is_one_value():
 
 
 @pytest.mark.parametrize(
-    ("name", "switch"),
+    ("name", "adversary", "switch"),
     [
-        ("ptb_small", "adversary.alpha=0,0.005"),
-        ("nmt", "adversary.alpha=0,0.005"),
-        ("adm", "adversary.negatives=none,generator"),
+        ("lm", {"alpha": 0.002}, "adversary.alpha=0,0.002"),
+        ("lm", {"alpha": 0.0, "epsilon": 0.02}, "adversary.epsilon=0,0.02"),
+        ("nmt", {}, "adversary.alpha=0,0.005"),
+        ("adm", {}, "adversary.negatives=none,generator"),
     ],
 )
-def test_by_default_only_the_adversary_changes(name, switch):
+def test_by_default_only_the_adversary_changes(name, adversary, switch):
     config = load_config(name)
+    config.adversary.update(adversary)
     assert find_task(config.task).adversary_switch(config) == switch
 
 
