@@ -7,6 +7,7 @@ import json
 import re
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from adv_core.comparison import paired_difference
 from adv_core.display import number
@@ -62,12 +63,15 @@ def _trials() -> str:
 
 
 def _transfer() -> str:
+    figures = {
+        "validation perplexity, by seed": "valid_perplexity",
+        "with dynamic evaluation": "valid_dynamic_perplexity",
+    }
     rows = []
-    for arm in _arms("transfer"):
-        lines = [line for line in recorded("transfer") if line["arm"] == arm]
-        perplexities = ", ".join(f"{line['valid_perplexity']:.1f}" for line in lines)
-        rows.append([f"`{lines[0]['config']}`", f"`{lines[0]['changes']}`", perplexities])
-    return table.markdown(["config", "with", "validation perplexity, by seed"], rows)
+    for runs in _arms("transfer").values():
+        cells = (", ".join(f"{r[key]:.1f}" for r in runs if key in r) for key in figures.values())
+        rows.append([f"`{runs[0]['config']}`", f"`{runs[0]['changes']}`", *cells])
+    return table.markdown(["config", "with", *figures], rows)
 
 
 def _confirmation() -> str:
@@ -146,8 +150,12 @@ def _encoders() -> str:
     return _table("encoder", _FEW_FRACTIONS, rows)
 
 
-def _arms(study: str) -> list[str]:
-    return list(dict.fromkeys(line["arm"] for line in recorded(study)))
+def _arms(study: str) -> dict[str, list[dict[str, Any]]]:
+    """The lines of each arm that has run."""
+    arms: dict[str, list[dict[str, Any]]] = {}
+    for line in recorded(study):
+        arms.setdefault(line["arm"], []).append(line)
+    return arms
 
 
 def _curve(study: str, arm: str, kind: str, fractions: Sequence[str] = _FEW_FRACTIONS) -> list[str]:
