@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ from adv_core.data.sources import Loader
 from adv_core.data.text import read_lines
 from adv_core.errors import UserError
 from adv_core.state import Params
+from adv_core.storage import replacing_folder
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.outputs import writing
 from adv_core.workdir.run_files import RunFiles
@@ -116,6 +118,18 @@ class Run:
             raise UserError(
                 f"{output} would be read as part of the run's corpus. Name another folder."
             )
+
+    def writing_folder(self, output: str | os.PathLike[str]) -> AbstractContextManager[Path]:
+        """Yields a folder to fill, which then becomes `output`. That must be new or empty."""
+        path, corpus = Path(output).expanduser(), self.config.data.path
+        if os.fspath(output) == "-" or (
+            path.exists() and (not path.is_dir() or any(path.iterdir()))
+        ):
+            raise UserError(f"The output {output} must be a new or empty folder.")
+        if corpus and Path(corpus).resolve() in path.resolve().parents:
+            raise UserError(f"{output} would be read as part of the run's corpus. Name another.")
+        self.files.check_output(path / "file")
+        return replacing_folder(path.resolve())
 
     def check_vocabulary(self) -> None:
         """Refuses a vocabulary that does not fit the weights."""

@@ -24,6 +24,16 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
 
 
+@contextlib.contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """Yields a folder to fill with files, which move to `folder` once the block has ended well."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as scratch:
+        yield Path(scratch)
+        for file in sorted(Path(scratch).iterdir()):
+            file.replace(folder / file.name)
+
+
 def is_writable(path: Path) -> bool:
     """Whether a file or folder may be changed or, if it is not there, be made.
 

@@ -30,6 +30,7 @@ class Task(abc.ABC):
       dataset: what was read. The run gets it as it is, whatever becomes of its files.
       data_fingerprint: the same for the same examples, however they were stored.
       dependencies: a hash of each other input that is at hand, by the config key that names it.
+      starting_weights: reads the weights that a new run starts from, if they are not random.
       summary: a line about the data, for the user.
     """
 
@@ -41,6 +42,7 @@ class Task(abc.ABC):
     dataset: Any = None
     data_fingerprint: str
     dependencies: Mapping[str, str] = {}
+    starting_weights: Callable[[], Params] | None = None
     summary: str
 
     @abc.abstractmethod
@@ -67,6 +69,11 @@ class Task(abc.ABC):
     @staticmethod
     def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         """The keys that a run of format version 1 keeps, where today's default would change it."""
+        return {}
+
+    @staticmethod
+    def starting_settings(config: ConfigDict) -> dict[str, Any]:
+        """The keys that a new run takes from its `starting_weights`, whatever the config says."""
         return {}
 
     @staticmethod

@@ -116,6 +116,8 @@ def _train_locked(config: ConfigDict, folder: RunFolder, data_dir: Path | None) 
     parent = warm_start.load_parent(config) if config.init_from and not begun else None
     if parent:
         inherited |= warm_start.parent_settings(config, parent)
+    elif not begun:
+        inherited |= task_class.starting_settings(config)
     config = _inherit(config, inherited)
     _advise_on_hardware(task_class, config)
 

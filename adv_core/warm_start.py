@@ -1,4 +1,4 @@
-"""`init_from`: starting a run from another's weights and vocabulary."""
+"""Starting a run from trained weights: those of `init_from`, or a task's own."""
 
 import hashlib
 from collections.abc import Callable
@@ -50,13 +50,18 @@ def parent_digest(parent: Run) -> str:
 
 
 def initialiser(task: Task, parent: Run | None) -> Callable[[Array], tuple[Params, ModelState]]:
-    """`task.initial`, with the parent's weights if there is one."""
+    """`task.initial`, with the parent's weights if there is one, or else the task's own."""
     initial = jax.jit(task.initial)
-    if parent is None:
+    if parent:
+        weights, cause = parent.params, "init_from holds another model"
+        cure = " Give the keys that it was trained with."
+    elif task.starting_weights:
+        weights, cause = task.starting_weights(), "The pretrained weights do not fit their model"
+        cure = ""
+    else:
         return initial
     wanted, _ = jax.eval_shape(lambda: initial(jax.random.key(0)))
-    if mismatch := shape_mismatch(parent.params, wanted):
-        raise UserError(
-            f"init_from holds another model: {mismatch}. Give the keys that it was trained with."
-        )
-    return lambda key: (parent.params, initial(key)[1])
+    if mismatch := shape_mismatch(weights, wanted):
+        raise UserError(f"{cause}: {mismatch}.{cure}")
+    model_state = jax.jit(lambda key: task.initial(key)[1])  # which draws no weights
+    return lambda key: (weights, model_state(key))

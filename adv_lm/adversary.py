@@ -62,11 +62,10 @@ class Adversary:
             verdict = "in effect off"
         else:
             return ""
-        key = "alpha" if self.alpha else "epsilon"
-        cure = "" if self.margin else f"adversary.{key}=0 and "
+        cure = "" if self.margin else " in place of this radius"
         return (
             f"The adversary is {verdict}: it acts on {share:.0%} of the tokens, and takes a mean "
-            f"of {drop:.2g} nats off the target's logit. Try {cure}adversary.margin=0.05."
+            f"of {drop:.2g} nats off the target's logit. Try adversary.margin=0.05{cure}."
         )
 
 

@@ -1,5 +1,7 @@
 """The `adversary` keys of both softmax models. It imports no JAX, so that configs load at once."""
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from adv_core.config import NOT_NEGATIVE, Rule
@@ -10,6 +12,32 @@ _RADII = ("alpha", "epsilon", "margin")
 ADVERSARY_RULES: dict[str, Rule] = {
     f"adversary.{key}": NOT_NEGATIVE for key in (*_RADII, "input_noise")
 }
+
+
+class _DefaultRadius(ConfigDict):
+    """An `adversary` section whose radius gives way to one of the other kind that the user sets.
+
+    A margin is one kind, and `alpha` and `epsilon` are the other. Setting 0 counts too, so that
+    `alpha=0` is no adversary on any config.
+    """
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if key in _RADII and (defaults := vars(self).get("_defaults")):
+            replaced = {"alpha", "epsilon"} if key == "margin" else {"margin"}
+            for name in defaults & replaced:
+                super().__setitem__(name, 0.0)
+            vars(self)["_defaults"] = defaults - replaced - {key}
+
+
+def with_default_radius(config: ConfigDict) -> ConfigDict:
+    """Marks the config's radius as a default. Two radii that are set after this are refused."""
+    section = _DefaultRadius(config.adversary.to_dict()).lock()
+    is_one = len(_radius_keys(config)) == 1
+    vars(section)["_defaults"] = {key for key in _RADII if is_one and section[key]}
+    with config.ignore_type():
+        config.adversary = section
+    return config
 
 
 def switch_off_adversary(config: ConfigDict) -> None:

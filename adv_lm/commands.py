@@ -1,6 +1,6 @@
 """The commands on a trained language model or translator. Each is a method of its run."""
 
-from adv_core.cli.commands import DISTRIBUTED, INPUT, SPLIT, Command, Flag
+from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, SPLIT, Command, Flag
 
 _INPUT_KEYS = ("data.encoding", "data.format", "data.text_column", "data.columns")
 _DIVERSITY = Command(
@@ -15,7 +15,7 @@ _BEAM = Flag("beam", "the width of a translator's search; 1 is greedy (default: 
 LANGUAGE_MODEL = (
     Command(
         "evaluate",
-        "print a language model's perplexity as JSON",
+        "print a language model's perplexity and bits per byte as JSON",
         "--workdir=runs/lm --split=valid",
         [
             SPLIT,
@@ -46,6 +46,17 @@ LANGUAGE_MODEL = (
             Flag("top_k", "sample from only so many of the likeliest tokens", int),
             Flag("top_p", "sample from the likeliest tokens that hold this probability", float),
             Flag("seed", "the sample's seed (default: the run's)", int),
+        ],
+    ),
+    Command(
+        "export",
+        "write a Transformer language model as a folder that `transformers` loads",
+        "--workdir=runs/gpt2 --format=transformers --output=my-gpt2",
+        [
+            OUTPUT,
+            Flag(
+                "format", "what to write (default: word2vec)", choices=("word2vec", "transformers")
+            ),
         ],
     ),
     _DIVERSITY,

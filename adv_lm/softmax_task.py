@@ -24,6 +24,7 @@ class SoftmaxTask(Task):
         return 1.2 * max(first_loss, math.log(len(self.tokenizer)))
 
 
-def validation_of(score: Score) -> Check:
-    """A validation that ranks weights by their loss, and logs it with its perplexity."""
-    return Check(score.loss, {"valid_loss": score.loss, "valid_perplexity": score.perplexity})
+def validation_of(score: Score, **more: float) -> Check:
+    """A validation that ranks weights by their loss, and logs it with its perplexity and `more`."""
+    metrics = {"loss": score.loss, "perplexity": score.perplexity, **more}
+    return Check(score.loss, {f"valid_{name}": value for name, value in metrics.items()})

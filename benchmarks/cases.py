@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 class Case(NamedTuple):
     """One row of the table."""
 
-    kind: str  # "step", "dynamic" or "loss"
+    kind: str  # "step", "dynamic", "sampling" or "loss"
     config: str
     steps: int  # in one timed round
 
@@ -19,9 +19,11 @@ CASES = {
     "ptb_mos": Case("step", "ptb_mos", 2),
     "wt2_mos": Case("step", "wt2_mos", 1),
     "ptb_small": Case("step", "ptb_small", 10),
+    "gpt": Case("step", "gpt", 10),
     "multi30k_tiny": Case("step", "multi30k_tiny", 4),
     "news20_adm": Case("step", "news20_adm", 500),
     "dynamic": Case("dynamic", "ptb_awd", 20),
+    "sampling": Case("sampling", "gpt", 16),
     "loss": Case("loss", "wt2_awd", 1),
 }
 

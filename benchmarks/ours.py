@@ -20,6 +20,7 @@ from adv_core.state import TrainState
 from adv_lm.adversary import Adversary
 from adv_lm.language.data.text import Stream
 from adv_lm.language.dynamic import Settings, evaluate_dynamically
+from adv_lm.language.sampling import Sampler, sample
 from adv_lm.losses import adversarial_cross_entropy_sum
 from benchmarks.cases import Outcome, Round, Workload
 from benchmarks.workloads import first_phase
@@ -29,6 +30,8 @@ def start(workload: Workload, variant: str) -> Round:
     """`variant` is "ours", "plain" (with no adversary) or, for the loss, "optax"."""
     if workload.case.kind == "loss":
         return _loss(workload, variant)
+    if workload.case.kind == "sampling":
+        return _sampling(workload)
     return _steps(workload, variant) if workload.case.kind == "step" else _dynamic(workload)
 
 
@@ -65,7 +68,7 @@ def compiled_flops(workload: Workload, variant: str) -> float:
 def _phase_and_state(workload: Workload, variant: str) -> tuple[Phase, TrainState]:
     config, key = copy.deepcopy(workload.config), jax.random.key(0)
     if variant == "plain":
-        config.adversary.alpha = 0.0
+        config.adversary.update(alpha=0.0, margin=0.0)
     task, phase = first_phase(config)
     _, model_state = jax.jit(task.initial)(key)
     state = TrainState.create(key, workload.params, model_state, phase.objectives)
@@ -101,6 +104,19 @@ def _dynamic(workload: Workload) -> Round:
     def run() -> Outcome:
         score = evaluate_dynamically(task.model, params, statistics, chosen, stream, None)
         return Outcome([score.loss], score.tokens)
+
+    return run
+
+
+def _sampling(workload: Workload) -> Round:
+    task: Any = first_phase(workload.config)[0]
+    model, params = task.model, jax.device_put(workload.params)
+
+    def run() -> Outcome:
+        seeds = (batch["seed"] for batch in workload.batches)
+        texts = (sample(model, params, [0], model.max_length, Sampler(), seed) for seed in seeds)
+        ids = [1.0 + token for text in texts for token in text]
+        return Outcome(ids, len(ids))
 
     return run
 

@@ -40,11 +40,15 @@ def prepare(case: Case, is_tiny: bool, is_check: bool) -> Workload:
         config.update_from_flattened_dict({k: 0.0 for k in flatten(config) if k.startswith(noisy)})
         config.precision = "float32"
         if "alpha" in config.adversary:  # so that the adversary and the first update both show
-            config.adversary.alpha, config.optimizer.warmup_steps = 0.5, 1
+            config.adversary["margin" if config.adversary.margin else "alpha"] = 0.5
+            config.optimizer.warmup_steps = 1
     task, phase = first_phase(config)
     params = jax.device_get(task.initial(jax.random.key(0))[0])
     if case.kind == "loss":
         return _head(case, config, params)
+    if case.kind == "sampling":  # each step fills one window
+        seeds = [{"seed": seed} for seed in range(case.steps)]
+        return Workload(case, config, params, seeds, 2 * _weights(params))
     make = {"lstm": _windows, "translation": _sentences, "documents": _documents}[config.task]
     batches, flops = make(case, phase, params, is_check)
     return Workload(case, config, params, batches, flops)

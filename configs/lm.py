@@ -7,7 +7,8 @@ from adv_lm import lstm
 
 def get_config(variant: str = "") -> ConfigDict:
     config = lstm.default_config()
-    config.data.update(min_count=2, max_vocabulary=20_000, partial_shuffle=True)
+    config.data.update(tokenizer="subwords", min_count=2, max_vocabulary=20_000)
+    config.data.partial_shuffle = True
     config.model.update(embedding_size=128, layer_sizes=(128,))
     config.batch_size = 16
     config.window.update(length=35, variable=False)

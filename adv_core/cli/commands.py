@@ -64,7 +64,7 @@ class Command:
 
 
 INPUT = Flag("input", "a file, or - for standard input", read_as="texts")
-OUTPUT = Flag("output", "the file to write, or - for standard output", required=True)
+OUTPUT = Flag("output", "the file or folder to write, or - for standard output", required=True)
 SPLIT = Flag("split", "the part of the run's corpus (default: test)", choices=SPLITS)
 DISTRIBUTED = Flag(
     "distributed",

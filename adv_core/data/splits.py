@@ -7,8 +7,8 @@ run's seed. Stored runs resume on these draws, so they must not change.
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,8 +121,14 @@ def hold_out_blocks(
     return masks | {"train": ~np.isin(keys, keys[firsts[owners >= 0]])}
 
 
-def hold_out_tail(splits: Mapping[str, np.ndarray], share: Share) -> dict[str, np.ndarray]:
+def hold_out_tail(
+    splits: Mapping[str, np.ndarray],
+    share: Share,
+    cut: Callable[[np.ndarray, Any], Any] = lambda _, position: position,
+) -> dict[str, np.ndarray]:
     """Cuts each missing split off the end of a training stream, the test split last.
+
+    `cut` moves a position in a stream to where the stream may be cut.
 
     >>> hold_out_tail({"train": np.arange(5)}, Share(0.2))
     {'train': array([0, 1, 2]), 'test': array([4]), 'valid': array([3])}
@@ -130,7 +136,9 @@ def hold_out_tail(splits: Mapping[str, np.ndarray], share: Share) -> dict[str, n
     parts, size = dict(splits), share.of(len(splits["train"]))
     for split in ("test", "valid"):
         if split not in parts:
-            parts["train"], parts[split] = parts["train"][:-size], parts["train"][-size:]
+            train = parts["train"]
+            start = cut(train, len(train) - size) if len(train) > size else 0
+            parts["train"], parts[split] = train[:start], train[start:]
     return parts
 
 

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
+from adv_core.config import flatten
 from adv_core.devices.backend import matmul
 from adv_core.noise import Noise
 
@@ -49,6 +50,8 @@ class Body(nn.Module):
     dropout: Dropout
     dtype: DTypeLike
 
+    has_output_bias = True
+
     def initial_state(self, rows: int) -> State:
         """The state before any text. It cannot use the weights. By default there is none."""
         return ()
@@ -69,6 +72,22 @@ class Body(nn.Module):
           positions. Without a mixture of softmaxes, H must be D.
         """
         raise NotImplementedError(f"{type(self).__name__} must define __call__.")
+
+    def max_length(self) -> int | None:
+        """For a body with no state, the most tokens that it reads at once; otherwise None.
+
+        Such a body reads a longer text through a sliding window.
+        """
+        return None
+
+    def empty_cache(self, rows: int, length: int) -> State:
+        """The state that sampling starts from, with room for `length` tokens if it needs any."""
+        return self.initial_state(rows)
+
+    @staticmethod
+    def options(config: ConfigDict) -> dict[str, Any]:
+        """The values of the body's own fields."""
+        return flatten(config.model.options)
 
     @staticmethod
     def check_config(config: ConfigDict) -> None:

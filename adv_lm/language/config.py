@@ -21,7 +21,13 @@ from adv_core.config import (
     parse_variants,
     shared_config,
 )
-from adv_lm.adversary_config import ADVERSARY_RULES, check_one_radius, switch_off_adversary
+from adv_core.errors import UserError
+from adv_lm.adversary_config import (
+    ADVERSARY_RULES,
+    check_one_radius,
+    switch_off_adversary,
+    with_default_radius,
+)
 
 SHORTEST_WINDOW = 5
 
@@ -33,6 +39,8 @@ def default_config() -> ConfigDict:
         batch_size=20,
         epochs=1000,
         data={
+            "tokenizer": "words",
+            "subwords": placeholder(int),
             "text_column": "text",
             "hold_out": "blocks",
             "max_vocabulary": placeholder(int),
@@ -47,6 +55,11 @@ def default_config() -> ConfigDict:
             "embedding_size": 400,
             "layer_sizes": (1150, 1150, 400),
             "experts": 1,
+            "layers": 4,
+            "heads": 4,
+            "feed_forward": placeholder(int),
+            "context": placeholder(int),
+            "pretrained": "",
         },
         dropout={
             "word": 0.1,
@@ -111,7 +124,7 @@ def with_variant(
         config.update_from_flattened_dict(baseline or {})
     if "tiny" in names:
         _shrink(config)
-    return config
+    return with_default_radius(config)
 
 
 def _shrink(config: ConfigDict) -> None:
@@ -120,14 +133,17 @@ def _shrink(config: ConfigDict) -> None:
     config.model.embedding_size = 16
     last = 16 if tied else 20
     config.model.layer_sizes = (24, last) if inner else (last,)
+    if config.model.body == "transformer":
+        config.model.update(layers=2, heads=2)
     config.model.experts = min(config.model.experts, 3)
     config.update(epochs=3, max_eval_batches=10, log_every=1, checkpoint_every=50)
     config.batch_size = min(config.batch_size, 15)
     config.data.update(max_train_tokens=8000, max_vocabulary=1000)
     config.window.length = 12
     config.optimizer.warmup_steps = min(config.optimizer.warmup_steps, 5)
-    if config.optimizer.name == "adamw":
-        config.optimizer.learning_rate = 0.06  # so that it learns something in its few steps
+    if config.optimizer.name == "adamw" and not config.model.pretrained:
+        # So that it learns something in its few steps.
+        config.optimizer.learning_rate = 0.02 if config.model.body == "transformer" else 0.06
     config.averaging.update(epoch=1, interval=1)
     config.finetune.rounds = min(config.finetune.rounds, 1)
     config.dynamic.tune_tokens = 200
@@ -140,7 +156,7 @@ _SIZES: Rule = (
 _POSITIVE_KEYS = """epochs data.min_count model.embedding_size model.experts optimizer.learning_rate
     optimizer.clip_norm averaging.interval averaging.patience finetune.learning_rate
     evaluation.valid_columns evaluation.test_columns dynamic.tune_tokens dynamic.floor
-    cache.tune_tokens"""
+    cache.tune_tokens model.layers model.heads"""
 _NOT_NEGATIVE_KEYS = """penalty.activation penalty.temporal optimizer.warmup_steps
     optimizer.weight_decay averaging.epoch finetune.rounds dynamic.rate dynamic.decay"""
 _RULES: dict[str, Rule] = {
@@ -150,6 +166,10 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(_NOT_NEGATIVE_KEYS.split(), NOT_NEGATIVE),
     **dict.fromkeys(flatten(default_config().dropout, "dropout."), RATE),
     "data.max_vocabulary": optional((lambda n: n >= 3, "at least 3")),
+    "data.tokenizer": one_of("words", "subwords", "bytes"),
+    "data.subwords": optional((lambda n: 256 <= n <= 1_000_000, "from 256 to 1,000,000")),
+    "model.feed_forward": optional(POSITIVE),
+    "model.context": optional((lambda n: n >= SHORTEST_WINDOW, f"at least {SHORTEST_WINDOW}")),
     "data.hold_out": one_of("blocks", "tail"),
     "data.max_train_tokens": optional(POSITIVE),
     "window.length": (lambda n: n >= SHORTEST_WINDOW, f"at least {SHORTEST_WINDOW}"),
@@ -166,3 +186,17 @@ def check_config(config: ConfigDict) -> None:
     """Raises `UserError` for a value that cannot work."""
     check_values(config, _RULES)
     check_one_radius(config)
+    data, model = config.data, config.model
+    needed = {"model.body": "transformer", "model.experts": 1, "data.tokenizer": "subwords"}
+    for key, value in needed.items():
+        if model.pretrained and config[key] != value:
+            raise UserError(
+                f"model.pretrained needs {key}={value}, not {config[key]}. Start from --config=gpt2."
+            )
+    if data.subwords and (data.tokenizer != "subwords" or model.pretrained):
+        raise UserError("data.subwords needs data.tokenizer=subwords, and no model.pretrained.")
+    if data.tokenizer != "words" and (data.max_vocabulary or 256) < 256:
+        raise UserError(
+            f"data.max_vocabulary={data.max_vocabulary} cannot hold the 256 bytes of "
+            f"data.tokenizer={data.tokenizer}. Raise it, or set data.tokenizer=words."
+        )

@@ -4,6 +4,7 @@
 
 g is the gradient of the window's mean loss, r its root mean square on the training text, and r̄ the
 mean over tensors of each tensor's mean r. It runs on one device, on a copy of the weights.
+A body with a sliding window learns once for each position of that window.
 """
 
 import functools
@@ -27,7 +28,7 @@ from adv_lm.language.inference import Measure, at_real_tokens
 from adv_lm.language.model import Features, LanguageModel
 
 WINDOW_LENGTH = 5
-STATISTICS_COLUMNS = 100
+STATISTICS_TOKENS = 100 * WINDOW_LENGTH  # in a batch
 
 _SEARCH_FACTOR = 2.0
 _MAX_TRIALS = 24
@@ -46,9 +47,10 @@ def gradient_statistics(
     model: LanguageModel, params: Params, train: Stream, max_batches: int | None
 ) -> Params:
     """Each parameter's root mean square gradient, r, over the training text."""
-    columns = min(STATISTICS_COLUMNS, math.ceil(len(train) / WINDOW_LENGTH))
+    length = model.max_length or WINDOW_LENGTH
+    columns = math.ceil(min(STATISTICS_TOKENS, len(train)) / length)
     squares, state, batches = jax.tree.map(jnp.zeros_like, params), model.initial_state(columns), 0
-    for window in itertools.islice(evaluation_windows(train, columns, WINDOW_LENGTH), max_batches):
+    for window in itertools.islice(evaluation_windows(train, columns, length), max_batches):
         squares, state = _add_squares(model, params, squares, state, window)
         batches += 1
     return jax.tree.map(lambda x: jnp.sqrt(x / batches), squares)
@@ -119,7 +121,7 @@ def _adapt_to(
     """Each batch, its total loss, and what `measure` gives for it."""
     typical = jnp.mean(jnp.array([r.mean() for r in jax.tree.leaves(statistics)]))
     carry = jax.tree.map(jnp.copy, params), model.initial_state(1)
-    for batch in batches_of(stream, 1, max_batches):
+    for batch in batches_of(model, stream, 1, max_batches):
         carry, total, values = _adapt(
             model, measure, carry, params, statistics, typical, settings, batch
         )
@@ -168,6 +170,6 @@ def _adapt(
         params = jax.tree.map(update, params, trained, statistics, gradient)
         return (params, features.state), (total, values)
 
-    windows = jax.tree.map(lambda x: x.reshape(-1, 1, WINDOW_LENGTH), batch)
+    windows = jax.tree.map(lambda x: x.reshape(-1, 1, model.max_length or WINDOW_LENGTH), batch)
     carry, (totals, values) = jax.lax.scan(step, carry, windows)
     return carry, totals.sum(), jax.tree.map(lambda x: x.reshape(1, -1, *x.shape[3:]), values)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
 from jax import Array
 
@@ -14,7 +15,7 @@ from adv_lm.language.data.text import Stream
 from adv_lm.language.data.windows import Window, evaluation_windows
 from adv_lm.language.model import Features, LanguageModel
 
-BATCH_LENGTH = 100  # time steps in one evaluation batch; it changes no result
+BATCH_LENGTH = 100  # time steps in a batch of a body that carries a state; it changes no result
 
 
 def plain_loss(
@@ -29,21 +30,32 @@ def plain_loss(
         window["targets"],
         0.0,
         window["weights"],
-        bias=params["output_bias"],
+        bias=params.get("output_bias"),
     )
     return total, features
 
 
-def batches_of(stream: Stream, columns: int, max_batches: int | None) -> Iterator[Window]:
+def batches_of(
+    model: LanguageModel, stream: Stream, columns: int, max_batches: int | None
+) -> Iterator[Window]:
     """A stream's evaluation batches, up to `max_batches` of them."""
-    return itertools.islice(evaluation_windows(stream, columns, BATCH_LENGTH), max_batches)
+    windows = evaluation_windows(stream, columns, model.max_length or BATCH_LENGTH, model.overlap)
+    return itertools.islice(windows, max_batches)
+
+
+def bits_per_byte(score: Score, stream: Stream, batches: Iterable[Window]) -> dict[str, float]:
+    """The score of these batches in bits for each byte of their text, if the stream is lossless."""
+    if (sizes := stream.sizes) is None:
+        return {}
+    size = sum(int(sizes[batch["targets"][batch["weights"] > 0]].sum()) for batch in batches)
+    return {"bits_per_byte": score.loss * score.tokens / (size * math.log(2))}
 
 
 def evaluate(
     model: LanguageModel, params: Params, stream: Stream, columns: int, max_batches: int | None
 ) -> Score:
     """Scores every token once, reading the stream as `columns` pieces side by side."""
-    windows = batches_of(stream, columns, max_batches)
+    windows = batches_of(model, stream, columns, max_batches)
     state = ModelState(rows=model.initial_state(columns))
     return mean_loss(_PlainLoss(model), params, state, map(Batch, windows))
 

@@ -16,7 +16,6 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from ml_collections import ConfigDict
 
-from adv_core.config import flatten
 from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_core.state import Params
@@ -63,7 +62,7 @@ class LanguageModel(nn.Module):
     def from_config(cls, config: ConfigDict, vocab_size: int) -> Self:
         """The config's model as it is evaluated: in float32, with no dropout or noise."""
         model, body = config.model, find_body(config.model.body)
-        options = flatten(model.options)
+        options = body.options(config)
         known = {f.name for f in dataclasses.fields(body)} - Body.__dataclass_fields__.keys()
         if unknown := sorted(options.keys() - known):
             raise UserError(
@@ -77,6 +76,21 @@ class LanguageModel(nn.Module):
     def initial_state(self, rows: int) -> State:
         """The body's state before any text."""
         return self._make_body(parent=None).initial_state(rows)
+
+    @nn.nowrap
+    def empty_cache(self, rows: int, length: int) -> State:
+        """The body's state to sample from."""
+        return self._make_body(parent=None).empty_cache(rows, length)
+
+    @property
+    def max_length(self) -> int | None:
+        """The length of the body's sliding window; None for a body that carries a state."""
+        return self._make_body(parent=None).max_length()
+
+    @property
+    def overlap(self) -> int:
+        """How many tokens of one sliding window the next one reads again."""
+        return (self.max_length or 0) // 2
 
     @nn.nowrap
     def initial_params(self, key: Array) -> Params:
@@ -100,7 +114,8 @@ class LanguageModel(nn.Module):
         """Reads a window whose first `length` steps are real. Without `noise`, drops nothing."""
         rates = self.dropout
         embedding_VD = self.param("embedding", uniform(0.1), (self.vocab_size, self.embedding_size))
-        self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
+        if self.body.has_output_bias:
+            self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
 
         x = embedding_VD[tokens_BT]
         if noise is not None:

@@ -52,7 +52,7 @@ class TrainingLoss:
             targets_BT,
             radius,
             weights_BT,
-            bias=params["output_bias"],
+            bias=params.get("output_bias"),
         )
         total = cross_entropy + self._penalties(features, weights_BT, length)
         weights_BTK = weights_BT[..., None] * jax.nn.softmax(features.prior_logits)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _BodyClass = TypeVar("_BodyClass", bound="type[Body]")
 
-BUILT_IN = {"lstm": "adv_lm.lstm.body:LSTM"}
+BUILT_IN = {"lstm": "adv_lm.lstm.body:LSTM", "transformer": "adv_lm.gpt.body:Transformer"}
 
 _registered: dict[str, tuple["type[Body]", str | None]] = {}  # the class, and its source's hash
 

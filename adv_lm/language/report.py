@@ -12,8 +12,8 @@ from adv_lm.language import inference
 from adv_lm.language.evaluation import BATCH_LENGTH
 from adv_lm.softmax_report import SoftmaxReporter
 
-# By word id, since a vocabulary goes from the most frequent word down.
 _FREQUENCY_BANDS = {"top_100": (0, 100), "next_900": (100, 1000), "rest": (1000, math.inf)}
+_TOKENS_TO_RANK_BY = 10_000_000
 
 # The papers' perplexities: validation / test, plain and with dynamic evaluation.
 PERPLEXITIES = {
@@ -35,7 +35,7 @@ PERPLEXITIES = {
 class LanguageModelReporter(SoftmaxReporter):
     """Adds perplexity by word frequency, the published perplexities, and samples."""
 
-    headline = ("valid_perplexity", "test_perplexity")
+    headline = ("valid_bits_per_byte", "test_bits_per_byte", "valid_perplexity", "test_perplexity")
     training_loss = "cross_entropy"
 
     def metrics(self, run: Any) -> dict[str, float]:
@@ -44,10 +44,11 @@ class LanguageModelReporter(SoftmaxReporter):
         ids_N = valid.head(None if cap is None else cap * columns * BATCH_LENGTH)[:]
         pieces = np.array_split(ids_N, min(columns, len(ids_N)))
         log_p_N = np.concatenate(run.measure_ids(pieces, inference.log_probabilities))
+        ranks_N = _frequency_ranks(run)[ids_N]
         return super().metrics(run) | {
             f"valid_perplexity_by_frequency.{name}": float(np.exp(-np.mean(log_p, dtype=float)))
             for name, (first, end) in _FREQUENCY_BANDS.items()
-            if len(log_p := log_p_N[(first <= ids_N) & (ids_N < end)])
+            if len(log_p := log_p_N[(first <= ranks_N) & (ranks_N < end)])
         }
 
     def published(self, run: Any) -> Table | None:
@@ -58,3 +59,12 @@ class LanguageModelReporter(SoftmaxReporter):
         yield from super().sections(runs)
         samples = [[label, run.generate(length=80)] for label, run in runs.items()]
         yield Section("Samples", [Table(["run", "text"], samples)])
+
+
+def _frequency_ranks(run: Any) -> np.ndarray:
+    """[V] each token's rank in the training text. A vocabulary of words is already in that order."""
+    if run.config.data.tokenizer == "words":
+        return np.arange(len(run.vocabulary))
+    train = run.dataset.stream("train", run.vocabulary).head(_TOKENS_TO_RANK_BY)
+    counts_V = np.bincount(train[:], minlength=len(run.vocabulary))
+    return np.argsort(np.argsort(-counts_V, kind="stable"))

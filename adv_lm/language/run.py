@@ -1,11 +1,14 @@
 """A trained language model, and its commands."""
 
 import functools
+import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
@@ -18,25 +21,28 @@ from adv_core.state import Params
 from adv_lm.language import checks, inference
 from adv_lm.language.adaptation import Adaptation
 from adv_lm.language.data import files
-from adv_lm.language.data.sources import TextLoader, load_text
-from adv_lm.language.data.text import Stream, Text
-from adv_lm.language.evaluation import evaluate
+from adv_lm.language.data.sources import TextLoader, load_text, text_class
+from adv_lm.language.data.text import Stream
+from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
 from adv_lm.language.model import Features, LanguageModel
+from adv_lm.language.pretrained import export
 from adv_lm.language.registry import BUILT_IN
-from adv_lm.language.sampling import Sampler
+from adv_lm.language.sampling import Sampler, sample
+from adv_lm.language.vocabulary import load_tokenizer
 from adv_lm.softmax_run import CONTEXTS, SoftmaxRun, Texts, choose_split
-from adv_lm.tokenizers.words import UNK_ID, Words, join_words, split_words
+from adv_lm.tokenizers.byte_pairs import BytePairs
+from adv_lm.tokenizers.words import Words, join_words, split_words
 
 
 class LanguageModelRun(SoftmaxRun):
-    """A trained language model. Texts are lines, split on white space."""
+    """A trained language model. A text is a line, without its end."""
 
     loader_class = TextLoader
 
     @functools.cached_property
-    def vocabulary(self) -> Words:
-        """The words, by id."""
-        return Words.load(self.workdir)
+    def vocabulary(self) -> Words | BytePairs:
+        """The tokens, by id."""
+        return load_tokenizer(self.config.data, self.workdir)
 
     @functools.cached_property
     def model(self) -> LanguageModel:
@@ -51,8 +57,8 @@ class LanguageModelRun(SoftmaxRun):
 
     @property
     def output_bias(self) -> Array:
-        """[V] the output bias."""
-        return self.params["output_bias"]
+        """[V] the output bias; zeros for a body that has none."""
+        return self.params.get("output_bias", jnp.zeros(len(self.output_embedding)))
 
     def read_input(self, path: str, data: ConfigDict) -> Iterator[str]:
         return files.read_input(Path(path).expanduser(), data)
@@ -77,7 +83,7 @@ class LanguageModelRun(SoftmaxRun):
             {
                 "log_prob": math.fsum(log_p),
                 "tokens": len(log_p),
-                "unknown": sum(word not in self.vocabulary for word in text.split()),
+                "unknown": len(self._unknown(text)),
             }
             for text, log_p in zip(
                 texts, self._measure(texts, inference.log_probabilities), strict=True
@@ -94,9 +100,10 @@ class LanguageModelRun(SoftmaxRun):
         top_k: int | None = None,
         top_p: float = 1.0,
     ) -> str:
-        """The prompt and `length` sampled tokens, with a line break for each `<eos>`.
+        """The prompt and `length` sampled tokens, or fewer if the model ends the text.
 
-        `<unk>` is never sampled. `top_k` and `top_p` are those of `sampling.Sampler`.
+        `<unk>` and control characters are never sampled. `top_k` and `top_p` are those of
+        `sampling.Sampler`.
         """
         seed = self.config.seed if seed is None else seed
         for name, value in {"length": length, "temperature": temperature, "seed": seed}.items():
@@ -106,14 +113,18 @@ class LanguageModelRun(SoftmaxRun):
             raise UserError(f"top_k must be 1 or more, not {top_k}.")
         if not 0 < top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {top_p}.")
-        lines = normalise(prompt).split("\n")
-        words = [word for line in lines for word in split_words(line)][:-1]
-        if unknown := [word for word in words if word not in self.vocabulary]:
+        tokens, prompt = self.vocabulary, normalise(prompt).replace("\r\n", "\n")
+        if unknown := self._unknown(prompt):
             say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
-        prompt_ids, eos_id = self.vocabulary.lookup(words), self.vocabulary.eos_id
-        sampler = Sampler(temperature, top_k, top_p, banned=(UNK_ID,))
-        ids = inference.sample(self.model, self.params, prompt_ids, length, sampler, seed, eos_id)
-        return join_words([*words, self.vocabulary.decode(ids)])
+        sampler = Sampler(temperature, top_k, top_p, tokens.banned)
+        prompt_ids = [tokens.start_id, *tokens.encode_open([prompt])[0]]
+        ids = sample(self.model, self.params, prompt_ids, length, sampler, seed)
+        if tokens.start_id != tokens.eos_id:
+            ids = itertools.takewhile(lambda token: token != tokens.start_id, ids)
+        if isinstance(tokens, BytePairs):
+            return prompt + tokens.decode(ids)
+        words = [word for line in prompt.split("\n") for word in split_words(line)][:-1]
+        return join_words([*words, tokens.decode(ids)])
 
     def evaluate(
         self,
@@ -126,6 +137,8 @@ class LanguageModelRun(SoftmaxRun):
     ) -> dict[str, Any]:
         """The perplexity of a split (by default test), or of `texts` read as one stream.
 
+        Under a lossless tokenizer it also gives `bits_per_byte`.
+
         Args:
           texts: lines to score in place of a split.
           split: "train", "valid" or "test".
@@ -135,6 +148,7 @@ class LanguageModelRun(SoftmaxRun):
         """
         split, stream = self._choose_stream(texts, split)
         extra: dict[str, Any] = {}
+        columns, cap = 1, self.config.max_eval_batches
         if tune:
             self._adaptation.tune_dynamic()
         if dynamic or tune or cache:
@@ -142,11 +156,12 @@ class LanguageModelRun(SoftmaxRun):
         else:
             one_piece = split in ("test", "input")
             columns = self.config.evaluation["test_columns" if one_piece else "valid_columns"]
-            score = evaluate(self.model, self.params, stream, columns, self.config.max_eval_batches)
+            score = evaluate(self.model, self.params, stream, columns, cap)
         return {
             "split": split,
             "step": self.step,
             "perplexity": score.perplexity,
+            **bits_per_byte(score, stream, batches_of(self.model, stream, columns, cap)),
             "loss": score.loss,
             "tokens": score.tokens,
             "unknown_share": stream.unknown / len(stream),
@@ -154,16 +169,32 @@ class LanguageModelRun(SoftmaxRun):
             **extra,
         }
 
+    def export(self, output: str | os.PathLike[str], format: str = "word2vec") -> dict[str, Any]:
+        """Writes the token vectors for word2vec, or the model as a folder for `transformers`."""
+        if format == "word2vec":
+            return super().export(output)
+        if format != "transformers":
+            raise UserError(f"format must be word2vec or transformers, not {format!r}.")
+        export.check_exportable(self.config)
+        assert isinstance(self.vocabulary, BytePairs)
+        with self.writing_folder(output) as folder:
+            export.write_model(folder, self.config, self.params, self.vocabulary)
+        return {"output": str(Path(output).expanduser()), "parameters": self.parameters}
+
     def measure_ids(self, lines: list[np.ndarray], measure: inference.Measure) -> list[np.ndarray]:
         """Applies `measure` at every token of lines that are already encoded."""
-        eos_id = self.vocabulary.eos_id
-        return inference.measure_lines(self.model, self.params, lines, measure, eos_id)
+        start_id = self.vocabulary.start_id
+        return inference.measure_lines(self.model, self.params, lines, measure, start_id)
 
     def _contexts(self, texts: Texts | None) -> tuple[np.ndarray, np.ndarray]:
         ids = self._choose_stream(texts, "valid" if texts is None else None)[1][:]
         ids = ids[:CONTEXTS] if texts is None else ids
         lines = np.split(ids, np.flatnonzero(ids[:-1] == self.vocabulary.eos_id) + 1)
         return np.concatenate(self.measure_ids(lines, _hidden)), ids
+
+    def _unknown(self, text: str) -> list[str]:
+        words = text.split() if isinstance(self.vocabulary, Words) else []
+        return [word for word in words if word not in self.vocabulary]
 
     def _encode(self, texts: Texts) -> list[np.ndarray]:
         return [np.array(ids, np.int32) for ids in self.vocabulary.encode(as_lines(texts))]
@@ -175,7 +206,7 @@ class LanguageModelRun(SoftmaxRun):
         split = choose_split(split, has_input=texts is not None)
         if texts is None:
             return split, self._split(split)
-        text = Text.from_lines({"input": as_lines(texts)})
+        text: Any = text_class(self.config.data).from_lines({"input": as_lines(texts)})
         if not text.has_words("input"):
             raise UserError("The input has no words.")
         return "input", text.stream("input", self.vocabulary)
@@ -184,7 +215,7 @@ class LanguageModelRun(SoftmaxRun):
         inside = [file for path in inputs if path.is_dir() for file in flat_files(path)]
         return super()._files_read([*inputs, *inside])
 
-    def _read_dataset(self) -> Text:
+    def _read_dataset(self) -> Any:
         return load_text(self.config.data, self._data_dir)
 
     @functools.cached_property

@@ -1,6 +1,7 @@
 """The language-model task: its data, its recipe and its results."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -22,16 +23,20 @@ from adv_lm.language import checks
 from adv_lm.language.body import Dropout
 from adv_lm.language.config import SHORTEST_WINDOW, check_config, default_config
 from adv_lm.language.data.corpora import PUBLISHED
+from adv_lm.language.data.raw_text import RawText
 from adv_lm.language.data.sources import load_text
-from adv_lm.language.data.text import Text
+from adv_lm.language.data.text import Stream, Text
 from adv_lm.language.data.windows import TrainingWindows
-from adv_lm.language.evaluation import evaluate
+from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.objective import TrainingLoss, make_optimizer
+from adv_lm.language.pretrained.source import Pretrained
 from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
 from adv_lm.language.run import LanguageModelRun
+from adv_lm.language.vocabulary import fit_tokenizer, load_tokenizer
 from adv_lm.softmax_task import SoftmaxTask, validation_of
+from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import Words
 
 _BYTES_PER_WORD = 6  # of English text, about
@@ -40,10 +45,10 @@ _BYTES_PER_WORD = 6  # of English text, about
 class LanguageModelling(SoftmaxTask):
     """Trains a language model, with any body, on a stream of tokens."""
 
-    tokenizer: Words
+    tokenizer: Words | BytePairs
     run_class = LanguageModelRun
     reporter_class = LanguageModelReporter
-    parent_keys = ("model",)
+    parent_keys = ("model", "data.tokenizer")
     laptop_configs = ("ptb_small", "lm")
     default_config = staticmethod(default_config)
 
@@ -51,36 +56,36 @@ class LanguageModelling(SoftmaxTask):
         self, config: ConfigDict, data_dir: Path | None, vocabulary_from: Path | None
     ) -> None:
         self._config, data = config, config.data
-        self.dataset = text = load_text(data, data_dir, self._check_length)
+        self.dataset = text = load_text(data, data_dir, self._check_text)
+        pretrained = Pretrained(config.model.pretrained) if config.model.pretrained else None
         if vocabulary_from:
-            self.tokenizer = Words.load(vocabulary_from)
+            self.tokenizer = load_tokenizer(data, vocabulary_from)
         else:
-            counts = text.counts("train")
-            self.tokenizer = Words.from_counts(counts, data.min_count, data.max_vocabulary)
-            if len(self.tokenizer) <= 2:
-                raise UserError(
-                    f"No word of the training text occurs {data.min_count} times. Lower "
-                    "data.min_count, or give more text."
-                )
+            self.tokenizer = pretrained.tokenizer() if pretrained else fit_tokenizer(data, text)
         self.model = LanguageModel.from_config(config, len(self.tokenizer))
         if config.model.body not in BUILT_IN:
             self._check_own_body(vocabulary_from)
         train = text.stream("train", self.tokenizer).head(data.max_train_tokens)
+        self._check_length(len(train), "tokens")
         self._valid = text.stream("valid", self.tokenizer)
+        limit = self.model.max_length
         self.windows = TrainingWindows(
             train,
             columns=config.batch_size,
+            length=min(config.window.length, limit or config.window.length),
+            variable=config.window.variable and not limit,
             shuffle=data.partial_shuffle,
             seed=config.seed,
-            **config.window.to_dict(),
         )
         self.data_fingerprint = text.fingerprint
-        self.summary = (
-            f"{len(train):,} training, {len(self._valid):,} validation and "
-            f"{len(text.splits['test']):,} test tokens; {len(self.tokenizer):,} words; "
-            f"{self._valid.unknown / len(self._valid):.1%} of the validation tokens are unknown."
-        )
-        self.summary = "\n".join([self.summary, *text.notes])
+        self.summary = "\n".join([self._describe(train), *text.notes])
+        if limit and limit < config.window.length:
+            self.summary += f"\nThe model has {limit:,} positions, so windows are cut to that."
+        # A run that has begun has its own copy of all that it needs, and asks the Hub for nothing.
+        if pretrained and not config.init_from and (pretrained.is_local or not vocabulary_from):
+            self.dependencies = {"model.pretrained": pretrained.digest()}
+        if pretrained and not vocabulary_from:
+            self.starting_weights = functools.partial(pretrained.params, config.model.layers)
 
     @staticmethod
     def check_config(config: ConfigDict) -> None:
@@ -93,7 +98,11 @@ class LanguageModelling(SoftmaxTask):
 
     @staticmethod
     def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {"data.hold_out": "tail", "finetune.stop": "patience"}
+        return {"data.tokenizer": "words", "data.hold_out": "tail", "finetune.stop": "patience"}
+
+    @staticmethod
+    def starting_settings(config: ConfigDict) -> dict[str, Any]:
+        return Pretrained(config.model.pretrained).settings() if config.model.pretrained else {}
 
     @staticmethod
     def reached(progress: Progress) -> dict[str, int]:
@@ -143,11 +152,12 @@ class LanguageModelling(SoftmaxTask):
     def validate(self, params: Params) -> Check:
         columns, cap = self._config.evaluation.valid_columns, self._config.max_eval_batches
         score = evaluate(self.model, params, self._valid, columns, cap)
-        return validation_of(score)
+        batches = batches_of(self.model, self._valid, columns, cap)
+        return validation_of(score, **bits_per_byte(score, self._valid, batches))
 
     def results(self, run: LanguageModelRun, finished: bool) -> dict[str, Any]:
         plain = {split: run.evaluate(split=split) for split in ("valid", "test")}
-        results = {f"{split}_perplexity": plain[split]["perplexity"] for split in plain}
+        results = _headline(plain, "")
         is_partial, config = any(metrics["partial"] for metrics in plain.values()), self._config
         methods = [name for name in ("dynamic", "cache") if finished and config[name].enabled]
         if methods:
@@ -158,8 +168,7 @@ class LanguageModelling(SoftmaxTask):
             valid = run.evaluate(split="valid", tune=tune, **flags)
             test, label = run.evaluate(split="test", **flags), "_".join(names)
             if math.isfinite(valid["perplexity"] + test["perplexity"]):
-                results[f"valid_{label}_perplexity"] = valid["perplexity"]
-                results[f"test_{label}_perplexity"] = test["perplexity"]
+                results |= _headline({"valid": valid, "test": test}, f"{label}_")
                 results[f"{label}_settings"] = test[names[-1]]
                 is_partial |= valid["partial"] or test["partial"]
             else:
@@ -224,11 +233,32 @@ class LanguageModelling(SoftmaxTask):
             )
         checks.check_causal(self.model)
 
-    def _check_length(self, text: Text) -> None:
-        tokens = len(text.splits["train"][: self._config.data.max_train_tokens])
-        needed = self._config.batch_size * SHORTEST_WINDOW
-        if tokens < needed:
+    def _check_text(self, text: Text | RawText) -> None:
+        self._check_length(len(text.splits["train"]), text.unit)
+
+    def _check_length(self, length: int, unit: str) -> None:
+        config = self._config
+        if length < (needed := config.batch_size * SHORTEST_WINDOW):
             raise UserError(
-                f"The training text is too short: it has {tokens:,} tokens, and batch_size="
-                f"{self._config.batch_size} needs {needed:,}. Give more text, or lower batch_size."
+                f"The training text is too short: it has {length:,} {unit}, and batch_size="
+                f"{config.batch_size} needs {needed:,} tokens. Give more text, or lower batch_size."
             )
+
+    def _describe(self, train: Stream) -> str:
+        valid, test = self._valid, self.dataset.stream("test", self.tokenizer)
+        sizes = f"{len(train):,} training, {len(valid):,} validation and {len(test):,} test tokens"
+        if isinstance(self.tokenizer, Words):
+            unknown = f"{valid.unknown / len(valid):.1%} of the validation tokens are unknown"
+            return f"{sizes}; {len(self.tokenizer):,} words; {unknown}."
+        size = len(self.dataset.splits["valid"]) / len(valid)
+        return f"{sizes}; a vocabulary of {len(self.tokenizer):,}; {size:.1f} bytes a token."
+
+
+def _headline(metrics: Mapping[str, Mapping[str, Any]], prefix: str) -> dict[str, Any]:
+    """Each split's perplexity and any bits per byte, under their names in the results."""
+    return {
+        f"{split}_{prefix}{name}": own[name]
+        for name in ("perplexity", "bits_per_byte")
+        for split, own in metrics.items()
+        if name in own
+    }

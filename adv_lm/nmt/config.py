@@ -21,7 +21,12 @@ from adv_core.config import (
     shared_config,
 )
 from adv_core.errors import UserError
-from adv_lm.adversary_config import ADVERSARY_RULES, check_one_radius, switch_off_adversary
+from adv_lm.adversary_config import (
+    ADVERSARY_RULES,
+    check_one_radius,
+    switch_off_adversary,
+    with_default_radius,
+)
 
 WIDEST_BEAM = 100
 
@@ -100,7 +105,7 @@ def with_variant(
         config.update(steps=60, validate_every=10, averaged_checks=1, checkpoint_every=20)
         config.update(batch_size=15 * 64, micro_batch_size=None, max_eval_batches=1, log_every=1)
         config.optimizer.update(learning_rate=0.01, warmup_steps=10)
-    return config
+    return with_default_radius(config)
 
 
 _POSITIVE_KEYS = """steps model.layers model.feed_forward model.heads optimizer.learning_rate

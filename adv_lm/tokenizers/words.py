@@ -1,5 +1,6 @@
 """A tokenizer whose tokens are words, split on white space."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -35,7 +36,8 @@ class Words(Tokenizer):
     [[2, 1, 0]]
     """
 
-    eos_id = EOS_ID
+    eos_id = start_id = EOS_ID
+    banned = (UNK_ID,)  # from samples
 
     def __init__(self, words: Iterable[str]) -> None:
         self._words = tuple(words)
@@ -68,6 +70,10 @@ class Words(Tokenizer):
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, closed by `<eos>`."""
         return [self.lookup(split_words(text)).tolist() for text in texts]
+
+    def encode_open(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, with `<eos>` for each line break and none added."""
+        return [list(itertools.chain(*self.encode(text.split("\n"))))[:-1] for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, with a line break for each `<eos>`."""

@@ -22,6 +22,7 @@ class Architecture:
     feed_forward: int
     heads: int
     pre_norm: bool = False
+    activation: Literal["relu", "gelu"] = "relu"  # GELU is GPT-2's tanh form
     dropout: float = 0.0
     input_noise: float = 0.0
     dtype: DTypeLike = jnp.float32  # of the matmuls' operands
@@ -78,5 +79,6 @@ class Block(nn.Module):
         x = leave("own", x, y)
         if memory is not None and memory_mask is not None:
             x = leave("source", x, self.source(enter("source", x), memory, memory_mask))
-        y = self.contract(nn.relu(self.expand(enter("feed_forward", x))))
+        activation = nn.gelu if self.spec.activation == "gelu" else nn.relu
+        y = self.contract(activation(self.expand(enter("feed_forward", x))))
         return leave("feed_forward", x, y), past

@@ -29,9 +29,9 @@ class Dense(nn.Module):
         return y.astype(self.dtype)
 
 
-def layer_norm() -> nn.LayerNorm:
+def layer_norm(name: str | None = None) -> nn.LayerNorm:
     """Layer normalisation, with PyTorch's epsilon."""
-    return nn.LayerNorm(epsilon=1e-5)
+    return nn.LayerNorm(epsilon=1e-5, name=name)
 
 
 def dropout(x: Array, noise: Noise | None, name: str, rate: float) -> Array:

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from benchmarks.pytorch.head import Step, Wrap, logits
+from benchmarks.pytorch.optimizer import clipped_update
 
 State = list[tuple[Tensor, ...]]
 
@@ -77,34 +78,21 @@ class LanguageModel(nn.Module):
 
 def training(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
     """One step, with micro-batches, clipping and a fused optimiser."""
-    model, settings = LanguageModel(config, params), config.optimizer
-    forward, weights = wrap(model.forward), list(model.parameters())
-    if settings.name == "sgd":
-        optimizer = torch.optim.SGD(weights, weight_decay=settings.weight_decay, fused=True)
-    else:
-        groups = [
-            {"params": [w for w in weights if w.ndim == rank], "weight_decay": decay}
-            for rank, decay in ((2, settings.weight_decay), (1, 0.0))
-        ]
-        optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+    model = LanguageModel(config, params)
+    forward = wrap(model.forward)
+    update = clipped_update(list(model.parameters()), config.optimizer)
     pieces = torch.arange(config.batch_size).split(config.micro_batch_size or config.batch_size)
-    states, steps = [model.initial_state(len(rows)) for rows in pieces], 0
+    states = [model.initial_state(len(rows)) for rows in pieces]
 
     def step(batch: dict[str, Any]) -> tuple[Tensor, int]:
-        nonlocal steps
-        optimizer.zero_grad()
-        steps, mean = steps + 1, torch.zeros(())
+        mean = torch.zeros(())
         for index, rows in enumerate(pieces):
             window = batch["inputs"][rows].t(), batch["targets"][rows].t()
             loss, states[index] = forward(*window, states[index])
             loss = loss * len(rows) / config.batch_size
             loss.backward()
             mean += loss.detach()
-        nn.utils.clip_grad_norm_(weights, settings.clip_norm, foreach=True)
-        warm = min(1, steps / (settings.warmup_steps + 1))
-        for group in optimizer.param_groups:
-            group["lr"] = settings.learning_rate * warm * batch["rate_scale"]
-        optimizer.step()
+        update(batch["rate_scale"])
         return mean, batch["targets"].numel()
 
     return step

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.cases import Outcome, Round, Workload
-from benchmarks.pytorch import documents, head, lstm, transformer
+from benchmarks.pytorch import documents, gpt, head, lstm, transformer
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _STEPS = {"lstm": lstm, "translation": transformer, "documents": documents}
@@ -16,7 +16,7 @@ _STEPS = {"lstm": lstm, "translation": transformer, "documents": documents}
 def start(workload: Workload, variant: str) -> Round:
     """`variant` is "eager" or "compiled"."""
     config, kind = workload.config, workload.case.kind
-    is_half = _DEVICE == "cuda" and config.precision != "float32" and kind != "dynamic"
+    is_half = _DEVICE == "cuda" and config.precision != "float32" and kind in ("step", "loss")
     torch.backends.cudnn.allow_tf32 = is_half
     torch.set_default_device(_DEVICE)
 
@@ -24,7 +24,9 @@ def start(workload: Workload, variant: str) -> Round:
         forward = torch.compile(forward) if variant == "compiled" else forward
         return torch.autocast(_DEVICE, torch.bfloat16, enabled=is_half)(forward)
 
-    makers = {"step": _STEPS[config.task].training, "dynamic": lstm.dynamic, "loss": head.alone}
+    model = gpt if config.model.get("body") == "transformer" else _STEPS[config.task]
+    makers = {"step": model.training, "dynamic": lstm.dynamic, "loss": head.alone}
+    makers["sampling"] = gpt.sampling
     step = makers[kind](config, _tensors(workload.params), wrap)
     batches = [_tensors(batch) for batch in workload.batches]
 

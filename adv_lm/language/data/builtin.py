@@ -8,11 +8,11 @@ _TOKEN = re.compile(r"\w+(?:[’'-]\w+)*|[.,;:?!()]")
 _MIN_WORDS = 8
 
 
-def sample_lines() -> list[str]:
-    """One paragraph of prose a line, in lower case, with punctuation split off."""
+def sample_lines(is_tokenised: bool) -> list[str]:
+    """One paragraph of prose a line: as written, or in lower case with punctuation split off."""
     paragraphs = (p.strip() for topic in topics.values() for p in re.split(r"\n\s*\n", topic))
     prose = (p for p in paragraphs if p[:1].isupper() and p[-1] in ".:" and "::=" not in p)
-    tokens = (_TOKEN.findall(paragraph.lower()) for paragraph in prose)
+    tokens = (_TOKEN.findall(p.lower()) if is_tokenised else p.split() for p in prose)
     # Topics repeat each other, which would put validation text into the training text.
     lines = {" ".join(words) for words in tokens if len(words) >= _MIN_WORDS}
     # In hash order, the text held out at the end is drawn from every topic.

@@ -42,11 +42,11 @@ def read_files(found: Mapping[str, Sequence[Path]], data: ConfigDict) -> dict[st
 
 
 def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
-    """One line for each line or record of a command's `--input`, as it arrives."""
+    """One text for each line or record of a command's `--input`, as it arrives."""
     files = folders.flat_files(path) if path.is_dir() else [path]
     for file in files:
         for text in _texts(file, data):
-            yield text.removesuffix("\n").replace("\n", " ")
+            yield text.removesuffix("\n")
 
 
 def _texts(path: Path, data: ConfigDict) -> Iterator[str]:

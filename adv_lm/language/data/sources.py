@@ -1,5 +1,6 @@
 """A language model's text: how it is read from each kind of source, and how it is stored."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,28 +14,33 @@ from adv_lm.language.data.builtin import sample_lines
 from adv_lm.language.data.corpora import PUBLISHED, Published
 from adv_lm.language.data.files import find_files, read_files
 from adv_lm.language.data.held_out import describe_overlap, with_held_out
+from adv_lm.language.data.raw_text import RawText
 from adv_lm.language.data.text import Text
 
 Lines = Mapping[str, Iterable[str]]  # by split
+Check = Callable[[Text | RawText], None]
 
 
-def load_text(
-    data: ConfigDict, data_dir: Path | None, check: Callable[[Text], None] = lambda _: None
-) -> Text:
+def text_class(data: ConfigDict) -> type[Text] | type[RawText]:
+    """How a text is held for this `data.tokenizer`."""
+    return Text if data.tokenizer == "words" else RawText
+
+
+def load_text(data: ConfigDict, data_dir: Path | None, check: Check = lambda _: None) -> Any:
     """The three splits, memory-mapped from the cache. Text that `check` refuses is not cached."""
-    text = Text.load(TextLoader(data, check).load(data_dir))
+    text = text_class(data).load(TextLoader(data, check).load(data_dir))
     check(text)
     return text
 
 
 class TextLoader(Loader[Lines]):
-    """Stores a text as word ids."""
+    """Stores a text as word ids or, for a lossless tokenizer, as bytes."""
 
     kind = "tokens"
-    keys = ("encoding", "format", "text_column", "hold_out")
+    keys = ("encoding", "format", "text_column", "hold_out", "tokenizer")
     corpora: ClassVar = {name: published.corpus for name, published in PUBLISHED.items()}
 
-    def __init__(self, data: ConfigDict, check: Callable[[Text], None] = lambda _: None) -> None:
+    def __init__(self, data: ConfigDict, check: Check = lambda _: None) -> None:
         super().__init__(data)
         self._check = check
 
@@ -49,7 +55,7 @@ class TextLoader(Loader[Lines]):
         )
 
     def sample(self) -> Source[Lines]:
-        lines = sample_lines()
+        lines = sample_lines(is_tokenised=self.data.tokenizer == "words")
         return Source("The sample text", [], lambda: {"train": lines}, settings=lines)
 
     def builder(self) -> Any:
@@ -68,12 +74,13 @@ class TextLoader(Loader[Lines]):
         return {split: lines(records) for split, records in read_splits(builder, [field]).items()}
 
     def write(self, source: Source[Lines], folder: Path) -> None:
-        text = Text.from_lines(source.read())
+        text = text_class(self.data).from_lines(source.read())
         for split in text.splits:
             if not text.has_words(split):
                 raise UserError(f"{source.split_names.get(split, source.name)} has no words.")
         if self.name in PUBLISHED:
-            _check_counts(text, PUBLISHED[self.name], source.split_names)
+            words = text if isinstance(text, Text) else Text.from_lines(source.read())
+            _check_counts(words, PUBLISHED[self.name], source.split_names)
         is_sample = not (self.data.path or self.name)  # its lines are distinct and shuffled
         text = with_held_out(text, "tail" if is_sample else self.data.hold_out)
         self._check(text)
@@ -81,7 +88,7 @@ class TextLoader(Loader[Lines]):
             raise UserError(
                 f"The {blank[0]} split drawn from {source.name} has only empty lines. Remove those."
             )
-        Text(text.words, text.splits, describe_overlap(text)).save(folder)
+        dataclasses.replace(text, notes=describe_overlap(text)).save(folder)
 
 
 def _check_counts(text: Text, published: Published, names: Mapping[str, object]) -> None:

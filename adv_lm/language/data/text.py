@@ -1,20 +1,24 @@
-"""Text as streams of token ids."""
+"""Streams of token ids, and a text stored as the ids of its words."""
 
 import array
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from adv_core.data.chunks import chunks
+from adv_core.data.splits import bytes_key
 from adv_core.data.text import SPLITS
 from adv_lm.tokenizers.words import EOS, EOS_ID, Words
 
 _TOKENS_PER_PASS = 1 << 22  # NumPy widens ids to count them, so a long stream goes in pieces
+_PIECES_PER_LINE, _MIN_PIECE_LENGTH = 50, 20  # for a line that is too long
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +29,15 @@ class Stream:
       raw: ids into the text's own word list, perhaps memory-mapped.
       lookup: the vocabulary's id for each of those.
       unknown: how many tokens were words outside the vocabulary. A literal `<unk>` is inside it.
-      eos_id: the token that the first is predicted from.
+      start_id: the token that the first is predicted from.
+      sizes: [V] each token's length in bytes, under a lossless tokenizer.
     """
 
     raw: np.ndarray
     lookup: np.ndarray
     unknown: int = 0
-    eos_id: int = EOS_ID
+    start_id: int = EOS_ID
+    sizes: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -44,6 +50,27 @@ class Stream:
         return dataclasses.replace(self, raw=self.raw[:tokens])
 
 
+class Lines(NamedTuple):
+    """What holding out needs to know of each line of a text."""
+
+    lengths: np.ndarray  # [N] in the text's unit, with the line's end
+    keys: np.ndarray  # [N] equal for lines of the same words, in any case
+    words: np.ndarray  # [N] how many
+
+
+def line_edges(is_end: np.ndarray, max_length: int) -> np.ndarray:
+    """[N + 1] where each line starts, and the last ends. A line that is too long is cut up.
+
+    >>> line_edges(np.array([0, 1, 0, 0, 0, 0, 1]), max_length=3).tolist()
+    [0, 2, 5, 7]
+    """
+    edges = np.union1d(np.flatnonzero(is_end) + 1, [0, len(is_end)])
+    too_long = np.flatnonzero(np.diff(edges) > max_length)
+    step = min(max_length, max(_MIN_PIECE_LENGTH, max_length // _PIECES_PER_LINE))
+    cuts = [np.arange(edges[line], edges[line + 1], step) for line in too_long]
+    return np.unique(np.concatenate([edges, *cuts]))
+
+
 @dataclasses.dataclass(frozen=True)
 class Text:
     """A corpus before a vocabulary is chosen: all its words, and its splits as ids into them."""
@@ -51,6 +78,8 @@ class Text:
     words: list[str]
     splits: dict[str, np.ndarray]
     notes: Sequence[str] = ()  # for the user, on the splits' overlap
+
+    unit = "tokens"
 
     @classmethod
     def from_lines(cls, lines: Mapping[str, Iterable[str]]) -> "Text":
@@ -101,7 +130,21 @@ class Text:
         """Whether a split is more than line ends."""
         return bool(self.counts(split).keys() - {EOS})
 
+    def cut(self, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """The same positions, since a stream of words can be cut anywhere."""
+        return positions
+
+    def lines(self, ids: np.ndarray, max_length: int) -> Lines:
+        """Some of this text's ids as lines. One of over `max_length` is cut into pieces."""
+        edges = line_edges(ids == self.words.index(EOS), max_length)
+        caseless: dict[str, int] = {}
+        folded = np.array([caseless.setdefault(w.casefold(), len(caseless)) for w in self.words])
+        keys = (bytes_key(folded[ids[a:b]].tobytes()) for a, b in itertools.pairwise(edges))
+        return Lines(np.diff(edges), np.fromiter(keys, np.int64), np.diff(edges) - 1)
+
     def stream(self, split: str, vocabulary: Words) -> Stream:
         """A split in a vocabulary's ids."""
         unknown = sum(n for word, n in self.counts(split).items() if word not in vocabulary)
-        return Stream(self.splits[split], vocabulary.lookup(self.words), unknown, vocabulary.eos_id)
+        return Stream(
+            self.splits[split], vocabulary.lookup(self.words), unknown, vocabulary.start_id
+        )

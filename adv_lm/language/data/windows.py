@@ -1,7 +1,7 @@
 """Cutting a stream into columns, and columns into windows of time steps.
 
 A window holds `targets` [B, T], the `inputs` that precede them, and `weights`, which are 1 for a
-real token and 0 for padding. A stream's first token is predicted from `<eos>`.
+real token to score, and 0 for padding and for what is there only as context.
 """
 
 import bisect
@@ -27,7 +27,7 @@ _MIN_PADDED_LENGTH = 20  # a shorter shape saves less than its compilation costs
 def window_at(stream: Stream, positions_BT: np.ndarray, is_real_BT: np.ndarray) -> Window:
     """The window whose targets stand at these positions of the stream."""
     positions_BT = np.where(is_real_BT, positions_BT, 0)
-    inputs_BT = np.where(positions_BT > 0, stream[positions_BT - 1], stream.eos_id)
+    inputs_BT = np.where(positions_BT > 0, stream[positions_BT - 1], stream.start_id)
     return {
         "inputs": inputs_BT.astype(np.int32),
         "targets": stream[positions_BT],
@@ -35,13 +35,27 @@ def window_at(stream: Stream, positions_BT: np.ndarray, is_real_BT: np.ndarray) 
     }
 
 
-def evaluation_windows(stream: Stream, columns: int, length: int) -> Iterator[Window]:
-    """Windows of one shape, in which every token of the stream is a real target exactly once."""
+def spans(tokens: int, length: int, overlap: int) -> Iterator[tuple[int, int]]:
+    """For each window of a sliding reading, its start and how many of its tokens are not new.
+
+    >>> list(spans(tokens=7, length=4, overlap=2)), list(spans(tokens=7, length=4, overlap=0))
+    ([(0, 0), (2, 2), (4, 2)], [(0, 0), (4, 0)])
+    """
+    for start in range(0, max(1, tokens - overlap), length - overlap):
+        yield start, overlap if start else 0
+
+
+def evaluation_windows(
+    stream: Stream, columns: int, length: int, overlap: int = 0
+) -> Iterator[Window]:
+    """Windows of one shape, in which every token of the stream has weight 1 exactly once."""
     height = math.ceil(len(stream) / columns)
-    for start in range(0, height, length):
+    for start, old in spans(height, length, overlap):
         times_T = np.arange(start, start + length)
         positions_BT = height * np.arange(columns)[:, None] + times_T
-        yield window_at(stream, positions_BT, (times_T < height) & (positions_BT < len(stream)))
+        window = window_at(stream, positions_BT, (times_T < height) & (positions_BT < len(stream)))
+        window["weights"][:, :old] = 0
+        yield window
 
 
 class TrainingWindows:

@@ -1,0 +1,1 @@
+"""The Transformer body of a language model."""

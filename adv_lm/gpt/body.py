@@ -1,0 +1,124 @@
+"""A Transformer decoder of GPT-2's design (Radford et al. 2019), as a language model's body.
+
+Shape key: B batch, T time, D width, L positions in the cache.
+"""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from ml_collections import ConfigDict
+
+from adv_core.errors import UserError
+from adv_core.noise import Noise
+from adv_lm.language.body import Body
+from adv_lm.transformer.attention import Past, empty_past
+from adv_lm.transformer.blocks import Architecture, Block
+from adv_lm.transformer.layers import layer_norm
+
+
+class Cache(NamedTuple):
+    """The keys and values of the tokens that have been read."""
+
+    length: Array  # [B], the same in every row
+    past: list[Past]  # for each layer
+
+
+class Transformer(Body):
+    """Learned positions, pre-norm blocks with GELU, and a last layer norm.
+
+    Attributes:
+      layers: the number of blocks.
+      heads: of attention, in each block.
+      feed_forward: the inner width of a block's feed-forward network.
+      context: the number of positions.
+    """
+
+    layers: int
+    heads: int
+    feed_forward: int
+    context: int
+
+    has_output_bias = False
+
+    @nn.nowrap
+    def max_length(self) -> int:
+        return self.context
+
+    @nn.nowrap
+    def empty_cache(self, rows: int, length: int) -> Cache:
+        past = [empty_past(rows, length, self.embedding_size, self.heads)] * self.layers
+        return Cache(jnp.zeros(rows, jnp.int32), past)
+
+    @nn.compact
+    def __call__(
+        self, inputs_BTD: Array, state: Cache | tuple[()], length: Array, noise: Noise | None
+    ) -> tuple[Array, Cache | tuple[()]]:
+        rows, steps, width = inputs_BTD.shape
+        table = self.param("positions", nn.initializers.normal(0.02), (self.context, width))
+        spec, new_past = self._architecture(), []
+        if state:
+            start, past, keys = state.length[0], state.past, state.past[0][1].shape[2]
+            x = inputs_BTD + jnp.take(table, start + jnp.arange(steps), axis=0, mode="clip")
+        else:
+            start, past, keys = jnp.int32(0), [None] * self.layers, steps  # type: ignore[list-item]
+            x = inputs_BTD + table[:steps]
+        is_earlier_TL = jnp.arange(keys) <= start + jnp.arange(steps)[:, None]
+        mask_BTL = jnp.broadcast_to(is_earlier_TL, (rows, steps, keys))
+        for index, before in enumerate(past):
+            block = Block(spec, name=f"layer_{index}")
+            x, after = block(x, mask_BTL, noise, past=before, position=start)
+            new_past.append(after)
+        return layer_norm("norm")(x), Cache(state.length + length, new_past) if state else ()
+
+    @nn.nowrap
+    def _architecture(self) -> Architecture:
+        width = self.embedding_size
+        return Architecture(
+            self.layers,
+            width,
+            self.feed_forward,
+            self.heads,
+            pre_norm=True,
+            activation="gelu",
+            dropout=self.dropout.hidden,
+            dtype=self.dtype,
+        )
+
+    @staticmethod
+    def options(config: ConfigDict) -> dict[str, Any]:
+        model = config.model
+        return {
+            "layers": model.layers,
+            "heads": model.heads,
+            "feed_forward": model.feed_forward or 4 * model.embedding_size,
+            "context": model.context or config.window.length,
+        }
+
+    @staticmethod
+    def check_config(config: ConfigDict) -> None:
+        model = config.model
+        if model.options:
+            raise UserError(
+                "model.options is for a body of your own. A transformer takes model.layers, "
+                "model.heads and model.feed_forward."
+            )
+        if model.pretrained or config.init_from:  # which bring their own sizes
+            return
+        if model.embedding_size % model.heads:
+            raise UserError(
+                f"model.embedding_size ({model.embedding_size}) must be a multiple of "
+                f"model.heads ({model.heads})."
+            )
+        if (model.context or 0) > config.window.length:
+            raise UserError(
+                f"model.context={model.context} has positions that window.length="
+                f"{config.window.length} would never train. Raise window.length instead."
+            )
+
+    @staticmethod
+    def multiplies_per_token(config: ConfigDict) -> int:
+        width, sizes = config.model.embedding_size, Transformer.options(config)
+        attention = 4 * width + 2 * min(config.window.length, sizes["context"])
+        return sizes["layers"] * width * (attention + 2 * sizes["feed_forward"])

@@ -1,0 +1,160 @@
+"""A lossless tokenizer: bytes, and any pairs of them that byte-pair encoding has merged.
+
+It is GPT-2's kind, so one class serves `bytes`, a language model's `subwords`, and a pretrained
+model's own tokenizer.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from adv_core.errors import UserError
+from adv_core.storage import replacing
+from adv_core.workdir.vocabulary import damaged, save_words
+from adv_lm.tokenizers.base import Tokenizer
+
+FILE = "tokenizer.json"
+END_OF_TEXT = "<|endoftext|>"
+
+# No token crosses these parts. Unlike GPT-2's, they keep a letter with its marks, which most Indic
+# scripts need, and a line's end on its own.
+_PARTS = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\n|[^\S\n]{1,32}(?!\S)|\s"
+_CONTROLS = re.compile(rb"[\0-\x08\x0b-\x1f\x7f]")
+
+
+def _alphabet() -> dict[str, int]:
+    """The byte that each of the library's letters stands for. A printable byte is its own."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    return dict(zip(letters, sorted(range(256), key=lambda b: chr(b) not in letters), strict=True))
+
+
+_BYTE_OF_LETTER = _alphabet()
+
+
+class BytePairs(Tokenizer):
+    r"""Byte-level byte-pair encoding, which spells any text exactly. `<eos>` is a line's end.
+
+    >>> pairs = BytePairs.fit(["to be, or not to be"], vocab_size=258)
+    >>> [pairs[token] for token in pairs.encode(["be é"])[0]]
+    ['be', '▁', '<0xC3>', '<0xA9>', '<0x0A>']
+
+    Attributes:
+      definition: the content of `tokenizer.json`.
+      spellings: each token's bytes, by id.
+      start_id: what a text is read after: `<|endoftext|>` if there is one, and else a line's end.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend, self.definition = backend, backend.to_str()
+        added = {index: x.content for index, x in backend.get_added_tokens_decoder().items()}
+        self.spellings = [
+            added[index].encode() if index in added else _spell(backend.id_to_token(index))
+            for index in range(backend.get_vocab_size())
+        ]
+        self.eos_id = self.spellings.index(b"\n")
+        start_id = backend.token_to_id(END_OF_TEXT)
+        self.start_id = self.eos_id if start_id is None else start_id
+
+    @classmethod
+    def fit(cls, texts: Iterable[str], vocab_size: int, min_count: int = 1) -> Self:
+        """The 256 bytes, and then merges of pairs that occur `min_count` times."""
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(tokenizers.Regex(_PARTS), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            min_frequency=min_count,
+            initial_alphabet=list(_BYTE_OF_LETTER),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Reads a run folder's tokenizer."""
+        if not (path := folder / FILE).exists():
+            raise UserError(f"The run in {folder} has lost its {FILE}.")
+        try:
+            return cls(tokenizers.Tokenizer.from_file(str(path)))
+        except Exception:  # the library raises nothing narrower
+            raise damaged(path) from None
+
+    def save(self, folder: Path) -> None:
+        """Writes the definition, and the tokens as a list to read."""
+        save_words(folder, self)
+        with replacing(folder / FILE) as draft:
+            draft.write_bytes(self.definition.encode())
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """[V] each token's length in bytes."""
+        return np.array([len(spelling) for spelling in self.spellings])
+
+    @property
+    def banned(self) -> tuple[int, ...]:
+        """The tokens with a control character other than a tab or a line's end."""
+        return tuple(i for i, spelling in enumerate(self.spellings) if _CONTROLS.search(spelling))
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, closed by a line's end."""
+        return [[*ids, self.eos_id] for ids in self.encode_open(texts)]
+
+    def encode_open(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, with nothing added."""
+        try:
+            wanted = [text.encode() for text in texts]
+        except UnicodeEncodeError as error:
+            raise UserError(f"The text is not valid Unicode: {error.reason}.") from None
+        encoded = [x.ids for x in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        for text, content, ids in zip(texts, wanted, encoded, strict=True):
+            if self._bytes(ids) != content:  # only another program's tokenizer can fail this
+                raise UserError(
+                    f"The model's tokenizer drops or changes characters of {text[:40]!r}. Only a "
+                    "lossless one, such as GPT-2's, can be used."
+                )
+        return encoded
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text, less any bytes that make no whole character."""
+        return self._bytes(ids).decode(errors="ignore")
+
+    def _bytes(self, ids: Iterable[int]) -> bytes:
+        return b"".join(map(self.spellings.__getitem__, ids))
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        texts = (spelling.decode(errors="surrogateescape") for spelling in self.spellings)
+        return ["".join(map(_visible, text)) for text in texts]
+
+    def __len__(self) -> int:
+        return len(self.spellings)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._names[index]
+
+
+def _spell(token: str) -> bytes:
+    return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+
+
+def _visible(character: str) -> str:
+    """A space as ▁, and what cannot be shown as its bytes, as SentencePiece has them."""
+    if character == " ":
+        return "▁"
+    if character.isprintable() and character != "▁":
+        return character
+    return "".join(f"<0x{byte:02X}>" for byte in character.encode(errors="surrogateescape"))

@@ -1,0 +1,24 @@
+"""Fine-tunes a pretrained GPT-2 (`model.pretrained`) on your own text (`data.path`)."""
+
+from ml_collections import ConfigDict
+
+from adv_lm import language
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = language.default_config()
+    config.data.update(tokenizer="subwords", partial_shuffle=True)
+    config.model.update(body="transformer", pretrained="openai-community/gpt2")
+    config.batch_size = 4
+    config.window.update(length=256, variable=False)
+    config.epochs = 1
+    config.dropout.update(word=0.0, input=0.0, hidden=0.1, output=0.0)
+    config.penalty.update(activation=0.0, temporal=0.0)
+    config.adversary.update(alpha=0.0, margin=0.05, input_noise=0.0)
+    config.optimizer.update(name="adamw", learning_rate=2e-4, weight_decay=0.01, clip_norm=1.0)
+    config.optimizer.update(schedule="linear", warmup_steps=5)
+    config.averaging.start = "never"
+    config.evaluation.valid_columns = 1
+    config.dynamic.update(enabled=False, rate=2e-5)
+    config.log_every = 10
+    return language.with_variant(config, variant)
