@@ -1,6 +1,6 @@
 """A Transformer decoder of GPT-2's design (Radford et al. 2019), as a language model's body.
 
-Shape key: B batch, T time, D width, L positions in the cache.
+Shape key: B batch, T time, D width.
 """
 
 from typing import Any, NamedTuple
@@ -10,12 +10,15 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
+from adv_core.devices.backend import has_cudnn_attention
 from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_lm.language.body import Body
 from adv_lm.transformer.attention import Past, empty_past
 from adv_lm.transformer.blocks import Architecture, Block
 from adv_lm.transformer.layers import layer_norm
+
+_INITIAL_STD = 0.02
 
 
 class Cache(NamedTuple):
@@ -55,26 +58,28 @@ class Transformer(Body):
     def __call__(
         self, inputs_BTD: Array, state: Cache | tuple[()], length: Array, noise: Noise | None
     ) -> tuple[Array, Cache | tuple[()]]:
-        rows, steps, width = inputs_BTD.shape
-        table = self.param("positions", nn.initializers.normal(0.02), (self.context, width))
-        spec, new_past = self._architecture(), []
-        if state:
-            start, past, keys = state.length[0], state.past, state.past[0][1].shape[2]
-            x = inputs_BTD + jnp.take(table, start + jnp.arange(steps), axis=0, mode="clip")
-        else:
-            start, past, keys = jnp.int32(0), [None] * self.layers, steps  # type: ignore[list-item]
+        _, steps, width = inputs_BTD.shape
+        table = self.param("positions", nn.initializers.normal(_INITIAL_STD), (self.context, width))
+        spec = self._architecture(steps)
+        blocks = [Block(spec, name=f"layer_{index}") for index in range(self.layers)]
+        norm = layer_norm("norm")
+        if not state:
             x = inputs_BTD + table[:steps]
-        is_earlier_TL = jnp.arange(keys) <= start + jnp.arange(steps)[:, None]
-        mask_BTL = jnp.broadcast_to(is_earlier_TL, (rows, steps, keys))
-        for index, before in enumerate(past):
-            block = Block(spec, name=f"layer_{index}")
-            x, after = block(x, mask_BTL, noise, past=before, position=start)
+            for block in blocks:
+                x, _ = block(x, None, noise)
+            return norm(x), ()
+        start, new_past = state.length[0], []
+        x = inputs_BTD + jnp.take(table, start + jnp.arange(steps), axis=0, mode="clip")
+        for block, before in zip(blocks, state.past, strict=True):
+            x, after = block(x, None, noise, past=before, position=start)
+            assert after is not None  # it is None only without a past
             new_past.append(after)
-        return layer_norm("norm")(x), Cache(state.length + length, new_past) if state else ()
+        return norm(x), Cache(state.length + length, new_past)
 
     @nn.nowrap
-    def _architecture(self) -> Architecture:
+    def _architecture(self, steps: int) -> Architecture:
         width = self.embedding_size
+        has_cudnn = has_cudnn_attention(self.dtype, width // self.heads, steps)
         return Architecture(
             self.layers,
             width,
@@ -82,8 +87,10 @@ class Transformer(Body):
             self.heads,
             pre_norm=True,
             activation="gelu",
+            initial_std=_INITIAL_STD,
             dropout=self.dropout.hidden,
             dtype=self.dtype,
+            attention="cudnn" if has_cudnn else "xla",
         )
 
     @staticmethod

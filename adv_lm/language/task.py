@@ -40,6 +40,7 @@ from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import Words
 
 _BYTES_PER_WORD = 6  # of English text, about
+_MAX_STEPS_PER_DISPATCH, _FLOPS_PER_DISPATCH = 10, 2e11  # about two seconds of a laptop
 
 
 class LanguageModelling(SoftmaxTask):
@@ -193,9 +194,21 @@ class LanguageModelling(SoftmaxTask):
             validate=self.validate,
             last_step=self._last_step,
             should_average=self._should_average,
+            steps_per_dispatch=self._steps_per_dispatch(),
             loss_limit=self.loss_limit,
             advice=loss.adversary.advice,
         )
+
+    def _steps_per_dispatch(self) -> int:
+        """Several for a small Transformer, whose steps then share their temporary buffers."""
+        config, model = self._config, self.model
+        if not model.max_length:
+            return 1
+        per_token = (
+            model.body.multiplies_per_token(config) + model.vocab_size * model.embedding_size
+        )
+        flops = 6 * per_token * config.batch_size * config.window.length
+        return max(1, min(_MAX_STEPS_PER_DISPATCH, int(_FLOPS_PER_DISPATCH / flops)))
 
     def _last_step(self, progress: Progress) -> int:
         epochs_left = self._config.epochs - len(progress.checks)

@@ -3,6 +3,7 @@
 Shape key: B rows, T queries (K in a cached step), L keys, N heads, H width of a head.
 """
 
+import functools
 import math
 from typing import Literal
 
@@ -12,13 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from adv_core.devices.backend import matmul_precision
+from adv_core.devices.backend import is_cpu, matmul_precision
 from adv_lm.transformer import layers
 
 KeysAndValues = tuple[Array, Array]  # each [B, L, N, H]
 Past = tuple[Array, Array]  # keys [B, N, H, L] and values [B, N, L, H], as the matmuls take them
 
-_XAVIER_OVER_ROOT_2 = nn.initializers.variance_scaling(0.5, "fan_avg", "uniform")
+XAVIER_OVER_ROOT_2 = nn.initializers.variance_scaling(0.5, "fan_avg", "uniform")
+_MIN_BLOCK, _MAX_BLOCKS = 64, 4  # of queries; each block is compiled apart
 
 
 def empty_past(rows: int, length: int, width: int, heads: int) -> Past:
@@ -27,40 +29,64 @@ def empty_past(rows: int, length: int, width: int, heads: int) -> Past:
     return values_BNLH.mT, values_BNLH
 
 
+def causal_attention(query_BTNH: Array, key_BTNH: Array, value_BTNH: Array) -> Array:
+    """`dot_product_attention(is_causal=True)` for a CPU, where passes over the logits cost the most.
+
+    Queries go in blocks, each of which skips the keys after it, and the softmax's division is left
+    until after the matmul with the values.
+    """
+    steps, size = query_BTNH.shape[1], query_BTNH.shape[3]
+    query, key, value = (x.swapaxes(1, 2) for x in (query_BTNH * size**-0.5, key_BTNH, value_BTNH))
+    block, outputs = max(_MIN_BLOCK, math.ceil(steps / _MAX_BLOCKS)), []
+    for start in range(0, steps, block):
+        end = min(start + block, steps)
+        logits = query[:, :, start:end] @ key[:, :, :end].mT
+        logits = jnp.where(jnp.tri(end - start, end, start, bool), logits, -jnp.inf)
+        exp = jnp.exp(logits - lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+        outputs.append(exp @ value[:, :, :end] / exp.sum(axis=-1, keepdims=True))
+    return jnp.concatenate(outputs, axis=2).swapaxes(1, 2)
+
+
 class Attention(nn.Module):
-    """Multi-head attention. The caller's mask makes it causal, or keeps sequences apart."""
+    """Multi-head attention. The caller's mask says which keys a query sees."""
 
     width: int
     heads: int
     dtype: DTypeLike = jnp.float32  # of the matmuls' operands
     implementation: Literal["xla", "cudnn"] = "xla"
+    projection_init: nn.initializers.Initializer = XAVIER_OVER_ROOT_2
+    output_init: nn.initializers.Initializer = layers.XAVIER
 
     def setup(self) -> None:
         width, dtype = self.width, self.dtype
         # A key's bias would add the same to all of a query's logits, so there is none.
         self.query, self.key, self.value = (
-            layers.Dense(width, dtype, _XAVIER_OVER_ROOT_2, use_bias)
+            layers.Dense(width, dtype, self.projection_init, use_bias)
             for use_bias in (True, False, True)
         )
-        self.output = layers.Dense(width, dtype)
+        self.output = layers.Dense(width, dtype, self.output_init)
 
     def project(self, x: Array) -> KeysAndValues:
         """The keys and values of a sequence."""
         return self._split(self.key(x)), self._split(self.value(x))
 
-    def __call__(self, x: Array, keys_and_values: KeysAndValues, mask_BTL: Array) -> Array:
-        """Attends from x to the keys and values that the mask allows."""
-        query = self._split(self.query(x))
+    def __call__(self, x: Array, keys_and_values: KeysAndValues, mask_BTL: Array | None) -> Array:
+        """Attends from x to the keys and values that the mask allows. No mask means causal."""
+        inputs = self._split(self.query(x)), *keys_and_values
+        attend = functools.partial(jax.nn.dot_product_attention, implementation=self.implementation)
         with jax.default_matmul_precision(matmul_precision(self.dtype).name.lower()):
-            y = jax.nn.dot_product_attention(
-                query, *keys_and_values, mask=mask_BTL[:, None], implementation=self.implementation
-            )
+            if mask_BTL is not None:
+                y = attend(*inputs, mask=mask_BTL[:, None])
+            elif is_cpu() and self.dtype == jnp.float32:
+                y = causal_attention(*inputs)
+            else:
+                y = attend(*inputs, is_causal=True)
         return self.output(y.reshape(x.shape))
 
     def extend(
-        self, x: Array, past: Past, position: Array | int, mask_BKL: Array
+        self, x: Array, past: Past, position: Array | int, mask_BKL: Array | None
     ) -> tuple[Array, Past]:
-        """Adds x's keys and values at `position`, and attends to all.
+        """Adds x's keys and values at `position`, and attends to all. No mask means causal.
 
         `dot_product_attention` would copy the whole past into this layout at every step.
         """
@@ -69,6 +95,10 @@ class Attention(nn.Module):
         )
         keys_BNHL = lax.dynamic_update_slice_in_dim(past[0], key.mT, position, axis=3)
         values_BNLH = lax.dynamic_update_slice_in_dim(past[1], value, position, axis=2)
+        if mask_BKL is None:
+            mask_BKL = (
+                jnp.arange(past[1].shape[2]) <= position + jnp.arange(x.shape[1])[None, :, None]
+            )
         logits_BNKL = query / math.sqrt(query.shape[-1]) @ keys_BNHL
         y_BNKH = jax.nn.softmax(logits_BNKL, where=mask_BKL[:, None]) @ values_BNLH
         return self.output(y_BNKH.swapaxes(1, 2).reshape(x.shape)), (keys_BNHL, values_BNLH)

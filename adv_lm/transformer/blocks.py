@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from adv_core.noise import Noise
 from adv_lm.transformer import layers
-from adv_lm.transformer.attention import Attention, KeysAndValues, Past
+from adv_lm.transformer.attention import XAVIER_OVER_ROOT_2, Attention, KeysAndValues, Past
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Architecture:
     heads: int
     pre_norm: bool = False
     activation: Literal["relu", "gelu"] = "relu"  # GELU is GPT-2's tanh form
+    initial_std: float | None = None  # for GPT-2's normal initialisation, in place of Xavier's
     dropout: float = 0.0
     input_noise: float = 0.0
     dtype: DTypeLike = jnp.float32  # of the matmuls' operands
@@ -41,11 +42,15 @@ class Block(nn.Module):
 
     def setup(self) -> None:
         spec = self.spec
+        projection, inner, output = XAVIER_OVER_ROOT_2, layers.XAVIER, layers.XAVIER
+        if spec.initial_std:
+            projection = inner = nn.initializers.normal(spec.initial_std)
+            output = nn.initializers.normal(spec.initial_std / (2 * spec.layers) ** 0.5)
+        attention = spec.width, spec.heads, spec.dtype, spec.attention, projection, output
         # Self- and cross-attention. Stored runs fix these names, which are parameter paths.
-        self.own = Attention(spec.width, spec.heads, spec.dtype, spec.attention)
-        self.source = Attention(spec.width, spec.heads, spec.dtype, spec.attention)
-        self.expand = layers.Dense(spec.feed_forward, spec.dtype)
-        self.contract = layers.Dense(spec.width, spec.dtype)
+        self.own, self.source = Attention(*attention), Attention(*attention)
+        self.expand = layers.Dense(spec.feed_forward, spec.dtype, inner)
+        self.contract = layers.Dense(spec.width, spec.dtype, output)
         self.norm = {part: layers.layer_norm() for part in ("own", "source", "feed_forward")}
 
     def project_memory(self, memory_BSD: Array) -> KeysAndValues:
@@ -55,14 +60,17 @@ class Block(nn.Module):
     def __call__(
         self,
         x: Array,
-        self_mask: Array,
+        self_mask: Array | None,
         noise: Noise | None,
         memory: KeysAndValues | None = None,
         memory_mask: Array | None = None,
         past: Past | None = None,
         position: Array | int = 0,
     ) -> tuple[Array, Past | None]:
-        """The output and, if there is a `past`, that cache with x added at `position`."""
+        """The output and, if there is a `past`, that cache with x added at `position`.
+
+        Without a `self_mask`, self-attention is causal.
+        """
 
         def enter(part: str, x: Array) -> Array:
             return self.norm[part](x) if self.spec.pre_norm else x

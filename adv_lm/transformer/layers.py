@@ -1,14 +1,15 @@
 """The small layers of a Transformer: dense, layer norm, dropout and position encodings."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from adv_core.devices.backend import matmul
+from adv_core.devices.backend import is_cpu, matmul
 from adv_core.noise import Noise
 
-_XAVIER = nn.initializers.xavier_uniform()
+XAVIER = nn.initializers.xavier_uniform()
 
 
 class Dense(nn.Module):
@@ -16,17 +17,43 @@ class Dense(nn.Module):
 
     size: int
     dtype: DTypeLike
-    kernel_init: nn.initializers.Initializer = _XAVIER
+    kernel_init: nn.initializers.Initializer = XAVIER
     use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
         # With a result in `dtype`, the gradients' matmuls have operands in `dtype` too.
-        y = matmul(x, kernel, self.dtype, self.dtype)
+        if is_cpu() and self.dtype == x.dtype == jnp.float32:
+            y = cpu_matmul(x, kernel)
+        else:
+            y = matmul(x, kernel, self.dtype, self.dtype)
         if self.use_bias:
             y = y.astype(jnp.float32) + self.param("bias", nn.initializers.zeros, (self.size,))
         return y.astype(self.dtype)
+
+
+@jax.custom_vjp
+def cpu_matmul(x: Array, kernel: Array) -> Array:
+    """x · kernel in float32, with the kernel's gradient in the layout that a CPU multiplies fastest.
+
+    That gradient sums over the rows of both its operands, so one of them has to be transposed.
+    Autodiff may pick the wider one, which takes twice as long.
+    """
+    return matmul(x, kernel, jnp.float32)
+
+
+def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    left, right = (a.reshape(-1, a.shape[-1]) for a in (x, d_y))
+    if left.shape[1] <= right.shape[1]:
+        d_kernel = matmul(left.T, right, jnp.float32)
+    else:  # the barrier keeps XLA from turning this back
+        d_kernel = jax.lax.optimization_barrier(matmul(right.T, left, jnp.float32)).T
+    return matmul(d_y, kernel.T, jnp.float32), d_kernel
+
+
+cpu_matmul.defvjp(lambda x, kernel: (cpu_matmul(x, kernel), (x, kernel)), _backward)
 
 
 def layer_norm(name: str | None = None) -> nn.LayerNorm:

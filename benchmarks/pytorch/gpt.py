@@ -29,7 +29,9 @@ class GPT(nn.Module):
         x = F.embedding(tokens, self.embedding)
         if self.training and self.dropout:
             x = x * F.dropout(x.new_ones(len(x), 1, x.shape[2]), self.dropout)
-        x = x + (self.positions[: tokens.shape[1]] if position is None else self.positions[position])
+        x = x + (
+            self.positions[: tokens.shape[1]] if position is None else self.positions[position]
+        )
         for layer in self.layers:
             x = layer(x, position)
         return self.norm(x)
