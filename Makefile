@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: install demo lint test test-maths test-newest test-all benchmark pins
+.PHONY: install demo lint test test-maths test-newest test-all pretrained benchmark pins
 
 install: $(VENV)/.installed
 
@@ -22,7 +22,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed requirements-dev.txt
 demo: install
 	$(BIN)/python launch/main.py --config=configs/lm.py --workdir=$(DEMO)
 	@echo
-	$(BIN)/python launch/main.py generate --workdir=$(DEMO) --prompt="if the object" --temperature=0.7
+	$(BIN)/python launch/main.py generate --workdir=$(DEMO) --prompt="If the object" --temperature=0.7 --top_p=0.9
 	@printf '\nThe run is in %s.\n' $(DEMO)
 
 lint: $(VENV)/.installed-dev
@@ -45,12 +45,16 @@ test-newest:
 	$(NEWEST)/bin/pytest $(QUICK)
 
 MATHS := $(wildcard tests/adv_*/test_losses*.py tests/adv_lm/*/test_model.py) \
-	tests/adv_lm/lstm/test_recurrence.py \
+	tests/adv_lm/lstm/test_recurrence.py tests/adv_lm/transformer/test_fast_paths.py \
 	tests/adv_docgan/test_objectives.py tests/adv_core/test_step.py tests/adv_core/test_noise.py
 
 # The mathematics again, with XLA's optimisations on, as users run it.
 test-maths: $(VENV)/.installed-dev
 	$(BIN)/pytest $(QUICK) $(MATHS)
+
+# Downloads the real model (350 MB) that a few tests need. They skip without it.
+pretrained: install
+	$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors tokenizer.json vocab.json merges.txt
 
 test-all: lint test test-maths test-newest
 	$(BIN)/pytest -m slow -rP

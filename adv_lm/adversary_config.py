@@ -23,18 +23,22 @@ class _DefaultRadius(ConfigDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        if key in _RADII and (defaults := vars(self).get("_defaults")):
+        if key in _RADII and (defaults := self.__dict__.get("_defaults")):
             replaced = {"alpha", "epsilon"} if key == "margin" else {"margin"}
             for name in defaults & replaced:
                 super().__setitem__(name, 0.0)
-            vars(self)["_defaults"] = defaults - replaced - {key}
+            self.__dict__["_defaults"] = defaults - replaced - {key}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__["_defaults"] = state.get("_defaults")  # which a copy would otherwise lose
 
 
 def with_default_radius(config: ConfigDict) -> ConfigDict:
     """Marks the config's radius as a default. Two radii that are set after this are refused."""
     section = _DefaultRadius(config.adversary.to_dict()).lock()
     is_one = len(_radius_keys(config)) == 1
-    vars(section)["_defaults"] = {key for key in _RADII if is_one and section[key]}
+    section.__dict__["_defaults"] = {key for key in _RADII if is_one and section[key]}
     with config.ignore_type():
         config.adversary = section
     return config

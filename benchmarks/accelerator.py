@@ -15,6 +15,7 @@ from adv_core.storage import write_json
 _TESTS = (
     "tests/adv_lm/test_losses.py",
     "tests/adv_lm/language/test_model.py",
+    "tests/adv_lm/gpt/test_model.py",
     "tests/adv_lm/lstm/test_recurrence.py",
     "tests/adv_core/test_step.py",
     "tests/adv_core/devices/test_backend.py",

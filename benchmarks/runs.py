@@ -39,7 +39,8 @@ def growth(is_tiny: bool) -> dict[str, float]:
             ids = np.random.default_rng(0).integers(distinct, size=(length // 20, 20))
             np.savetxt(path, ids, "w%d")
             began = time.monotonic()
-            if _train("lm", {"epochs": 1, "data.path": path}, Path(folder, name)).wait():
+            changes = {"epochs": 1, "data.path": path, "data.tokenizer": "words"}
+            if _train("lm", changes, Path(folder, name)).wait():
                 raise SystemExit(f"Training on {length:,} random words failed.")
             seconds[name] = time.monotonic() - began
     return seconds

@@ -12,6 +12,7 @@ class Arm(NamedTuple):
     first_seed: int = 0
     baselines: bool = False  # whether TF-IDF and LSA are scored on its words
     diversity: bool = False  # whether to record `compare`'s metrics and the embedding's curves
+    bzip2: bool = False  # whether to record the bits that bzip2 adds for the held-out text
     against: str = ""  # an earlier arm, whose run folder the paired bootstrap needs
 
 
@@ -20,7 +21,26 @@ _INPUT_OF_BEST = (
     "model.centre=True"
 )
 
+_DISTILGPT2 = "model.pretrained=distilbert/distilgpt2"
+_SHAKESPEARE = (
+    "data.path=runs/texts/shakespeare data.subwords=1000 model.embedding_size=256 "
+    "model.layer_sizes=256 batch_size=32 optimizer.learning_rate=0.008 epochs=28 "
+    "dropout.output=0.35 adversary.input_noise=0.1"
+)
+
+
+def _book(config: str, language: str, changes: str = "") -> Arm:
+    return Arm(config, f"data.path=runs/texts/{language}.txt {changes}".strip(), 1, bzip2=True)
+
+
 STUDIES = {
+    "books": {
+        **{name: _book("lm", name) for name in ("english", "french", "russian", "chinese")},
+        "gpt": _book("gpt", "english"),
+        "distilgpt2_start": _book("gpt2", "english", f"{_DISTILGPT2} max_steps=0"),
+        "distilgpt2": _book("gpt2", "english", _DISTILGPT2),
+        "shakespeare": Arm("lm", _SHAKESPEARE, seeds=1, bzip2=True),
+    },
     "documents": {
         "adm": Arm("news20_adm", baselines=True),
         "adm_ae": Arm("news20_adm_ae"),

@@ -6,6 +6,7 @@ A run that is already recorded is skipped, and one that was stopped resumes.
 """
 
 import argparse
+import bz2
 import json
 import os
 import platform
@@ -80,15 +81,29 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
     if arm.against:
         other_run = workdir.with_name(f"{arm.against}-{seed}")
         results["against"] = _evaluate(workdir, f"--against={other_run}")["against"]
-    if arm.diversity:
-        with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks
+    with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks
+        if arm.diversity:
             results |= pool.submit(_diversity, workdir).result()
+        if arm.bzip2:
+            results |= pool.submit(_bzip2, workdir).result()
     return line | results
 
 
 def _evaluate(workdir: Path, flag: str) -> dict[str, Any]:
     command = [*_ADVTEXT, "evaluate", flag, f"--workdir={workdir}"]
     return json.loads(subprocess.check_output(command))
+
+
+def _bzip2(workdir: Path) -> dict[str, float]:
+    """The bits per byte that each held-out split adds to the compressed training text."""
+    run: Any = adv_core.load_run(workdir)
+    texts = {split: content.tobytes() for split, content in run.dataset.splits.items()}
+    train = texts.pop("train")
+    alone = len(bz2.compress(train))
+    return {
+        f"{split}_bzip2": 8 * (len(bz2.compress(train + text)) - alone) / len(text)
+        for split, text in texts.items()
+    }
 
 
 def _diversity(workdir: Path) -> dict[str, Any]:

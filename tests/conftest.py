@@ -4,6 +4,7 @@ import os
 import socket
 from pathlib import Path
 
+import huggingface_hub.constants
 import hypothesis
 import jax
 import pytest
@@ -41,6 +42,8 @@ def sandbox(tmp_path_factory):
         patch.setenv("ADVTEXT_CACHE", str(cache))
         patch.setenv("TFDS_DATA_DIR", str(cache / "own-tfds"))
         patch.setenv("no_proxy", "127.0.0.1")
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         patch.setattr(socket, "getaddrinfo", loopback_only)
         patch.setattr(backend, "devices", lambda: jax.devices()[:1])
         jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
@@ -83,11 +86,16 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(corpus):
-    """Makes a shipped config's `:tiny` form on the made-up corpus; `a__b=1` sets the key a.b."""
+    """Makes a shipped config's `:tiny` form on the made-up corpus; `a__b=1` sets the key a.b.
+
+    `lm` reads words here, so that a test can count its tokens.
+    """
 
     def make(name="lm", **changes):
         config = load_config(f"{name}:tiny")
         config.data.path = str(corpus)
+        if name == "lm":
+            config.data.tokenizer = "words"
         config.update_from_flattened_dict({k.replace("__", "."): v for k, v in changes.items()})
         return config
 
@@ -96,5 +104,5 @@ def tiny(corpus):
 
 @pytest.fixture(scope="session")
 def trained(tiny, tmp_path_factory):
-    """A finished run of `lm:tiny`. Copy its folder before changing it."""
+    """A finished run of `lm:tiny`, on words. Copy its folder before changing it."""
     return train(tiny(), tmp_path_factory.mktemp("trained"))

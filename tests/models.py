@@ -1,4 +1,4 @@
-"""A tiny run of each of the three models on made-up data, as the command's flags or a config."""
+"""A tiny run of each model on made-up data, as the command's flags or a config."""
 
 import json
 
@@ -13,13 +13,15 @@ _RECIPES = {
     "lm": "wt2_mos:tiny checkpoint_every=10 dynamic.tune=False window.variable=False",
     "nmt": "nmt:tiny data.subwords=320 model.width=8 model.feed_forward=16 decoding.beam=2",
     "adm": "adm:tiny,paper figures=False model.size=8 steps=120 validate_every=20",
+    "gpt": "gpt:tiny model.layers=1 model.embedding_size=8 data.subwords=280",
 }
-MODELS = list(_RECIPES)
+MODELS = ["lm", "nmt", "adm"]
 
 
 def write_data(model, folder):
     name, lines = {
         "lm": ("text.txt", sentences(400)),
+        "gpt": ("text.txt", sentences(400)),
         "nmt": ("pairs.tsv", map("\t".join, SPLITS["train"])),
         "adm": (
             "posts.jsonl",

@@ -16,8 +16,9 @@ import pytest
 from adv_core import load_run
 from adv_core.cli import main
 from experiments import tables
+from tests.adv_lm.gpt.reference import write_model
 from tests.models import write_data
-from tests.support import COMMAND, ROOT, logged
+from tests.support import COMMAND, ROOT
 
 MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in MANUAL if page.name != "bodies.md"]  # which has a test of its own
@@ -51,6 +52,7 @@ def test_the_manuals_commands_run_at_tiny(named, request, corpus, tmp_path, monk
     script = "".join(block for page in PAGES for block in blocks(page, "bash"))
     script = script.replace("python launch/main.py ", "advtext ")
     script = script.replace("=configs/", f"={ROOT}/configs/")
+    script = script.replace("distilbert/distilgpt2", str(write_model(tmp_path / "pretrained")))
     commands = re.sub(r"(--config=\S+)", r"\1:tiny", script).splitlines()
     on_named_corpus = [command for command in commands if re.search("wt2|ptb|news20", command)]
     if named:
@@ -133,8 +135,9 @@ def test_a_pages_tables_are_those_of_the_recorded_runs(path):
 @pytest.mark.slow
 def test_the_demo_learns_real_english(tmp_path):
     subprocess.run([*COMMAND, "--config=lm", f"--workdir={tmp_path}"], check=True)
-    scores = [line["valid_perplexity"] for line in logged(tmp_path) if "valid_perplexity" in line]
-    assert min(scores) < min(scores[0] / 2, 100)
+    run = load_run(tmp_path)
+    assert run.results["valid_bits_per_byte"] < 1.8  # an untrained model's is over 3
+    assert "<unk>" not in run.generate("If the object")
 
 
 @pytest.mark.slow

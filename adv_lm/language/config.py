@@ -191,7 +191,7 @@ def check_config(config: ConfigDict) -> None:
     for key, value in needed.items():
         if model.pretrained and config[key] != value:
             raise UserError(
-                f"model.pretrained needs {key}={value}, not {config[key]}. Start from --config=gpt2."
+                f"model.pretrained needs {key}={value}, not {config[key]}. Use --config=gpt2."
             )
     if data.subwords and (data.tokenizer != "subwords" or model.pretrained):
         raise UserError("data.subwords needs data.tokenizer=subwords, and no model.pretrained.")

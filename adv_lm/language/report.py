@@ -62,7 +62,7 @@ class LanguageModelReporter(SoftmaxReporter):
 
 
 def _frequency_ranks(run: Any) -> np.ndarray:
-    """[V] each token's rank in the training text. A vocabulary of words is already in that order."""
+    """[V] each token's rank in the training text. Words are already in that order."""
     if run.config.data.tokenizer == "words":
         return np.arange(len(run.vocabulary))
     train = run.dataset.stream("train", run.vocabulary).head(_TOKENS_TO_RANK_BY)

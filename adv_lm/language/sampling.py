@@ -111,7 +111,7 @@ def _draw(
     gumbel_NV: Array,
     count: int,
 ) -> tuple[Array, State]:
-    """Reads the `last` token, and draws `count` more. The state has yet to read the last of those."""
+    """Reads the `last` token and draws `count` more, the last of which the state has not read."""
 
     def step(index: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
         tokens, state = carry

@@ -37,6 +37,7 @@ def fit_tokenizer(data: ConfigDict, text: Text | RawText) -> Words | BytePairs:
     size = len(text.splits["train"])
     # Each subword needs examples to learn from, so a short text does better with few.
     suited = min(256 + round(_SUBWORDS_PER_ROOT_BYTE * math.sqrt(size)), _MAX_SUBWORDS)
-    vocab_size = min(data.subwords or suited, data.max_vocabulary or math.inf)
+    wanted = data.subwords or suited
+    vocab_size = min(wanted, data.max_vocabulary or wanted)
     sample = itertools.islice(text.pieces("train"), 0, None, 1 + size // _MAX_BYTES_TO_LEARN_FROM)
     return BytePairs.fit(sample, vocab_size, data.min_count)

@@ -55,9 +55,10 @@ class BytePairs(Tokenizer):
         backend.no_padding()
         self._backend, self.definition = backend, backend.to_str()
         added = {index: x.content for index, x in backend.get_added_tokens_decoder().items()}
+        tokens = {index: token for token, index in backend.get_vocab().items()}
         self.spellings = [
-            added[index].encode() if index in added else _spell(backend.id_to_token(index))
-            for index in range(backend.get_vocab_size())
+            added[index].encode() if index in added else _spell(tokens[index])
+            for index in range(len(tokens))
         ]
         self.eos_id = self.spellings.index(b"\n")
         start_id = backend.token_to_id(END_OF_TEXT)

@@ -30,7 +30,7 @@ def empty_past(rows: int, length: int, width: int, heads: int) -> Past:
 
 
 def causal_attention(query_BTNH: Array, key_BTNH: Array, value_BTNH: Array) -> Array:
-    """`dot_product_attention(is_causal=True)` for a CPU, where passes over the logits cost the most.
+    """`dot_product_attention(is_causal=True)` for a CPU, with fewer passes over the logits.
 
     Queries go in blocks, each of which skips the keys after it, and the softmax's division is left
     until after the matmul with the values.

@@ -35,7 +35,7 @@ class Dense(nn.Module):
 
 @jax.custom_vjp
 def cpu_matmul(x: Array, kernel: Array) -> Array:
-    """x · kernel in float32, with the kernel's gradient in the layout that a CPU multiplies fastest.
+    """x · kernel in float32, with the kernel's gradient in a CPU's fastest layout.
 
     That gradient sums over the rows of both its operands, so one of them has to be transposed.
     Autodiff may pick the wider one, which takes twice as long.

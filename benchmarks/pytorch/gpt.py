@@ -89,7 +89,7 @@ def training(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
 
 
 def sampling(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
-    """Fills one window from a key-value cache, with the noise that we draw. Gives each id plus 1."""
+    """Fills one window from a key-value cache, with our noise. Gives each id plus 1."""
     model = GPT(config, params).eval().requires_grad_(False)
 
     @wrap

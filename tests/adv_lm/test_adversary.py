@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ import pytest
 from adv_core import UserError, load_config, train
 from adv_core.analysis.report import write_report
 from adv_core.analysis.reporter import find_reporter
+from adv_core.config import with_overrides
+from adv_core.training import checked_config
 from adv_lm.adversary import Adversary, effect
 from adv_lm.adversary_config import check_one_radius, radius_switch, switch_off_adversary
 from tests.models import write_data
@@ -55,8 +59,28 @@ def test_no_radius_is_ignored_and_compare_switches_the_one_that_is_set(name):
             check_one_radius(config)
 
 
+@pytest.mark.parametrize("name", ["lm", "ptb_awd", "gpt", "gpt2", "nmt"])
+@pytest.mark.parametrize("key", ["alpha", "margin"])
+@pytest.mark.parametrize("value", [0.0, 0.05, 0.25])
+def test_a_radius_that_the_user_sets_replaces_the_configs_own(name, key, value):
+    loaded = load_config(name)
+    configs = [load_config(name), copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))]
+    for config in configs:
+        config.adversary[key] = value
+    for config in [*configs, with_overrides(loaded, {f"adversary.{key}": str(value)})]:
+        assert Adversary.of(checked_config(config)) == Adversary(**{key: value})
+
+
+@pytest.mark.parametrize("name", ["lm", "gpt"])
+def test_two_radii_that_the_user_sets_are_refused_even_if_one_is_the_default(name):
+    for keys in itertools.permutations({"alpha": "0.005", "margin": "0.05"}.items()):
+        config = with_overrides(load_config(name), {f"adversary.{k}": v for k, v in keys})
+        with pytest.raises(UserError, match="both set"):
+            checked_config(config)
+
+
 def test_a_mixture_logs_its_margin_and_warns_once_and_in_the_report(tiny, tmp_path, capsys):
-    keys = {"adversary__alpha": 0.0, "adversary__margin": 1.25, "model__experts": 2}
+    keys = {"adversary__margin": 1.25, "model__experts": 2}
     run = train(tiny(**keys), tmp_path)
     assert capsys.readouterr().err.count("The adversary is overwhelming") == 1
     for metrics in [*logged(tmp_path), find_reporter(run.config.task).metrics(run)]:
@@ -67,7 +91,7 @@ def test_a_mixture_logs_its_margin_and_warns_once_and_in_the_report(tiny, tmp_pa
 
 
 def test_a_translator_logs_its_margin(tiny, tmp_path):
-    keys = {"adversary__alpha": 0.0, "adversary__margin": 0.25, "max_steps": 2}
+    keys = {"adversary__margin": 0.25, "max_steps": 2}
     train(tiny("nmt", data__path=str(write_data("nmt", tmp_path)), **keys), tmp_path / "run")
     (*_, line) = logged(tmp_path / "run")
     assert (line["adversary_share"], line["adversary_drop"]) == pytest.approx((1, 0.25))

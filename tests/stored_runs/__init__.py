@@ -7,6 +7,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent
 STORED_STEPS = 2
+FIRST_VERSIONS = {"lm": 1, "nmt": 1, "adm": 1, "gpt": 2}
 
 
 def outputs(run):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from adv_core import train
 from adv_core.workdir.manifest import FORMAT_VERSION
-from tests.models import MODELS, config_of, write_data
-from tests.stored_runs import FOLDER, STORED_STEPS, outputs
+from tests.models import config_of, write_data
+from tests.stored_runs import FIRST_VERSIONS, FOLDER, STORED_STEPS, outputs
 from tests.support import logged
 
 
@@ -23,6 +23,8 @@ def store(model, scratch, folder):
 
 
 if __name__ == "__main__":
-    for model in MODELS:
-        with tempfile.TemporaryDirectory() as scratch:
-            store(model, Path(scratch), FOLDER / str(FORMAT_VERSION))
+    folder = FOLDER / str(FORMAT_VERSION)
+    for model in FIRST_VERSIONS:
+        if not (folder / model).exists():
+            with tempfile.TemporaryDirectory() as scratch:
+                store(model, Path(scratch), folder)

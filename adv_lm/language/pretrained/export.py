@@ -1,5 +1,6 @@
 """Writing a run's model as a folder that `transformers` loads."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -48,3 +49,4 @@ def write_model(
     (folder / byte_pairs.FILE).write_bytes(tokenizer.definition.encode())
     tensors = layout.their_tensors(params, config.model.layers)
     safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    shutil.copymode(folder / SETTINGS, folder / WEIGHTS)  # the library makes it private

@@ -9,7 +9,7 @@ from flax import traverse_util
 from adv_core.errors import UserError
 from adv_core.state import Params
 
-# The settings that change the mathematics, with the values that we compute. The first is the default.
+# The settings that change the mathematics, and the values that we support, the default first.
 _DESIGN = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
     "layer_norm_epsilon": (1e-5,),

@@ -61,11 +61,17 @@ class Pretrained:
                 backend.add_special_tokens([byte_pairs.END_OF_TEXT])
             unused = range(backend.get_vocab_size(), rows)  # an embedding may be padded for speed
             backend.add_special_tokens([f"<|unused{index}|>" for index in unused])
-            return byte_pairs.BytePairs(backend)
+            tokenizer = byte_pairs.BytePairs(backend)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
                 f"The tokenizer of {self._label} is damaged, or is not byte-level as GPT-2's is."
             ) from error
+        if len(tokenizer) > rows:
+            raise UserError(
+                f"The tokenizer of {self._label} has {len(tokenizer):,} tokens, but its embedding "
+                f"has only {rows:,}."
+            )
+        return tokenizer
 
     def params(self, layers: int) -> Params:
         """Its weights."""

@@ -6,16 +6,22 @@ import shutil
 import numpy as np
 import pytest
 
-from adv_core import UserError, load_run, train
+from adv_core import UserError, load_config, load_run, train
 from adv_core.workdir.manifest import FORMAT_VERSION
 from adv_lm.language.data.sources import load_text
-from tests.models import MODELS, config_of, write_data
-from tests.stored_runs import FOLDER, STORED_STEPS, outputs
+from tests.models import config_of, write_data
+from tests.stored_runs import FIRST_VERSIONS, FOLDER, STORED_STEPS, outputs
 from tests.support import logged
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(
+    ("version", "model"),
+    [
+        (v, model)
+        for model, first in FIRST_VERSIONS.items()
+        for v in range(first, FORMAT_VERSION + 1)
+    ],
+)
 def test_a_stored_run_opens_with_no_corpus_and_trains_on(version, model, tmp_path):
     workdir = shutil.copytree(FOLDER / str(version) / model, tmp_path / "run")
     expected = json.loads((FOLDER / str(version) / f"{model}.json").read_text())
@@ -23,6 +29,17 @@ def test_a_stored_run_opens_with_no_corpus_and_trains_on(version, model, tmp_pat
     train(config_of(model, write_data(model, tmp_path), max_steps=STORED_STEPS + 3), workdir)
     losses = [line["loss"] for line in logged(workdir)]
     assert losses == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_version_1_run_of_lm_resumes_on_words_under_todays_config(tmp_path):
+    config = load_config("lm:tiny")
+    config.data.update(path=str(write_data("lm", tmp_path)), tokenizer="words", hold_out="tail")
+    config.max_steps = 1
+    saved = json.loads((train(config, tmp_path / "run").workdir / "config.json").read_text())
+    del saved["data"]["tokenizer"], saved["first_format_version"]
+    (tmp_path / "run" / "config.json").write_text(json.dumps(saved | {"format_version": 1}))
+    config.data.tokenizer, config.max_steps = "subwords", 2
+    assert train(config, tmp_path / "run").config.data.tokenizer == "words"
 
 
 def test_a_newer_format_is_refused_by_name(trained, tmp_path):

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -23,8 +24,9 @@ P = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
     ],
 )
 def test_tokens_are_drawn_as_often_as_their_truncated_probabilities_say(sampler, weights):
-    random, expected = np.random.default_rng(0), np.array(weights) / np.sum(weights)
-    shares = np.bincount([sampler.draw(np.log(P), random) for _ in range(4000)], minlength=5) / 4000
+    gumbel = np.random.default_rng(0).gumbel(size=(4000, 5))
+    drawn = jax.jit(jax.vmap(sampler.draw, (None, 0)))(np.log(P), gumbel)
+    shares, expected = np.bincount(drawn, minlength=5) / 4000, np.array(weights) / np.sum(weights)
     np.testing.assert_array_equal(shares > 0, expected > 0)
     np.testing.assert_allclose(shares, expected, atol=0.025)
 

@@ -51,12 +51,12 @@ def test_published_configs_have_the_published_parameter_counts(name):
 
 
 @pytest.mark.parametrize("variant", ["", "tiny", "baseline", "tiny,baseline"])
-@pytest.mark.parametrize("name", ["lm", "ptb_small", *PUBLISHED])
+@pytest.mark.parametrize("name", ["lm", "gpt", "gpt2", "ptb_small", *PUBLISHED])
 def test_every_variant_is_valid_and_only_the_baseline_is_plain(name, variant):
     config = load_config(f"{shipped_configs()[name]}:{variant}")
     LanguageModelling.check_config(config)
-    assert (config.adversary.alpha == 0) == ("baseline" in variant)
-    assert (config.adversary.input_noise == 0) == ("baseline" in variant)
+    assert (config.adversary.alpha + config.adversary.margin == 0) == ("baseline" in variant)
+    assert (config.adversary.input_noise == 0) == ("baseline" in variant or "gpt" in name)
 
 
 def test_the_mos_recipe_fine_tunes_four_times_without_noise_and_with_the_adversary(tiny):

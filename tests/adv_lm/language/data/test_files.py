@@ -20,7 +20,7 @@ def test_a_table_gives_its_text_and_none_of_its_syntax(suffix, tmp_path):
     rows = [(1, 'a, "b"'), (2, ""), (3, "c\nd\n")]
     path = write(tmp_path / f"a{suffix}", encoded(suffix, ["id", "text"], rows))
     assert read(path) == {"train": ['a, "b"', "", "c", "d"]}
-    assert list(read_input(path, data())) == ['a, "b"', "", "c d"]
+    assert list(read_input(path, data())) == ['a, "b"', "", "c\nd"]
 
 
 def test_fasttexts_labels_are_no_words(tmp_path):

@@ -21,7 +21,7 @@ CLEAN = "".join(f"{line}\n" for line in sentences(60))
 
 def load(path="", data_dir=None, **keys):
     data = load_config("lm").data
-    data.update(path=str(path), **keys)
+    data.update(path=str(path), tokenizer="words", **keys)
     return load_text(data, data_dir)
 
 
@@ -136,8 +136,9 @@ def test_ids_are_memory_mapped_and_follow_changes_to_the_file(tmp_path):
     assert words(load(written(tmp_path / "a.txt", "T" + CLEAN[1:])), "train")[0][0] == "T"
 
 
-def test_the_sample_is_prose_in_which_no_line_repeats():
-    lines = sample_lines()
+@pytest.mark.parametrize("is_tokenised", [True, False])
+def test_the_sample_is_prose_in_which_no_line_repeats(is_tokenised):
+    lines = sample_lines(is_tokenised)
     assert len(set(lines)) == len(lines)
     assert load().counts("train")["the"] > 1000
 

@@ -1,0 +1,110 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from adv_core.state import Batch, ModelState
+from adv_lm.adversary import Adversary
+from adv_lm.gpt.body import Transformer
+from adv_lm.language import dynamic, inference
+from adv_lm.language.data.text import Stream
+from adv_lm.language.evaluation import evaluate
+from adv_lm.language.model import LanguageModel
+from adv_lm.language.objective import TrainingLoss
+from adv_lm.language.pretrained import layout
+from adv_lm.language.sampling import Sampler, sample
+from tests.adv_lm.gpt import reference
+from tests.adv_lm.reference import cross_entropy
+
+
+def example(words=11, width=8, layers=2, heads=2, context=8, scale=0.4):
+    options = {"layers": layers, "heads": heads, "feed_forward": 4 * width, "context": context}
+    model = LanguageModel(Transformer, words, width, (), options=tuple(options.items()))
+    tensors = reference.random_tensors(words, width, layers, context, scale)
+    return model, layout.our_params(tensors, layers), tensors
+
+
+MODEL, PARAMS, TENSORS = example()
+TEXT = np.random.default_rng(1).integers(11, size=23)
+
+
+def visible(tokens, context=8):
+    """What the next token is predicted from: all of them at first, then over half a window."""
+    start = 0
+    while len(tokens) - start > context:
+        start += context // 2
+    return tokens[start:]
+
+
+def sliding_log_probabilities(text):
+    tokens = [0, *text]
+    return [
+        reference.next_token(TENSORS, 2, visible(tokens[:end]))[-1, tokens[end]]
+        for end in range(1, len(tokens))
+    ]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-4), (jnp.bfloat16, 0.03)])
+def test_loss_and_gradients_match_float64_at_the_size_of_the_gpt_config(dtype, tolerance):
+    model, params, tensors = example(words=1300, width=128, heads=4, context=128, scale=0.05)
+    random = np.random.default_rng(2)
+    tokens = random.integers(1300, size=(2, 129))
+    rows = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "weights": np.ones((2, 128), "f")}
+    batch = Batch(rows, {"length": 128, "reset": False}, row_ids=np.arange(2))
+    loss = TrainingLoss(model.clone(dtype=dtype), Adversary(margin=0.3))
+    value, gradient = jax.jit(
+        jax.value_and_grad(lambda p: loss(p, ModelState(()), batch, jax.random.key(0))[0])
+    )(params)
+
+    def formula(tensors):
+        h = np.vstack([reference.hidden(tensors, 4, row[:-1]) for row in tokens])
+        epsilon = 0.3 / np.linalg.norm(h.real, axis=1)
+        return cross_entropy(h, tensors["wte.weight"], tokens[:, 1:].ravel(), epsilon, 0).sum()
+
+    assert value == pytest.approx(formula(tensors), rel=tolerance / 10)
+    gradient = layout.their_tensors(jax.device_get(gradient), 2)
+    for part in ("wte", "wpe", "ln_", "c_attn", "attn.c_proj", "mlp"):  # by the complex step
+        ours = {name: gradient[f"transformer.{name}"] for name in tensors if part in name}
+        steps = {name: np.sign(x) * random.random(x.shape) for name, x in ours.items()}
+        moved = {name: x + 1e-30j * steps.get(name, np.zeros(1)) for name, x in tensors.items()}
+        slope = sum(np.sum(steps[name] * x) for name, x in ours.items())
+        assert slope == pytest.approx(formula(moved).imag * 1e30, rel=tolerance), part
+
+
+def test_lines_longer_than_the_window_are_scored_through_a_sliding_one():
+    lines = [TEXT[:length] for length in (23, 1, 8, 9, 12, 13)]
+    scores = inference.measure_lines(MODEL, PARAMS, lines, inference.log_probabilities, 0)
+    expected = sliding_log_probabilities(TEXT)
+    for line, log_p in zip(lines, scores, strict=True):
+        np.testing.assert_allclose(log_p, expected[: len(line)], atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [3, 8, 9, 23])
+def test_evaluation_counts_each_token_once_with_the_same_window(length):
+    text = Stream(TEXT[:length], np.arange(11, dtype=np.int32))
+    score = evaluate(MODEL, PARAMS, text, 1, None)
+    assert score.tokens == length
+    assert score.loss == pytest.approx(-np.mean(sliding_log_probabilities(text[:])), rel=1e-5)
+
+
+@pytest.mark.parametrize("prompt_length", [0, 5, 8, 20])
+def test_sampling_from_the_cache_sees_what_evaluation_sees(prompt_length):
+    tokens = [0, *TEXT[:prompt_length].tolist()]
+    drawn = list(sample(MODEL, PARAMS, tokens, 20, Sampler(), seed=3))
+    for gumbel in np.random.default_rng(3).gumbel(size=(20, 11)):
+        tokens.append(np.argmax(reference.next_token(TENSORS, 2, visible(tokens))[-1] + gumbel))
+    assert drawn == tokens[-20:]
+
+
+def test_dynamic_evaluation_learns_from_a_token_only_after_scoring_it():
+    statistics, settings = jax.tree.map(np.ones_like, PARAMS), dynamic.Settings(0.1, 0.0, 1.0)
+
+    def loss(*tokens):
+        text = Stream(np.array(tokens), np.arange(11, dtype=np.int32))
+        score = dynamic.evaluate_dynamically(MODEL, PARAMS, statistics, settings, text, None)
+        return score.loss * score.tokens
+
+    past = [3] * 14
+    chances = [np.exp(loss(*past) - loss(*past, word)) for word in range(11)]
+    assert sum(chances) == pytest.approx(1, abs=1e-4)
+    assert loss(*past) < -sum(sliding_log_probabilities(past)) - 1
