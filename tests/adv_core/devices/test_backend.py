@@ -13,7 +13,7 @@ from adv_core.devices import backend
 from adv_core.state import TrainState
 from adv_core.step import make_step
 from adv_core.task import find_task
-from adv_lm.language import inference
+from adv_lm.language import sampling
 from adv_lm.language.model import LanguageModel
 from adv_lm.lstm.body import LSTM
 from tests.models import MODELS, config_of, write_data
@@ -97,7 +97,8 @@ def test_every_matmul_of_sampling_is_true_float32(on_accelerator):
     model, token = LanguageModel(LSTM, 20, 4, (6,), experts=2), jnp.zeros((1, 1), int)
     state = model.initial_state(1)
     params = jax.eval_shape(model.init, jax.random.key(0), token, state)["params"]
-    assert_true_float32(on_accelerator(inference._advance, model, params, state, token))
+    arguments = model, sampling.Sampler(), params, state, 0, jnp.zeros((3, 20)), 3
+    assert_true_float32(on_accelerator(sampling._draw, *arguments))
 
 
 @pytest.mark.parametrize(
