@@ -45,6 +45,7 @@ class Phase:
       validate: scores weights on validation data.
       last_step: the step count at which the phase ends, as far as can be told now.
       should_average: whether to begin averaging; asked at the start and after each validation.
+      validates_start: whether to validate before the run's first step too.
       steps_per_dispatch: above 1 for short steps, whose batches must all have one shape.
       resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
       row_size: how much of the config's `micro_batch_size` a row takes, if that counts tokens.
@@ -61,6 +62,7 @@ class Phase:
     validate: Callable[[Params], Check]
     last_step: Callable[[Progress], int]
     should_average: Callable[[Progress], bool] = lambda _: False
+    validates_start: bool = False
     steps_per_dispatch: int = 1
     resident: Any = None
     row_size: int = 1
@@ -124,6 +126,9 @@ class Trainer:
         state = self._open(phase, index)
         if self.progress.step < (goal := self._goal(phase)):
             self._before_training()
+            if phase.validates_start and self.progress.step == 0:
+                self.progress.start_score, self.progress.start_metrics = _validation(phase, state)
+                say(f"Before training: {describe(self.progress.start_metrics)}")
         display = ProgressDisplay(phase.name, phase.unit, self.progress.step, goal)
         with deferred_interrupts() as interrupted, contextlib.closing(display):
             state = self._train(phase, state, display, interrupted)

@@ -20,6 +20,9 @@ class Progress:
     first_loss: float | None = None  # what later training losses are held against
     recent_loss: float = 0.0  # a moving average over the last ten steps or so
     bad_in_a_row: int = 0  # steps that were skipped, or whose loss was past the phase's limit
+    # The validation of the starting weights, if they were trained elsewhere.
+    start_score: float | None = None
+    start_metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     # Where the metrics log stood, so that a resumed run writes the lines of an unbroken one.
     log_size: int = 0
     unlogged: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)

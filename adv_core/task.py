@@ -73,8 +73,13 @@ class Task(abc.ABC):
 
     @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:
-        """The keys that a new run takes from its `starting_weights`, whatever the config says."""
+        """The keys that a new run fixes, such as the sizes of its `starting_weights`."""
         return {}
+
+    @staticmethod
+    def ignored_keys(config: ConfigDict) -> set[str]:
+        """The keys that have no effect under this config, and so cannot be compared."""
+        return set()
 
     @staticmethod
     def reached(progress: Progress) -> dict[str, int]:

@@ -164,7 +164,7 @@ def _check_folder(
 
 def _inherit(config: ConfigDict, inherited: Mapping[str, Any]) -> ConfigDict:
     given = flatten(config)
-    if differing := [f"{k}={value}" for k, value in inherited.items() if given.get(k) != value]:
+    if differing := [f"{k}={x}" for k, x in inherited.items() if given.get(k) not in (x, None)]:
         say(f"Keeping {', '.join(differing)}, as the weights were trained.")
     return resuming.with_settings(config, inherited)
 
@@ -219,6 +219,15 @@ def _evaluate(
     run.dataset = task.dataset
     about = {"step": trainer.progress.step, "selected_step": step, "parameters": run.parameters}
     run.results = about | task.results(run, finished=not trainer.cut_short)
+    run.results |= {f"start_{name}": x for name, x in trainer.progress.start_metrics.items()}
+    start, best = trainer.progress.start_score, trainer.progress.best_score
+    if (
+        start is not None
+        and best is not None
+        and step == trainer.progress.best_step
+        and best > start
+    ):
+        say("Warning: the starting weights validate better. Try a lower optimizer.learning_rate.")
     for key, value in flatten(run.results).items():
         if isinstance(value, float) and not math.isfinite(value):
             raise diverged(f"its {key} is {value}")

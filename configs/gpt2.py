@@ -9,6 +9,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = language.default_config()
     config.data.update(tokenizer="subwords", partial_shuffle=True)
     config.model.update(body="transformer", pretrained="openai-community/gpt2")
+    config.model.update(embedding_size=768, layers=12, heads=12)  # another model brings its own
     config.batch_size = 4
     config.window.update(length=256, variable=False)
     config.epochs = 1
@@ -20,5 +21,5 @@ def get_config(variant: str = "") -> ConfigDict:
     config.averaging.start = "never"
     config.evaluation.valid_columns = 1
     config.dynamic.update(enabled=False, rate=2e-5)
-    config.log_every = 10
+    config.update(log_every=10, checkpoint_every=100)
     return language.with_variant(config, variant)

@@ -21,7 +21,6 @@ _INPUT_OF_BEST = (
     "model.centre=True"
 )
 
-_DISTILGPT2 = "model.pretrained=distilbert/distilgpt2"
 _SHAKESPEARE = (
     "data.path=runs/texts/shakespeare data.subwords=1000 model.embedding_size=256 "
     "model.layer_sizes=256 batch_size=32 optimizer.learning_rate=0.008 epochs=28 "
@@ -37,8 +36,7 @@ STUDIES = {
     "books": {
         **{name: _book("lm", name) for name in ("english", "french", "russian", "chinese")},
         "gpt": _book("gpt", "english"),
-        "distilgpt2_start": _book("gpt2", "english", f"{_DISTILGPT2} max_steps=0"),
-        "distilgpt2": _book("gpt2", "english", _DISTILGPT2),
+        "distilgpt2": _book("gpt2", "english", "model.pretrained=distilbert/distilgpt2"),
         "shakespeare": Arm("lm", _SHAKESPEARE, seeds=1, bzip2=True),
     },
     "documents": {

@@ -7,6 +7,7 @@ import json
 import re
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from adv_core.analysis.comparison import paired_difference
 from adv_core.display import number
@@ -31,6 +32,7 @@ _CONFIRMATION_METRICS = {
 def refreshed(page: str) -> str:
     """The page, with the table under each `<!-- table: NAME -->` rebuilt from the recorded runs."""
     made = {
+        "books": _books(),
         "confirmation": _confirmation(),
         "multi30k": _multi30k(),
         "paper": _paper(),
@@ -40,6 +42,18 @@ def refreshed(page: str) -> str:
     made |= table.tables(json.loads((RESULTS / "benchmark.json").read_bytes()))
     pattern = r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*"
     return re.sub(pattern, lambda match: match[1] + made[match[2]], page)
+
+
+def _books() -> str:
+    def row(line: dict[str, Any]) -> list[str]:
+        text = re.findall(r"texts/(\w+)", line["changes"])[0].title()
+        bits, bzip2 = line["test_bits_per_byte"], line["test_bzip2"]
+        scores = (f"{x:.3f}" for x in (line["valid_bits_per_byte"], bits, bzip2))
+        minutes = f"{line['seconds'] / 60:.0f}"
+        return [text, f"`{line['config']}`", minutes, *scores, f"{1 - bits / bzip2:.1%}"]
+
+    header = ["text", "config", "minutes", "validation", "test", "bzip2", "saving"]
+    return table.markdown(header, map(row, recorded("books")))
 
 
 def _confirmation() -> str:

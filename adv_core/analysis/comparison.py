@@ -97,7 +97,7 @@ def compare(
         "arms": {name: {"runs": subfolders[name], "figures": summaries[name]} for name in arms},
     }
     write_json(folder / COMPARISON, comparison)
-    say("\n".join(verdicts(comparison, reporter.headline)))
+    say("\n".join(verdicts(comparison, reporter.comparable(comparison))))
     return comparison
 
 
@@ -156,6 +156,9 @@ def _arms(config: ConfigDict, vary: Sequence[str]) -> dict[str, ConfigDict]:
         if len(quote(name, "=,")) > _MAX_NAME_LENGTH:
             raise UserError(f"{name} is too long to name a folder. Vary fewer or shorter values.")
         arms[name] = arm
+    ignored = [find_task(config.task).ignored_keys(arm) for arm in arms.values()]
+    if useless := sorted(set(choices).intersection(*ignored)):
+        raise UserError(f"--vary cannot take {useless[0]}, which has no effect on this model.")
     return arms
 
 

@@ -46,7 +46,7 @@ def write_report(workdirs: Sequence[str], data_dir: str | None) -> str:
     if path.is_file() and f"<title>{_TITLE}".encode() not in path.read_bytes():
         raise UserError(f"{path} is not a report of advtext's. Move it.")
     reporter = find_reporter(first.config.task)
-    sections = [_differences(compared, reporter.headline)] if compared else []
+    sections = [_differences(compared, reporter.comparable(compared))] if compared else []
     sections += [_results(runs, reporter), _curves(runs, reporter)]
     sections += [*reporter.sections(runs), _settings(runs)]
     with writing(path) as file:

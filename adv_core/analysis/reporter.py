@@ -1,6 +1,6 @@
 """What a task adds to comparisons and reports."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from adv_core.analysis.page import Section, Table
@@ -25,6 +25,10 @@ class Reporter:
     def metrics(self, run: Any) -> dict[str, float]:
         """The numbers that runs are compared by, under dotted keys."""
         return result_metrics(run)
+
+    def comparable(self, comparison: Mapping[str, Any]) -> Sequence[str]:
+        """Those of the `headline` metrics that mean the same in all arms of a comparison."""
+        return self.headline
 
     def published(self, run: Any) -> Table | None:
         """The papers' results on this run's corpus."""

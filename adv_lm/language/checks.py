@@ -37,6 +37,27 @@ def check_causal(model: LanguageModel) -> None:
         )
 
 
+def check_cache(model: LanguageModel) -> None:
+    """Refuses a sliding-window body that reads differently token by token, as sampling does."""
+
+    @jax.jit
+    def read_twice(key: Array) -> tuple[Array, Array]:
+        params, cache = model.initial_params(key), model.empty_cache(1, _LENGTH)
+        tokens = jnp.arange(_LENGTH)[None] % model.vocab_size
+        with float32_matmuls():
+            whole = model.read(params, tokens, model.initial_state(1))
+            last = model.read(
+                params, tokens[:, -1:], model.read(params, tokens[:, :-1], cache).state
+            )
+        return whole.last_layer[:, -1:], last.last_layer
+
+    if model.max_length and not _is_close(*jax.device_get(read_twice(jax.random.key(0)))):
+        raise UserError(
+            f"{model.body.__name__} has a max_length, but forgets earlier tokens when it reads one "
+            "at a time. Define empty_cache, and keep in that state what later tokens need."
+        )
+
+
 def check_weights_fit(model: LanguageModel, params: Params, run_name: str) -> None:
     """Refuses stored weights whose names or shapes are not those that the model makes."""
     wanted = jax.eval_shape(model.initial_params, jax.random.key(0))

@@ -138,7 +138,8 @@ def _shrink(config: ConfigDict) -> None:
     config.model.experts = min(config.model.experts, 3)
     config.update(epochs=3, max_eval_batches=10, log_every=1, checkpoint_every=50)
     config.batch_size = min(config.batch_size, 15)
-    config.data.update(max_train_tokens=8000, max_vocabulary=1000)
+    config.data.max_train_tokens = 8000
+    config.data.max_vocabulary = None if config.model.pretrained else 1000
     config.window.length = 12
     config.optimizer.warmup_steps = min(config.optimizer.warmup_steps, 5)
     if config.optimizer.name == "adamw" and not config.model.pretrained:
@@ -193,8 +194,16 @@ def check_config(config: ConfigDict) -> None:
             raise UserError(
                 f"model.pretrained needs {key}={value}, not {config[key]}. Use --config=gpt2."
             )
-    if data.subwords and (data.tokenizer != "subwords" or model.pretrained):
-        raise UserError("data.subwords needs data.tokenizer=subwords, and no model.pretrained.")
+    defaults = default_config()
+    for key in ("data.subwords", "data.max_vocabulary", "data.min_count"):
+        if model.pretrained and not config.init_from and config[key] != defaults[key]:
+            raise UserError(f"{key} has no effect, since model.pretrained brings its tokenizer.")
+    for key in ("model.layers", "model.heads", "model.feed_forward", "model.context"):
+        if model.body != "transformer" and config[key] != defaults[key]:
+            cure = "model.layer_sizes" if model.body == "lstm" else "model.options"
+            raise UserError(f"{key} is for model.body=transformer. This body takes {cure}.")
+    if data.subwords and data.tokenizer != "subwords":
+        raise UserError("data.subwords needs data.tokenizer=subwords.")
     if data.tokenizer != "words" and (data.max_vocabulary or 256) < 256:
         raise UserError(
             f"data.max_vocabulary={data.max_vocabulary} cannot hold the 256 bytes of "

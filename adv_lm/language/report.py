@@ -1,7 +1,7 @@
 """A language model's part of a comparison or a report."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,13 +45,25 @@ class LanguageModelReporter(SoftmaxReporter):
         pieces = np.array_split(ids_N, min(columns, len(ids_N)))
         log_p_N = np.concatenate(run.measure_ids(pieces, inference.log_probabilities))
         ranks_N = _frequency_ranks(run)[ids_N]
-        return super().metrics(run) | {
-            f"valid_perplexity_by_frequency.{name}": float(np.exp(-np.mean(log_p, dtype=float)))
-            for name, (first, end) in _FREQUENCY_BANDS.items()
-            if len(log_p := log_p_N[(first <= ranks_N) & (ranks_N < end)])
+        return (
+            super().metrics(run)
+            | {"vocab_size": float(len(run.vocabulary))}
+            | {
+                f"valid_perplexity_by_frequency.{name}": float(np.exp(-np.mean(log_p, dtype=float)))
+                for name, (first, end) in _FREQUENCY_BANDS.items()
+                if len(log_p := log_p_N[(first <= ranks_N) & (ranks_N < end)])
+            }
+        )
+
+    def comparable(self, comparison: Mapping[str, Any]) -> Sequence[str]:
+        sizes = {
+            arm["figures"].get("vocab_size", {}).get("mean") for arm in comparison["arms"].values()
         }
+        return [key for key in self.headline if len(sizes) == 1 or "perplexity" not in key]
 
     def published(self, run: Any) -> Table | None:
+        if run.config.data.tokenizer != "words":  # the papers' perplexities are of words
+            return None
         header = ["model", "validation / test", "with dynamic evaluation"]
         return Table(header, rows) if (rows := PERPLEXITIES.get(corpus_name(run))) else None
 

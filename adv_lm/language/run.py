@@ -30,7 +30,7 @@ from adv_lm.language.registry import BUILT_IN
 from adv_lm.language.sampling import Sampler, sample
 from adv_lm.language.vocabulary import load_tokenizer
 from adv_lm.softmax_run import CONTEXTS, SoftmaxRun, Texts, choose_split
-from adv_lm.tokenizers.byte_pairs import BytePairs
+from adv_lm.tokenizers.byte_pairs import CONTROLS, BytePairs
 from adv_lm.tokenizers.words import Words, join_words, split_words
 
 
@@ -119,10 +119,9 @@ class LanguageModelRun(SoftmaxRun):
         sampler = Sampler(temperature, top_k, top_p, tokens.banned)
         prompt_ids = [tokens.start_id, *tokens.encode_open([prompt])[0]]
         ids = sample(self.model, self.params, prompt_ids, length, sampler, seed)
-        if tokens.start_id != tokens.eos_id:
-            ids = itertools.takewhile(lambda token: token != tokens.start_id, ids)
         if isinstance(tokens, BytePairs):
-            return prompt + tokens.decode(ids)
+            text = tokens.decode(itertools.takewhile(lambda token: token != tokens.end_id, ids))
+            return prompt + CONTROLS.sub("", text)  # two tokens may have spelled one
         words = [word for line in prompt.split("\n") for word in split_words(line)][:-1]
         return join_words([*words, tokens.decode(ids)])
 
@@ -149,6 +148,8 @@ class LanguageModelRun(SoftmaxRun):
         split, stream = self._choose_stream(texts, split)
         extra: dict[str, Any] = {}
         columns, cap = 1, self.config.max_eval_batches
+        if dynamic and len(stream) <= (window := self.model.max_length or 0):
+            say(f"Warning: the text fits one window of {window:,} tokens, so nothing is adapted.")
         if tune:
             self._adaptation.tune_dynamic()
         if dynamic or tune or cache:

@@ -30,7 +30,7 @@ from adv_lm.language.data.windows import TrainingWindows
 from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.objective import TrainingLoss, make_optimizer
-from adv_lm.language.pretrained.source import Pretrained
+from adv_lm.language.pretrained.source import WEIGHTS, Pretrained
 from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
 from adv_lm.language.run import LanguageModelRun
@@ -39,7 +39,7 @@ from adv_lm.softmax_task import SoftmaxTask, validation_of
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import Words
 
-_BYTES_PER_WORD = 6  # of English text, about
+_BYTES_PER_TOKEN = {"words": 6, "subwords": 4, "bytes": 1}  # of English text, about
 _MAX_STEPS_PER_DISPATCH, _FLOPS_PER_DISPATCH = 10, 2e11  # about two seconds of a laptop
 
 
@@ -49,7 +49,7 @@ class LanguageModelling(SoftmaxTask):
     tokenizer: Words | BytePairs
     run_class = LanguageModelRun
     reporter_class = LanguageModelReporter
-    parent_keys = ("model", "data.tokenizer")
+    parent_keys = ("model", "data.tokenizer", "data.subwords")
     laptop_configs = ("ptb_small", "lm")
     default_config = staticmethod(default_config)
 
@@ -82,15 +82,27 @@ class LanguageModelling(SoftmaxTask):
         self.summary = "\n".join([self._describe(train), *text.notes])
         if limit and limit < config.window.length:
             self.summary += f"\nThe model has {limit:,} positions, so windows are cut to that."
+        if (
+            limit
+            and not (pretrained or config.init_from)
+            and len(train) < limit * config.batch_size
+        ):
+            self.summary += (
+                f"\nWarning: the text is too short to train all {limit:,} positions. Lower "
+                "batch_size or window.length."
+            )
         # A run that has begun has its own copy of all that it needs, and asks the Hub for nothing.
         if pretrained and not config.init_from and (pretrained.is_local or not vocabulary_from):
             self.dependencies = {"model.pretrained": pretrained.digest()}
         if pretrained and not vocabulary_from:
-            self.starting_weights = functools.partial(pretrained.params, config.model.layers)
+            sizes = config.model.layers, config.model.context
+            self.starting_weights = functools.partial(pretrained.params, *sizes)
 
     @staticmethod
     def check_config(config: ConfigDict) -> None:
         check_config(config)
+        if config.init_from and (Path(config.init_from).expanduser() / WEIGHTS).is_file():
+            raise UserError("init_from holds a `transformers` model. Give it as model.pretrained.")
         find_body(config.model.body).check_config(config)
 
     @staticmethod
@@ -103,7 +115,25 @@ class LanguageModelling(SoftmaxTask):
 
     @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:
-        return Pretrained(config.model.pretrained).settings() if config.model.pretrained else {}
+        model = config.model
+        if not model.pretrained:  # a child run with another window needs the number of positions
+            is_implied = model.body == "transformer" and not model.context
+            return {"model.context": config.window.length} if is_implied else {}
+        sizes = Pretrained(model.pretrained).settings()
+        if model.context and model.context <= sizes["model.context"]:
+            del sizes["model.context"]
+        return sizes
+
+    @staticmethod
+    def ignored_keys(config: ConfigDict) -> set[str]:
+        if config.model.body != "transformer":
+            return set()
+        sizes = ("embedding_size", "layers", "heads", "feed_forward") * bool(
+            config.model.pretrained
+        )
+        return {"model.layer_sizes", "dropout.recurrent", "window.variable"} | {
+            f"model.{size}" for size in sizes
+        }
 
     @staticmethod
     def reached(progress: Progress) -> dict[str, int]:
@@ -114,7 +144,8 @@ class LanguageModelling(SoftmaxTask):
         data, model, path = config.data, config.model, Path(config.data.path)
         if data.path:
             files = path.glob("*train*") if path.is_dir() else filter(Path.exists, [path])
-            tokens, vocab_size = sum(f.stat().st_size for f in files) // _BYTES_PER_WORD, 20_000
+            tokens = sum(f.stat().st_size for f in files) // _BYTES_PER_TOKEN[data.tokenizer]
+            vocab_size = 256 if data.tokenizer == "bytes" else 20_000
         elif data.name in PUBLISHED:
             tokens, vocab_size = PUBLISHED[data.name].tokens[0], PUBLISHED[data.name].vocab_size
         else:
@@ -194,6 +225,7 @@ class LanguageModelling(SoftmaxTask):
             validate=self.validate,
             last_step=self._last_step,
             should_average=self._should_average,
+            validates_start=bool(config.model.pretrained),
             steps_per_dispatch=self._steps_per_dispatch(),
             loss_limit=self.loss_limit,
             advice=loss.adversary.advice,
@@ -245,6 +277,7 @@ class LanguageModelling(SoftmaxTask):
                 f"{vocabulary_from} began. Restore it, or choose another --workdir."
             )
         checks.check_causal(self.model)
+        checks.check_cache(self.model)
 
     def _check_text(self, text: Text | RawText) -> None:
         self._check_length(len(text.splits["train"]), text.unit)

@@ -37,7 +37,6 @@ def fit_tokenizer(data: ConfigDict, text: Text | RawText) -> Words | BytePairs:
     size = len(text.splits["train"])
     # Each subword needs examples to learn from, so a short text does better with few.
     suited = min(256 + round(_SUBWORDS_PER_ROOT_BYTE * math.sqrt(size)), _MAX_SUBWORDS)
-    wanted = data.subwords or suited
-    vocab_size = min(wanted, data.max_vocabulary or wanted)
+    vocab_size = data.subwords or min(suited, data.max_vocabulary or suited)
     sample = itertools.islice(text.pieces("train"), 0, None, 1 + size // _MAX_BYTES_TO_LEARN_FROM)
     return BytePairs.fit(sample, vocab_size, data.min_count)

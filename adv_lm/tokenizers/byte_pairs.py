@@ -15,17 +15,17 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from adv_core.errors import UserError
-from adv_core.storage import replacing
+from adv_core.storage import read_json, replacing, write_json
 from adv_core.workdir.vocabulary import damaged, save_words
 from adv_lm.tokenizers.base import Tokenizer
 
 FILE = "tokenizer.json"
-END_OF_TEXT = "<|endoftext|>"
+_ENDS_FILE = "text_ends.json"
 
 # No token crosses these parts. Unlike GPT-2's, they keep a letter with its marks, which most Indic
 # scripts need, and a line's end on its own.
 _PARTS = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\n|[^\S\n]{1,32}(?!\S)|\s"
-_CONTROLS = re.compile(rb"[\0-\x08\x0b-\x1f\x7f]")
+CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # all but a tab and a line's end
 
 
 def _alphabet() -> dict[str, int]:
@@ -47,10 +47,13 @@ class BytePairs(Tokenizer):
     Attributes:
       definition: the content of `tokenizer.json`.
       spellings: each token's bytes, by id.
-      start_id: what a text is read after: `<|endoftext|>` if there is one, and else a line's end.
+      start_id: what a text is read after, such as `<|endoftext|>`; by default a line's end.
+      end_id: the token that ends a text, if there is one.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, start_id: int | None = None, end_id: int | None = None
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
         self._backend, self.definition = backend, backend.to_str()
@@ -61,8 +64,7 @@ class BytePairs(Tokenizer):
             for index in range(len(tokens))
         ]
         self.eos_id = self.spellings.index(b"\n")
-        start_id = backend.token_to_id(END_OF_TEXT)
-        self.start_id = self.eos_id if start_id is None else start_id
+        self.start_id, self.end_id = self.eos_id if start_id is None else start_id, end_id
 
     @classmethod
     def fit(cls, texts: Iterable[str], vocab_size: int, min_count: int = 1) -> Self:
@@ -87,16 +89,18 @@ class BytePairs(Tokenizer):
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Reads a run folder's tokenizer."""
-        if not (path := folder / FILE).exists():
-            raise UserError(f"The run in {folder} has lost its {FILE}.")
+        if lost := [name for name in (FILE, _ENDS_FILE) if not (folder / name).exists()]:
+            raise UserError(f"The run in {folder} has lost its {lost[0]}.")
+        ends = read_json(folder / _ENDS_FILE) or {}
         try:
-            return cls(tokenizers.Tokenizer.from_file(str(path)))
+            return cls(tokenizers.Tokenizer.from_file(str(folder / FILE)), **ends)
         except Exception:  # the library raises nothing narrower
-            raise damaged(path) from None
+            raise damaged(folder / FILE) from None
 
     def save(self, folder: Path) -> None:
         """Writes the definition, and the tokens as a list to read."""
         save_words(folder, self)
+        write_json(folder / _ENDS_FILE, {"start_id": self.start_id, "end_id": self.end_id})
         with replacing(folder / FILE) as draft:
             draft.write_bytes(self.definition.encode())
 
@@ -107,8 +111,11 @@ class BytePairs(Tokenizer):
 
     @property
     def banned(self) -> tuple[int, ...]:
-        """The tokens with a control character other than a tab or a line's end."""
-        return tuple(i for i, spelling in enumerate(self.spellings) if _CONTROLS.search(spelling))
+        """Never sampled: special tokens but `end_id`, and those with a control character."""
+        added = self._backend.get_added_tokens_decoder()
+        special = {index for index, token in added.items() if token.special} - {self.end_id}
+        texts = enumerate(spelling.decode(errors="ignore") for spelling in self.spellings)
+        return tuple(i for i, text in texts if i in special or CONTROLS.search(text))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, closed by a line's end."""

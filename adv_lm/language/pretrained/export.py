@@ -35,15 +35,14 @@ def write_model(
     """Writes the settings, the tokenizer and the weights into an empty folder."""
     import safetensors.numpy
 
-    ours = flatten(config) | {"model.context": len(params["positions"])}
-    settings = layout.their_settings(ours, len(tokenizer), tokenizer.start_id)
+    settings = layout.their_settings(flatten(config), len(tokenizer))
     # The general class reads the tokenizer's file as it is. GPT-2's would impose its own splitting.
     about: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
-    about["model_max_length"] = ours["model.context"]
-    has_end = tokenizer.start_id != tokenizer.eos_id
-    settings["eos_token_id"] = tokenizer.start_id if has_end else None
-    if has_end:
-        about |= dict.fromkeys(["bos_token", "eos_token"], byte_pairs.END_OF_TEXT)
+    about["model_max_length"] = config.model.context
+    for name, token in (("bos_token", tokenizer.start_id), ("eos_token", tokenizer.end_id)):
+        settings[f"{name}_id"] = token
+        if token is not None and token != tokenizer.eos_id:
+            about[name] = tokenizer.decode([token])
     write_json(folder / SETTINGS, settings)
     write_json(folder / "tokenizer_config.json", about)
     (folder / byte_pairs.FILE).write_bytes(tokenizer.definition.encode())

@@ -51,7 +51,7 @@ def our_settings(theirs: Mapping[str, Any], name: str) -> dict[str, Any]:
     return sizes
 
 
-def their_settings(ours: Mapping[str, Any], vocab_size: int, start_id: int) -> dict[str, Any]:
+def their_settings(ours: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     """The `config.json` of a model with these config keys."""
     return {
         "model_type": "gpt2",
@@ -59,7 +59,6 @@ def their_settings(ours: Mapping[str, Any], vocab_size: int, start_id: int) -> d
         "vocab_size": vocab_size,
         **{key: ours[name] for name, (key, _) in _SIZES.items()},
         **{key: supported[0] for key, supported in _DESIGN.items()},
-        "bos_token_id": start_id,
     }
 
 

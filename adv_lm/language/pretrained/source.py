@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ SETTINGS, WEIGHTS = "config.json", "model.safetensors"
 
 _OLD_TOKENIZER = ("vocab.json", "merges.txt")  # GPT-2's own files, which many models have instead
 _FILES = (SETTINGS, WEIGHTS, byte_pairs.FILE, *_OLD_TOKENIZER)
+_END_OF_TEXT = "<|endoftext|>"
+_SPECIAL = re.compile(r"<\|.+\|>|</?s>|<(bos|eos|pad|unk|mask)>|\[(BOS|EOS|CLS|SEP|PAD|UNK|MASK)\]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Pretrained:
         is_old = not (folder / byte_pairs.FILE).exists()
         if is_old and not all((folder / file).exists() for file in _OLD_TOKENIZER):
             raise UserError(f"{self._label} has no {byte_pairs.FILE}.")
-        rows = self._read_settings(folder).get("vocab_size", 50_257)
+        settings = self._read_settings(folder)
+        rows = settings.get("vocab_size", 50_257)
         try:
             if is_old:
                 files = (str(folder / file) for file in _OLD_TOKENIZER)
@@ -57,11 +61,10 @@ class Pretrained:
                 )
             else:
                 backend = tokenizers.Tokenizer.from_file(str(folder / byte_pairs.FILE))
-            if backend.token_to_id(byte_pairs.END_OF_TEXT) is not None:
-                backend.add_special_tokens([byte_pairs.END_OF_TEXT])
+            ends = _mark_special_tokens(backend, settings)
             unused = range(backend.get_vocab_size(), rows)  # an embedding may be padded for speed
             backend.add_special_tokens([f"<|unused{index}|>" for index in unused])
-            tokenizer = byte_pairs.BytePairs(backend)
+            tokenizer = byte_pairs.BytePairs(backend, *ends)
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
                 f"The tokenizer of {self._label} is damaged, or is not byte-level as GPT-2's is."
@@ -73,21 +76,24 @@ class Pretrained:
             )
         return tokenizer
 
-    def params(self, layers: int) -> Params:
-        """Its weights."""
+    def params(self, layers: int, context: int | None = None) -> Params:
+        """Its weights, with only the first `context` positions if that is given."""
         import safetensors.numpy
 
         if not (path := self._folder / WEIGHTS).exists():
             raise UserError(
                 f"{self._label} has no {WEIGHTS}. PyTorch's pickles and sharded weights are not "
                 "read: save the model again with `save_pretrained`, as one file."
+                + " If a download was cut short, repeat the command online."
+                * (not self.is_local)
             )
         try:
-            return layout.our_params(safetensors.numpy.load_file(path), layers)
+            params = layout.our_params(safetensors.numpy.load_file(path), layers)
         except safetensors.SafetensorError as error:
             raise UserError(f"The {WEIGHTS} of {self._label} is damaged: {error}") from None
         except KeyError as error:
             raise UserError(f"The {WEIGHTS} of {self._label} has no tensor {error}.") from None
+        return params | {"positions": params["positions"][:context]}
 
     @property
     def _label(self) -> str:
@@ -127,3 +133,15 @@ class Pretrained:
                 f"Face Hub ({type(error).__name__}). Check the name and the network or, to work "
                 "offline, give a local folder with the model's files."
             ) from None
+
+
+def _mark_special_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> list[Any]:
+    """Marks them, which `vocab.json` cannot. Returns the ids that start and end a text, or None.
+
+    Many a `config.json` still has GPT-2's ids for another vocabulary, so only special ones count.
+    """
+    backend.add_special_tokens(sorted(filter(_SPECIAL.fullmatch, backend.get_vocab())))
+    special = [i for i, token in backend.get_added_tokens_decoder().items() if token.special]
+    ids = (settings.get(f"{name}_token_id") for name in ("bos", "eos"))
+    start, end = (x if x in special else backend.token_to_id(_END_OF_TEXT) for x in ids)
+    return [end if start is None else start, end]

@@ -45,7 +45,7 @@ MISTAKES = {
     f"{LM} --config.data.path=short.txt --config.data.encoding=utf9": "no text encoding 'utf9'",
     f"{LM} --workdir=short.txt": "is a file",
     f"{LM} --workdir=other": "config.json is not advtext's",
-    f"{LM} --config.data.tokenizer=words --workdir=RUN --config.seed=1": "another config: seed was 0, now 1",
+    f"{LM} --workdir=RUN --config.seed=1": "now 'subwords'; seed was 0, now 1",
     "--config=wt2_mso": "Did you mean wt2_mos?",
     "--config=lm:tinny": "no variant :tinny",
     "--config=typo.py": "typo.py, line 4",

@@ -3,10 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from adv_core import UserError
 from adv_core.state import Batch, ModelState
 from adv_lm.adversary import Adversary
 from adv_lm.gpt.body import Transformer
-from adv_lm.language import dynamic, inference
+from adv_lm.language import checks, dynamic, inference
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import evaluate
 from adv_lm.language.model import LanguageModel
@@ -94,6 +95,16 @@ def test_sampling_from_the_cache_sees_what_evaluation_sees(prompt_length):
     for gumbel in np.random.default_rng(3).gumbel(size=(20, 11)):
         tokens.append(np.argmax(reference.next_token(TENSORS, 2, visible(tokens))[-1] + gumbel))
     assert drawn == tokens[-20:]
+
+
+def test_a_body_with_a_window_but_no_cache_is_refused():
+    class Forgetful(Transformer):
+        def empty_cache(self, rows, length):
+            return ()
+
+    checks.check_cache(MODEL)
+    with pytest.raises(UserError, match="Define empty_cache"):
+        checks.check_cache(MODEL.clone(body=Forgetful))
 
 
 def test_dynamic_evaluation_learns_from_a_token_only_after_scoring_it():

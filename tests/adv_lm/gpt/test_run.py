@@ -36,6 +36,17 @@ def test_a_model_trained_from_scratch_is_exported_with_its_tokenizer(gpt, tmp_pa
         gpt.export(tmp_path, format="transformers")
 
 
+def test_a_child_run_with_another_window_keeps_its_parents_positions(gpt, tiny, tmp_path):
+    child = train(tiny("gpt", init_from=str(gpt.workdir), window__length=20, max_steps=0), tmp_path)
+    assert child.score(LINE) == gpt.score(LINE)
+
+
+@pytest.mark.parametrize(("name", "key"), [("gpt", "dropout.recurrent"), ("gpt2", "model.layers")])
+def test_a_key_without_effect_cannot_be_compared(name, key, tiny, tmp_path):
+    with pytest.raises(UserError, match="no effect"):
+        compare(tiny(name), str(tmp_path), 1, [f"{key}=0,1"], None)
+
+
 def test_an_lstm_is_not_exported_as_a_transformer(trained, tmp_path):
     with pytest.raises(UserError, match=r"model\.body=transformer"):
         trained.export(tmp_path / "model", format="transformers")
@@ -72,6 +83,8 @@ def test_compare_and_both_ways_to_adapt_work_with_it(tiny, tmp_path):
         ("gpt", {"data__tokenizer": "bytes", "data__subwords": 300}, r"data\.subwords needs"),
         ("gpt", {"data__max_vocabulary": 100}, "256 bytes"),
         ("gpt2", {"data__tokenizer": "words"}, "tokenizer=subwords"),
+        ("gpt2", {"data__max_vocabulary": 999}, "brings its tokenizer"),
+        ("lm", {"model__layers": 3}, r"takes model\.layer_sizes"),
         ("lm", {"model__pretrained": "gpt2"}, "config=gpt2"),
     ],
 )

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from adv_core import load_config, load_run, train
+from adv_core.analysis.reporter import find_reporter
 from adv_lm import lstm
 from tests.support import sentences
 
@@ -42,6 +43,15 @@ def test_a_capped_evaluation_counts_only_the_bytes_that_it_scored(run):
 
 def test_a_run_of_words_has_no_bits_per_byte(trained):
     assert not any("byte" in key for key in trained.results | trained.evaluate())
+
+
+def test_perplexities_of_different_vocabularies_are_not_set_side_by_side(run):
+    reporter, on_ptb = find_reporter(run.config.task), load_run(run.workdir)
+    on_ptb.config.data.update(path="", name="ptb")
+    assert reporter.published(on_ptb) is None
+    for sizes, count in (((256, 256), 4), ((256, 300), 2)):
+        arms = {n: {"figures": {"vocab_size": {"mean": size}}} for n, size in enumerate(sizes)}
+        assert reporter.comparable({"arms": arms}) == list(reporter.headline[:count])
 
 
 def test_a_sentence_scores_far_above_noise(run):

@@ -59,12 +59,45 @@ def test_a_model_is_scored_as_it_is_then_tuned_without_its_folder_and_exported(
     train(config, tmp_path / "run")
     run = load_run(tmp_path / "run")
     assert run.results["test_bits_per_byte"] < 0.8 * start.results["test_bits_per_byte"]
+    assert run.results["start_valid_bits_per_byte"] == start.results["valid_bits_per_byte"]
     assert "<|endoftext|>" not in run.generate(length=2000, temperature=9)
     run.export(folder, format="transformers")
     assert run.score(LINE)[0]["log_prob"] == pytest.approx(expected_score(folder, LINE), abs=1e-3)
     assert_same_bits(Pretrained(str(folder)).params(2), run.params)
     with pytest.raises(UserError, match="does not hold what the run"):
         train(config, tmp_path / "run")
+
+
+def test_a_models_own_special_tokens_start_and_end_a_text_and_are_not_sampled(tiny, tmp_path):
+    folder = reference.write_model(
+        tmp_path / "a", vocab_size=305, bos_token_id=300, eos_token_id=301
+    )
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(["<s>", "</s>", "<unk>"])
+    backend.save(str(folder / "tokenizer.json"))
+    keys = {"model__context": 8, "max_steps": 0}
+    train(tiny("gpt2", model__pretrained=str(folder), **keys), tmp_path / "run")
+    run = load_run(tmp_path / "run")
+    assert (run.vocabulary.start_id, run.vocabulary.end_id) == (300, 301)
+    assert [token for token in run.vocabulary.banned if token > 298] == [299, 300, 302, 303, 304]
+    run.export(tmp_path / "b", format="transformers")
+    settings = json.loads((tmp_path / "b" / "config.json").read_bytes())
+    assert [settings[key] for key in ("bos_token_id", "eos_token_id", "n_positions")] == [
+        300,
+        301,
+        8,
+    ]
+
+
+@pytest.mark.slow
+def test_a_run_that_made_its_model_worse_says_so(tiny, tmp_path, capsys):
+    train(tiny("gpt"), tmp_path / "first").export(tmp_path / "model", format="transformers")
+    with pytest.raises(UserError, match=r"Give it as model\.pretrained"):
+        train(tiny("gpt", init_from=str(tmp_path / "model")), tmp_path / "run")
+    keys = {"model__pretrained": str(tmp_path / "model"), "optimizer__learning_rate": 0.2}
+    results = train(tiny("gpt2", epochs=1, **keys), tmp_path / "run").results
+    assert results["valid_bits_per_byte"] > results["start_valid_bits_per_byte"]
+    assert "the starting weights validate better" in capsys.readouterr().err
 
 
 def test_older_tokenizer_files_a_padded_embedding_and_half_precision_are_read(folder, tmp_path):
@@ -94,7 +127,7 @@ def test_older_tokenizer_files_a_padded_embedding_and_half_precision_are_read(fo
         ({"n_head": 3}, {}, "no multiple"),
         ({"n_layer": "2"}, {}, "n_layer='2'"),
         ({"n_layer": 3}, {}, "no tensor 'h.2"),
-        ({"n_positions": 16}, {}, "do not fit"),
+        ({"n_positions": 64}, {}, "do not fit"),
         ({"vocab_size": 280}, {}, "300 tokens.*280"),
         ({}, {"config.json": None}, r"no config\.json"),
         ({}, {"model.safetensors": None}, r"no model\.safetensors"),

@@ -78,5 +78,5 @@ def test_subwords_are_learned_from_the_training_text_alone_and_are_few_for_a_sho
     tokenizer = fit_tokenizer(data, text)
     assert len(tokenizer.encode(["zebra"])[0]) == 6
     assert 300 < len(tokenizer) < 500
-    data.subwords = 280
+    data.update(subwords=280, max_vocabulary=260)
     assert len(fit_tokenizer(data, text)) == 280
