@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from adv_core import load_run
-from adv_core.workdir.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "launch" / "main.py")]
@@ -49,7 +48,7 @@ def assert_same_run(workdir, expected):
     run = load_run(workdir)
     assert run.results == expected.results
     assert logged(run.workdir) == logged(expected.workdir)
-    last = [RunFolder(r.workdir).checkpoints.weights(r.results["step"]) for r in (run, expected)]
+    last = [r.folder.checkpoints.weights(r.results["step"]) for r in (run, expected)]
     assert_same_bits(*last)
     assert_same_bits(run.params, expected.params)
 

@@ -7,7 +7,6 @@ On several hosts only the leader has the files, and it hands the others what it 
 import dataclasses
 import json
 import shutil
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from adv_core.errors import UserError
 from adv_core.progress import Progress
 from adv_core.state import Params, TrainState
 from adv_core.storage import file_sha256, write_json
+from adv_core.workdir.mirror import Bucket
 
 CHECKSUMS = "checksums.json"
 
@@ -29,10 +29,13 @@ _NEWEST_KEPT = 2
 
 
 class Checkpoints:
-    """A folder of checkpoints by step. It keeps the two newest, and the best that each names."""
+    """A folder of checkpoints by step. It keeps the two newest, and the best that each names.
 
-    def __init__(self, folder: Path, after_save: Callable[[], None] | None) -> None:
-        self._folder, self._after_save = folder.absolute(), after_save
+    If the folder is a bucket's copy, arrays are downloaded only when they are read.
+    """
+
+    def __init__(self, folder: Path, bucket: Bucket | None) -> None:
+        self._folder, self._bucket = folder.absolute(), bucket
         self._saving: Future[None] | None = None
 
     def steps(self) -> list[int]:
@@ -80,17 +83,17 @@ class Checkpoints:
         return jax.device_put(hosts.on_leader(lambda: self._weights(step)))
 
     def _weights(self, step: int) -> Params:
-        if not self._is_sound(step):
+        is_averaged = any(name.startswith("averaged/") for name in self._checksums(step))
+        part = "averaged" if is_averaged else "params"
+        if not self._is_sound(step, part if self._bucket else ""):
             raise UserError(
                 f"The checkpoint {self._path(step)} is damaged or missing. Restore it from a copy, "
                 "or remove the run's results.json and train again, to go on from another."
             )
-        return self._read(
-            step, "averaged" if (self._path(step) / "averaged").exists() else "params"
-        )
+        return self._read(step, part)
 
     def _newest(self, repair: bool) -> Progress | None:
-        damaged = [step for step in self.steps() if not self._is_sound(step)]
+        damaged = self._damaged(to_resume=repair)
         sound = [step for step in self.steps() if step not in damaged]
         if damaged and not sound:
             raise UserError(
@@ -101,6 +104,8 @@ class Checkpoints:
             say(f"Warning: the checkpoint of step {step} is damaged, and is passed over.")
         if repair:
             for step in damaged:
+                if self._bucket:
+                    self._bucket.fetch(self._path(step))
                 shutil.rmtree(aside := self._folder / f"{step}.damaged", ignore_errors=True)
                 self._path(step).rename(aside)
             self._remove(set())
@@ -111,6 +116,20 @@ class Checkpoints:
             say(f"Warning: the best weights so far are lost; step {progress.step}'s stand in.")
             progress.best_step, progress.best_score = progress.step, None
         return progress
+
+    def _damaged(self, to_resume: bool) -> list[int]:
+        """Of a bucket's arrays it checks only those that resuming needs, and only for that."""
+        damaged: list[int] = []
+        needed: set[int | None] | None = (
+            None if to_resume else set()
+        )  # None: any, till one is sound
+        for step in reversed(self.steps()):
+            is_read = not self._bucket or needed is None or step in needed
+            if not self._is_sound(step, "" if is_read else None):
+                damaged.insert(0, step)
+            elif needed is None:
+                needed = {self._progress(step).best_step}
+        return damaged
 
     def _read(self, step: int, part: str, like: Any = None) -> Any:
         return _orbax().restore(self._path(step) / part, item=like)
@@ -137,11 +156,13 @@ class Checkpoints:
         newest = self.steps()[-_NEWEST_KEPT:]
         kept = {*newest, *(self._progress(one).best_step for one in newest)}
         self._remove(set(self.steps()) - kept)
-        if self._after_save:
-            self._after_save()
+        if self._bucket:
+            self._bucket.upload()
 
     def _remove(self, steps: set[Any]) -> None:
         for step in steps:
+            if self._bucket:
+                self._bucket.forget(self._path(step))
             self._path(step).rename(self._folder / f"{step}.removed-tmp")
         for path in [*self._folder.glob("*.writing-tmp"), *self._folder.glob("*.removed-tmp")]:
             shutil.rmtree(path, ignore_errors=True)
@@ -149,13 +170,26 @@ class Checkpoints:
     def _progress(self, step: int) -> Progress:
         return Progress(**json.loads((self._path(step) / "progress.json").read_bytes()))
 
-    def _is_sound(self, step: int) -> bool:
-        """Orbax has no checksum on arrays: it would load a flipped bit without a word."""
+    def _is_sound(self, step: int, part: str | None = "") -> bool:
+        """Whether a part, or all for "", has its checksums. None checks only `progress.json`.
+
+        Orbax has no checksum on arrays: it would load a flipped bit without a word.
+        """
+        if self._bucket and part is not None:
+            self._bucket.fetch(self._path(step) / part)
+        prefix = "progress.json" if part is None else part
+        wanted = {name: x for name, x in self._checksums(step).items() if name.startswith(prefix)}
         try:
-            checksums = json.loads((self._path(step) / CHECKSUMS).read_bytes())
-            return checksums == {name: file_sha256(self._path(step) / name) for name in checksums}
-        except (FileNotFoundError, ValueError):  # any other error may pass, and is no damage
+            found = {name: file_sha256(self._path(step) / name) for name in wanted}
+        except FileNotFoundError:  # any other error may pass, and is no damage
             return False
+        return bool(wanted) and found == wanted
+
+    def _checksums(self, step: int) -> dict[str, str]:
+        try:
+            return dict(json.loads((self._path(step) / CHECKSUMS).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return {}
 
     def _path(self, step: int) -> Path:
         return self._folder / str(step)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from adv_core.storage import is_writable, read_json, write_json
 from adv_core.workdir.checkpoints import CHECKSUMS, Checkpoints
 from adv_core.workdir.manifest import Manifest, read_manifest, write_manifest
 from adv_core.workdir.mirror import Bucket, Scratch, copy_from_leader, is_in_bucket
+
+_BULKY = re.compile(r"tensorboard/|checkpoints/[^/]+/[^/]+/")  # left in a bucket until needed
 
 
 class RunFolder:
@@ -39,9 +42,8 @@ class RunFolder:
             raise UserError(f"A run folder's path cannot hold a backslash: {self.path.absolute()}.")
         self.ledger, self._bucket = Ledger(self.path), None
         if is_in_bucket(given) and hosts.is_leader():
-            self._bucket = Bucket(given, self.path, seals=(CHECKSUMS, RESULTS))
-        after_save = self._bucket.upload if self._bucket else None
-        self.checkpoints = Checkpoints(self.path / "checkpoints", after_save)
+            self._bucket = Bucket(given, self.path, (CHECKSUMS, RESULTS), _BULKY.match)
+        self.checkpoints = Checkpoints(self.path / "checkpoints", self._bucket)
         if self._bucket:
             self.checkpoints.remove_unsealed()
         self._copy_to_other_hosts()

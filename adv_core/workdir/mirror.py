@@ -8,7 +8,7 @@ import shutil
 import socket
 import uuid
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import filelock
@@ -64,21 +64,36 @@ def is_in_bucket(name: str) -> bool:
 
 
 class Bucket:
-    """A folder in an object store, and its local copy. Making this object downloads it.
+    """A folder in an object store, and its local copy. Making this object downloads what is small.
 
     Args:
       url: gs://BUCKET/FOLDER.
       copy: an empty local folder.
       seals: names of files that vouch for others, so that they arrive last and leave first.
+      is_bulky: whether a file, by its relative name, waits until `fetch` asks for it.
     """
 
-    def __init__(self, url: str, copy: Path, seals: Collection[str]) -> None:
+    def __init__(
+        self, url: str, copy: Path, seals: Collection[str], is_bulky: Callable[[str], object]
+    ) -> None:
         self._folder, self._copy, self._seals = epath.Path(url), copy, seals
         (copy / _WITNESS).touch()
         with self._explained("read"):
-            for name in _files_under(str(self._folder)):
-                _copy_file(self._folder / name, copy / name)
-        self._uploaded = self._stamps()
+            self._remote_only = set(_files_under(str(self._folder)))
+        self._uploaded: dict[str, tuple[int, int]] = {}
+        self._download([name for name in self._remote_only if not is_bulky(name)])
+
+    def fetch(self, folder: Path) -> None:
+        """Downloads what a folder of the copy still lacks."""
+        prefix = f"{folder.relative_to(self._copy.absolute()).as_posix()}/"
+        self._download([name for name in self._remote_only if name.startswith(prefix)])
+
+    def forget(self, folder: Path) -> None:
+        """Counts a folder's files as removed from the copy, although they were never fetched."""
+        prefix = f"{folder.relative_to(self._copy.absolute()).as_posix()}/"
+        names = {name for name in self._remote_only if name.startswith(prefix)}
+        self._remote_only -= names
+        self._uploaded |= dict.fromkeys(names, (0, 0))
 
     def upload(self, *, prune: bool = True) -> None:
         """Uploads what has changed in the copy and, with `prune`, removes what has gone."""
@@ -99,13 +114,19 @@ class Bucket:
                 (self._folder / name).unlink(missing_ok=True)
         self._uploaded = now
 
+    def _download(self, names: list[str]) -> None:
+        with self._explained("read"):
+            for name in names:
+                _copy_file(self._folder / name, self._copy / name)
+                self._uploaded[name] = _stamp(self._copy / name)
+                self._remote_only.remove(name)
+
     def _is_seal(self, name: str) -> bool:
         return PurePosixPath(name).name in self._seals
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
         files = {f.relative_to(self._copy).as_posix(): f for f in self._copy.rglob("*")}
-        found = {name: f.stat() for name, f in files.items() if name[0] != "." and f.is_file()}
-        return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
+        return {name: _stamp(f) for name, f in files.items() if name[0] != "." and f.is_file()}
 
     @contextlib.contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
@@ -126,6 +147,11 @@ def _files_under(url: str) -> list[str]:
     store.invalidate_cache()  # its listings never expire
     names = (name.removeprefix(prefix) for name in objects if name.startswith(prefix))
     return [name for name in names if {"", ".", ".."}.isdisjoint(name.split("/"))]
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    stat = file.stat()
+    return stat.st_size, stat.st_mtime_ns
 
 
 def _copy_file(source: Path | epath.Path, target: Path | epath.Path) -> None:

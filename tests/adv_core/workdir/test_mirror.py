@@ -8,7 +8,7 @@ import pytest
 from etils.epath import backend, gpath
 from fsspec.implementations.memory import MemoryFileSystem
 
-from adv_core import UserError, train
+from adv_core import UserError, load_run, train
 from adv_core.cli import main
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.mirror import Scratch
@@ -81,6 +81,33 @@ def test_a_run_in_a_bucket_survives_a_cut_upload(
     assert steps == {path.name for path in (quick_run.workdir / "checkpoints").iterdir()}
     child = train(quick(init_from="gs://runs/a", max_steps=0), tmp_path)
     assert_same_bits(child.params, quick_run.params)
+
+
+def test_only_the_arrays_that_a_command_reads_are_downloaded(quick, bucket):
+    def parts(run):
+        return {path.parts[-2:] for path in run.workdir.glob("checkpoints/*/*") if path.is_dir()}
+
+    trained = train(quick(max_steps=100), "gs://runs/a")
+    assert len(parts(trained)) >= 4
+    run = load_run("gs://runs/a")
+    assert parts(run) == {(str(run.step), "params")}
+    assert not (run.workdir / "tensorboard").exists()
+    assert_same_bits(run.params, trained.params)
+
+    steps = trained.folder.checkpoints.steps()
+    folder = RunFolder("gs://runs/a")
+    best = folder.checkpoints.newest(repair=True).best_step
+    assert {path.parent.name for path in folder.path.glob("checkpoints/*/rest")} == {
+        "100",
+        str(best),
+    }
+
+    for name in bucket.find("runs/a/checkpoints/100/rest"):
+        bucket.add(name, b"flipped")
+    assert RunFolder("gs://runs/a").checkpoints.newest(repair=True).step == steps[-2]
+    resumed = train(quick(), "gs://runs/a")
+    in_bucket = {name.split("/")[3] for name in bucket.find("runs/a/checkpoints")}
+    assert in_bucket == {path.name for path in (resumed.workdir / "checkpoints").iterdir()}
 
 
 def test_a_deleted_copy_takes_nothing_from_the_bucket(quick, bucket):
