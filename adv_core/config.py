@@ -23,7 +23,8 @@ RATE: Rule = (lambda x: 0 <= x < 1, "at least 0 and below 1")
 
 # Keys that change no update, and so may change when a run resumes.
 RESUMABLE_KEYS = frozenset(
-    {"max_steps", "max_eval_batches", "checkpoint_every", "log_every", "shard_state"}
+    {"max_steps", "max_eval_batches", "checkpoint_every", "log_every"}
+    | {"micro_batch_size", "shard_state"}
 )
 
 

@@ -13,7 +13,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core import divergence, stopping
-from adv_core.devices import hosts
+from adv_core.devices import backend, hosts, memory
 from adv_core.devices.sharding import Layout
 from adv_core.devices.signals import deferred_interrupts
 from adv_core.display import ProgressDisplay, describe, say
@@ -49,6 +49,7 @@ class Phase:
       steps_per_dispatch: above 1 for short steps, whose batches must all have one shape.
       resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
       row_size: how much of the config's `micro_batch_size` a row takes, if that counts tokens.
+      max_rows: the rows that fit on a device at once, for a config with no `micro_batch_size`.
       compiler_options: XLA's, for the step.
       loss_limit: from the run's first training loss, the loss past which it may have diverged.
       advice: from the metrics logged at a validation, a warning or "". A process gives only one.
@@ -66,22 +67,26 @@ class Phase:
     steps_per_dispatch: int = 1
     resident: Any = None
     row_size: int = 1
+    max_rows: int | None = None
     compiler_options: dict[str, Any] | None = None
     loss_limit: Callable[[float], float] = lambda _: math.inf
     advice: Callable[[Mapping[str, float]], str] = lambda _: ""
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """All of XLA's options for the step: the backend's and the phase's own."""
+        return backend.step_options() | (self.compiler_options or {})
+
     def layout(self, config: ConfigDict) -> Layout:
         """Where this phase's rows and state go."""
         size = config.micro_batch_size
-        rows = None if size is None else max(1, size // self.row_size)
+        rows = self.max_rows if size is None else max(1, size // self.row_size)
         return Layout(micro_batch_size=rows, shard_state=config.shard_state)
 
     def compile(self, config: ConfigDict) -> Dispatch:
         """This phase's step, for up to `steps_per_dispatch` batches a call."""
         layout, per_dispatch = self.layout(config), self.steps_per_dispatch
-        return make_dispatch(
-            self.objectives, layout, per_dispatch, self.resident, self.compiler_options
-        )
+        return make_dispatch(self.objectives, layout, per_dispatch, self.resident, self.options)
 
 
 class Trainer:
@@ -123,6 +128,17 @@ class Trainer:
         if index > self.progress.phase and self._at_max_steps():
             self.cut_short = True
             return
+        with memory.explained(self._cure_for_memory(phase)):
+            self._fit(phase, index)
+
+    def close(self) -> None:
+        """Finishes the save in flight, and logs the steps since the last line."""
+        with contextlib.closing(self._log):
+            self._checkpoints.wait()
+            if self.progress.unlogged and self._saved_step == self.progress.step:
+                self._log.write(self.progress.step, None)
+
+    def _fit(self, phase: Phase, index: int) -> None:
         state = self._open(phase, index)
         if self.progress.step < (goal := self._goal(phase)):
             self._before_training()
@@ -140,12 +156,17 @@ class Trainer:
         self.cut_short = self.progress.step < phase.last_step(self.progress)
         self._check_end(phase, state)
 
-    def close(self) -> None:
-        """Finishes the save in flight, and logs the steps since the last line."""
-        with contextlib.closing(self._log):
-            self._checkpoints.wait()
-            if self.progress.unlogged and self._saved_step == self.progress.step:
-                self._log.write(self.progress.step, None)
+    def _cure_for_memory(self, phase: Phase) -> str:
+        layout = phase.layout(self._config)
+        rows = math.ceil(self._config.batch_size // phase.row_size / layout.mesh.size)
+        rows = math.ceil(rows / layout.micro_batches(max(1, rows)))
+        if rows > 1:
+            size = math.ceil(rows / 2) * phase.row_size
+            return f"Repeat the command with --config.micro_batch_size={size}, or less."
+        return (
+            "A micro_batch_size of one row is already the least. Choose a smaller model or shorter "
+            "rows or, on several devices, --config.shard_state=True."
+        )
 
     def _open(self, phase: Phase, index: int) -> TrainState:
         progress, layout = self.progress, phase.layout(self._config)

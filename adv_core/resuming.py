@@ -11,8 +11,10 @@ from adv_core.task import Task, find_task
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.manifest import Manifest
 
-# They change neither weights nor results, so they give a finished run nothing to do.
-INERT_KEYS = frozenset({"checkpoint_every", "log_every", "shard_state"})
+# They change neither weights nor results, rounding aside, so a finished run has nothing to do.
+INERT_KEYS = frozenset(
+    {"checkpoint_every", "log_every", "micro_batch_size", "rematerialise", "shard_state"}
+)
 
 
 def resolve(task_class: type[Task], settings: Mapping[str, Any]) -> ConfigDict:

@@ -48,8 +48,12 @@ def make_step(
             key = jax.random.fold_in(jax.random.fold_in(state.key, state.step), turn)
             differentiate = layout.sum_over_rows(functools.partial(_differentiate, objective))
             (gradients, totals, count), model_state = differentiate(params, model_state, batch, key)
+            vectors = [x.ravel() for x in jax.tree.leaves(gradients) if x.ndim < 2]
             gradients = optax.tree.scale(1 / jnp.maximum(count, 1), gradients)
-            finite &= jnp.isfinite(totals[objective.name] + optax.tree.norm(gradients))
+            matrices = [x for x in jax.tree.leaves(gradients) if x.ndim >= 2]
+            # Clipping shares the matrices' sums. The vectors' would each be a tiny kernel.
+            norm = optax.tree.norm([jnp.concatenate([jnp.zeros(0), *vectors]), *matrices])
+            finite &= jnp.isfinite(totals[objective.name] + norm)
 
             own = objective.own(params)
             updates, optimizer_state = objective.optimizer.update(

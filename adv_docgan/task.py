@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from adv_core import stopping
 from adv_core.data.splits import describe_overlap
-from adv_core.devices.backend import matmul_dtype, small_matmul_options
+from adv_core.devices.backend import is_cpu, matmul_dtype, small_matmul_options
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress
@@ -148,7 +148,9 @@ class DocumentModelling(Task):
             loss_limit=lambda first_loss: _MAX_LOSS_GROWTH * first_loss,
         )
         if isinstance(self._encoder.model, DocNADE):
-            fit(phase(batch_at=PackedBatches(inputs, config.batch_size, config.seed).batch_at))
+            batches = PackedBatches(inputs, config.batch_size, config.seed)
+            by_row = is_cpu() and not self._encoder.model.tree  # one row's logits fit its cache
+            fit(phase(batch_at=batches.batch_at, max_rows=1 if by_row else None))
         else:
             bags = BagBatches(inputs, config.batch_size, config.seed)
             fit(

@@ -12,6 +12,7 @@ Shape key: N tokens, C tokens of one chunk, K experts, R = C·K, D width, V voca
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from jax.typing import ArrayLike, DTypeLike
 # Rows of logits held at once. Fewer rows starve the matmuls; more leave a CPU's cache.
 _CPU_CHUNK_ROWS = 256
 _ACCELERATOR_CHUNK_ROWS = 2048
+_VOCABULARY_TILE = 128
+_MAX_UNROLLED_CHUNKS = 2
 
 _FLOAT16_TOP = 2.0**15  # the largest power of two that float16 holds
 
@@ -66,14 +69,14 @@ class _NonTargets(NamedTuple):
 
 def cross_entropy(tokens: Tokens, embedding_VD: Array, bias_V: Array, options: Options) -> Array:
     """[N] −log Σ_k prior_k · p_k(target). The backward pass computes the logits again."""
-    return _losses(options, *_vary_alike(tokens, embedding_VD, bias_V))
+    return _losses(options, *_vary_alike(tokens, *_aligned(embedding_VD, bias_V)))
 
 
 def cross_entropy_sum(
     tokens: Tokens, embedding_VD: Array, bias_V: Array, weights_N: Array, options: Options
 ) -> Array:
     """Σ weights · `cross_entropy`. The forward pass finds the gradients, which saves a matmul."""
-    return _weighted_sum(options, *_vary_alike(tokens, embedding_VD, bias_V, weights_N))
+    return _weighted_sum(options, *_vary_alike(tokens, *_aligned(embedding_VD, bias_V), weights_N))
 
 
 def capped(logits: Array, soft_cap: float | None) -> Array:
@@ -104,6 +107,14 @@ def keep_only(keep: Array, x: Array) -> Array:
     0 · NaN is NaN, so whatever an ignored token or word holds has to go before it is used.
     """
     return jnp.where(jnp.expand_dims(keep, range(keep.ndim, jnp.ndim(x))), x, 0)
+
+
+def _aligned(embedding_VD: Array, bias_V: Array) -> tuple[Array, Array]:
+    """For an accelerator's tiles, the vocabulary filled up with words that have no probability."""
+    if _is_cpu() or not (padding := -len(bias_V) % _VOCABULARY_TILE):
+        return embedding_VD, bias_V
+    bias_V = jnp.pad(bias_V, (0, padding), constant_values=-jnp.inf)
+    return jnp.pad(embedding_VD, [(0, padding), (0, 0)]), bias_V
 
 
 def _token_loss(chunk: Tokens, r_CK: Array, total_CK: Array | None) -> Array:
@@ -259,7 +270,7 @@ def _scan_chunks(
 ) -> tuple[Any, Any]:
     """`lax.scan` over equal chunks of the leading axis, the last one padded with zeros."""
     tokens, experts, _ = shape_NKD
-    rows = _CPU_CHUNK_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_ROWS
+    rows = _CPU_CHUNK_ROWS if _is_cpu() else _ACCELERATOR_CHUNK_ROWS
     chunks = max(1, math.ceil(tokens / (chunk_size or max(1, rows // experts))))
     size = max(1, math.ceil(tokens / chunks))
 
@@ -267,8 +278,26 @@ def _scan_chunks(
         padding = [(0, chunks * size - tokens)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, padding).reshape(chunks, size, *x.shape[1:])
 
-    carry, outputs = lax.scan(body, carry, jax.tree.map(split, inputs))
+    scan = _unrolled if not _is_cpu() and chunks <= _MAX_UNROLLED_CHUNKS else lax.scan
+    carry, outputs = scan(body, carry, jax.tree.map(split, inputs))
     return carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:tokens], outputs)
+
+
+def _unrolled(body: Callable[[Any, Any], Any], carry: Any, inputs: Any) -> tuple[Any, Any]:
+    """`lax.scan` without a loop's kernels. Barriers keep two chunks from being held at once."""
+    outputs: list[Any] = []
+    for index in range(len(jax.tree.leaves(inputs)[0])):
+        chunk = jax.tree.map(operator.itemgetter(index), inputs)
+        if outputs:
+            carry, outputs, chunk = lax.optimization_barrier((carry, outputs, chunk))
+        carry, output = body(carry, chunk)
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *xs: jnp.stack(xs), *outputs)
+
+
+def _is_cpu() -> bool:
+    device = jax.config.values["jax_default_device"] or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
 
 
 def _vary_alike(*inputs: Any) -> Any:

@@ -22,7 +22,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = nmt.default_config()
     config.data.update(name="multi30k", source="en", target="de", lowercase=True, max_length=64)
     config.model.update(layers=4, width=128, feed_forward=256, heads=4, pre_norm=True)
-    config.update(batch_size=2048, micro_batch_size=1024, steps=6000, dropout=0.2)
+    config.update(batch_size=2048, steps=6000, dropout=0.2)
     config.optimizer.update(learning_rate=4e-3, warmup_steps=600, schedule="linear")
     config.optimizer.weight_decay = 0.05
     config.decoding.length_ratio = 1.2  # only 11 of the 29,000 training targets are past this limit

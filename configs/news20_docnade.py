@@ -13,5 +13,4 @@ def get_config(variant: str = "") -> ConfigDict:
     config.optimizer.update(learning_rate=4e-4, beta1=0.9)
     config.steps = 50_000
     config.patience = 10
-    config.micro_batch_size = 1  # one packed row's logits fit a CPU's cache
     return documents.with_variant(config, variant)

@@ -1,7 +1,11 @@
 """Every choice that depends on the backend: a CPU, a GPU of some generation, or a TPU."""
 
+import contextlib
+import contextvars
 import functools
+import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,16 +22,50 @@ _SMALL_MATMUL_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
     "xla_cpu_prefer_vector_width": 512,
 }
+# A loop is one CUDA graph, which the host launches once. Collectives run beside the matmuls.
+_GPU_OPTIONS = {
+    "xla_gpu_enable_command_buffer": "+WHILE",
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+}
+# cuBLAS adds a bias and a ReLU within its matmul, unless XLA has merged that with its neighbours.
+_GPU_TRANSFORMER_OPTIONS = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_enable_cublaslt": True,
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
+
+_TILE = 64
+_UNROLL = 5  # it divides every padded length of a variable window
+
+_stand_ins = contextvars.ContextVar[tuple[list[jax.Device], float] | None]("devices", default=None)
+
+
+@contextlib.contextmanager
+def compiling_for(stand_ins: list[jax.Device], memory: float) -> Iterator[None]:
+    """Makes every choice as if for these devices, which JAX can compile for but need not have."""
+    token = _stand_ins.set((stand_ins, memory))
+    try:
+        with jax.default_device(stand_ins[0].platform):
+            yield
+    finally:
+        _stand_ins.reset(token)
 
 
 def devices() -> list[jax.Device]:
     """The devices to compute on: all that JAX sees, on all hosts."""
-    return jax.devices()
+    return stand_ins[0] if (stand_ins := _stand_ins.get()) else jax.devices()
 
 
 def is_cpu() -> bool:
     """Whether JAX has found no accelerator."""
-    return jax.default_backend() == "cpu"
+    return not _stand_ins.get() and jax.default_backend() == "cpu"
+
+
+def memory_limit() -> float | None:
+    """The bytes that JAX may use on each device; None for a CPU."""
+    if stand_ins := _stand_ins.get():
+        return stand_ins[1]
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 def describe_devices() -> str:
@@ -58,33 +96,62 @@ def matmul(left: Array, right: Array, dtype: DTypeLike, result: DTypeLike = jnp.
     return jnp.dot(*operands, precision=matmul_precision(dtype), preferred_element_type=result)
 
 
+def aligned(size: int) -> int:
+    """The size to pad a matrix's side to. An accelerator would otherwise pad it at every use."""
+    return size if is_cpu() else size + -size % _TILE
+
+
+def scan_unroll() -> int:
+    """The time steps in one turn of a recurrent loop. They share its bookkeeping kernels."""
+    return 1 if is_cpu() else _UNROLL
+
+
 def has_cudnn_attention(dtype: DTypeLike, head_size: int, length: int) -> bool:
     """Whether cuDNN's attention applies. It needs half precision and sizes that it knows."""
     fits = head_size % 8 == 0 and head_size <= 128 and length % 2 == 0
     return fits and dtype == jnp.bfloat16 and all(map(_is_ampere_or_later, devices()))
 
 
-@functools.cache
+def step_options() -> dict[str, Any]:
+    """`compiler_options` for any training step."""
+    return _usable(_GPU_OPTIONS) if all(map(_is_nvidia, devices())) else {}
+
+
+def transformer_options() -> dict[str, Any]:
+    """`compiler_options` for a Transformer's training step, beside `step_options`."""
+    return _usable(_GPU_TRANSFORMER_OPTIONS) if all(map(_is_nvidia, devices())) else {}
+
+
 def small_matmul_options() -> dict[str, Any]:
     """`compiler_options` for a `jax.jit` of small matmuls. They change only speed and rounding."""
-    if not is_cpu():
-        return {}
-    return {name: value for name, value in _SMALL_MATMUL_OPTIONS.items() if _is_known(name, value)}
+    return _usable(_SMALL_MATMUL_OPTIONS) if is_cpu() else {}
 
 
+def _usable(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that XLA has, and that the user has not set."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: x for name, x in options.items() if name not in flags and _is_known(name, x)}
+
+
+@functools.cache
 def _is_known(name: str, value: Any) -> bool:
     """XLA's options come and go, so each is tried first."""
     try:
-        jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+        with jax.default_device(None):
+            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
     except jax.errors.JaxRuntimeError:
         return False
     return True
 
 
+def _is_nvidia(device: jax.Device) -> bool:
+    is_version = re.fullmatch(r"\d+\.\d+", _architecture(device))
+    return "AMD" not in device.device_kind and bool(is_version)
+
+
 def _is_ampere_or_later(device: jax.Device) -> bool:
     """Whether this is an NVIDIA GPU of compute capability 8 or more. A T4 or a V100 is not."""
-    version = re.fullmatch(r"(\d+)\.\d+", _architecture(device))
-    return "AMD" not in device.device_kind and version is not None and int(version[1]) >= 8
+    return _is_nvidia(device) and float(_architecture(device)) >= 8
 
 
 def _has_bfloat16(device: jax.Device) -> bool:

@@ -50,6 +50,11 @@ class Layout:
         """The sharding of an array that every device holds whole."""
         return NamedSharding(self.mesh, _WHOLE)
 
+    @property
+    def batch_shardings(self) -> Batch:
+        """Where each part of a padded batch lies."""
+        return _batch_of(NamedSharding(self.mesh, _SPLIT), self.replicated)
+
     def shardings(self, state: Any) -> Any:
         """Where each array of a train state lies between steps."""
 
@@ -62,13 +67,12 @@ class Layout:
         return jax.tree.map(sharding, state)
 
     def shard(self, batch: Batch) -> Batch:
-        """Pads a global batch until it divides evenly, and sends each device its rows."""
-        split = NamedSharding(self.mesh, _SPLIT)
-        return hosts.put(self._pad(batch), _batch_of(split, self.replicated))
+        """Pads a global batch, and sends each device its rows."""
+        return hosts.put(self.pad(batch), self.batch_shardings)
 
     def shard_stacked(self, batches: Sequence[Batch]) -> Batch:
         """`shard` for batches of one shape, stacked on a new first axis."""
-        stacked = jax.tree.map(lambda *xs: np.stack(xs), *map(self._pad, batches))
+        stacked = jax.tree.map(lambda *xs: np.stack(xs), *map(self.pad, batches))
         split = NamedSharding(self.mesh, PartitionSpec(None, AXIS))
         return hosts.put(stacked, _batch_of(split, self.replicated))
 
@@ -107,10 +111,11 @@ class Layout:
 
         return lifted
 
-    def _pad(self, batch: Batch) -> Batch:
+    def pad(self, batch: Batch) -> Batch:
+        """A global batch, with rows of no weight added until it divides evenly."""
         rows = len(jax.tree.leaves(batch.rows)[0])
         on_device = math.ceil(rows / self.mesh.size)
-        pieces = self._micro_batches(on_device)
+        pieces = self.micro_batches(on_device)
         row_ids = np.arange(self.mesh.size * pieces * math.ceil(on_device / pieces), dtype=np.int32)
         return batch._replace(
             rows=jax.tree.map(lambda x: np.pad(x, _padding(x, len(row_ids))), batch.rows),
@@ -119,13 +124,14 @@ class Layout:
             is_real=row_ids < rows,
         )
 
-    def _micro_batches(self, rows: int) -> int:
+    def micro_batches(self, rows: int) -> int:
+        """The number of pieces in which a device takes so many rows."""
         return math.ceil(rows / (self.micro_batch_size or rows))
 
     def _accumulate(
         self, function: RowFunction, params: Params, state: ModelState, batch: Batch, key: Any
     ) -> tuple[Any, ModelState]:
-        pieces = self._micro_batches(len(batch.row_ids))
+        pieces = self.micro_batches(len(batch.row_ids))
         if pieces == 1:
             return function(params, state, batch, key)
         if jax.tree.leaves(state.shared):

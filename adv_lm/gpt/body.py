@@ -54,6 +54,10 @@ class Transformer(Body):
         past = [empty_past(rows, length, self.embedding_size, self.heads)] * self.layers
         return Cache(jnp.zeros(rows, jnp.int32), past)
 
+    @nn.nowrap
+    def activation_bytes(self, length: int) -> int:
+        return self._architecture(length).activation_bytes(length)
+
     @nn.compact
     def __call__(
         self, inputs_BTD: Array, state: Cache | tuple[()], length: Array, noise: Noise | None

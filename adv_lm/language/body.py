@@ -84,6 +84,10 @@ class Body(nn.Module):
         """The state that sampling starts from, with room for `length` tokens if it needs any."""
         return self.initial_state(rows)
 
+    def activation_bytes(self, length: int) -> int:
+        """Roughly what training keeps for each token of such a window, to size micro-batches."""
+        return 0
+
     @staticmethod
     def options(config: ConfigDict) -> dict[str, Any]:
         """The values of the body's own fields."""

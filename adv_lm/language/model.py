@@ -93,6 +93,12 @@ class LanguageModel(nn.Module):
         return (self.max_length or 0) // 2
 
     @nn.nowrap
+    def row_bytes(self, length: int) -> int:
+        """Roughly what training keeps for the backward pass, for one row of a window."""
+        head = 20 * self.experts * self.embedding_size
+        return length * (self._make_body(parent=None).activation_bytes(length) + head)
+
+    @nn.nowrap
     def initial_params(self, key: Array) -> Params:
         """Untrained weights."""
         # Two rows, so that a state which lacks a batch axis cannot pass for one row.

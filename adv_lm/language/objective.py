@@ -27,12 +27,14 @@ class TrainingLoss:
       adversary: sets the radius.
       activation: the weight of mean(dropped last layer²).
       temporal: the weight of mean((h_t − h_t−1)²), on the undropped last layer.
+      chunk_size: the fused loss's.
     """
 
     model: LanguageModel
     adversary: Adversary = dataclasses.field(default_factory=Adversary)
     activation: float = 0.0
     temporal: float = 0.0
+    chunk_size: int | None = None
 
     def __call__(
         self, params: Params, model_state: ModelState, batch: Batch, key: Array
@@ -53,6 +55,7 @@ class TrainingLoss:
             radius,
             weights_BT,
             bias=params.get("output_bias"),
+            chunk_size=self.chunk_size,
         )
         total = cross_entropy + self._penalties(features, weights_BT, length)
         weights_BTK = weights_BT[..., None] * jax.nn.softmax(features.prior_logits)

@@ -11,7 +11,8 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core import stopping
-from adv_core.devices.backend import matmul_dtype
+from adv_core.devices import memory
+from adv_core.devices.backend import matmul_dtype, transformer_options
 from adv_core.display import describe, say
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
@@ -35,12 +36,11 @@ from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
 from adv_lm.language.run import LanguageModelRun
 from adv_lm.language.vocabulary import fit_tokenizer, load_tokenizer
-from adv_lm.softmax_task import SoftmaxTask, validation_of
+from adv_lm.softmax_task import SoftmaxTask, steps_per_dispatch, validation_of
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import Words
 
 _BYTES_PER_TOKEN = {"words": 6, "subwords": 4, "bytes": 1}  # of English text, about
-_MAX_STEPS_PER_DISPATCH, _FLOPS_PER_DISPATCH = 10, 2e11  # about two seconds of a laptop
 
 
 class LanguageModelling(SoftmaxTask):
@@ -213,7 +213,11 @@ class LanguageModelling(SoftmaxTask):
         self, name: str, model: LanguageModel, learning_rate: float, decay_steps: int | None
     ) -> Phase:
         config, windows = self._config, self.windows
-        loss = TrainingLoss(model, Adversary.of(config), **config.penalty.to_dict())
+        chunk_size = memory.chunk_size(model.experts * model.vocab_size)
+        loss = TrainingLoss(model, Adversary.of(config), **config.penalty, chunk_size=chunk_size)
+        weights = model.body.multiplies_per_token(config) + model.vocab_size * model.embedding_size
+        head = (model.experts - 1) * model.vocab_size * model.embedding_size
+        flops = 6 * (weights + head) * config.batch_size * windows.longest
         return Phase(
             name=name,
             unit="tokens",
@@ -226,21 +230,12 @@ class LanguageModelling(SoftmaxTask):
             last_step=self._last_step,
             should_average=self._should_average,
             validates_start=bool(config.model.pretrained),
-            steps_per_dispatch=self._steps_per_dispatch(),
+            steps_per_dispatch=1 if windows.variable else steps_per_dispatch(flops),
+            max_rows=memory.rows_that_fit(model.row_bytes(windows.longest), weights),
+            compiler_options=transformer_options() if model.max_length else None,
             loss_limit=self.loss_limit,
             advice=loss.adversary.advice,
         )
-
-    def _steps_per_dispatch(self) -> int:
-        """Several for a small Transformer, whose steps then share their temporary buffers."""
-        config, model = self._config, self.model
-        if not model.max_length:
-            return 1
-        per_token = (
-            model.body.multiplies_per_token(config) + model.vocab_size * model.embedding_size
-        )
-        flops = 6 * per_token * config.batch_size * config.window.length
-        return max(1, min(_MAX_STEPS_PER_DISPATCH, int(_FLOPS_PER_DISPATCH / flops)))
 
     def _last_step(self, progress: Progress) -> int:
         epochs_left = self._config.epochs - len(progress.checks)

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
+from adv_core.devices.backend import aligned, is_cpu
 from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_lm.language.body import Body, locked_dropout, project, uniform
@@ -22,6 +23,10 @@ class LSTM(Body):
 
     def initial_state(self, rows: int) -> list[State]:
         return [(jnp.zeros((rows, size)), jnp.zeros((rows, size))) for size in self.layer_sizes]
+
+    @nn.nowrap
+    def activation_bytes(self, length: int) -> int:
+        return 64 * sum(self.layer_sizes)
 
     @nn.compact
     def __call__(
@@ -68,5 +73,23 @@ class _Layer(nn.Module):
         if noise is not None:
             mask_HG = noise.shared_mask(str(self.name), self.drop_connect, recurrent_HG.shape)
             recurrent_HG = recurrent_HG * mask_HG
-        inputs_TBG = project(inputs_TBD, input_DG, self.dtype) + (biases[0] + biases[1])
-        return lstm(inputs_TBG, recurrent_HG.astype(self.dtype), state)
+        # A unit of padding has no weights, so it stays 0 and changes no other.
+        inputs_TBG = project(_pad_units(inputs_TBD), _pad_gates(input_DG), self.dtype)
+        weights = _pad_gates(biases[0] + biases[1]), _pad_gates(recurrent_HG).astype(self.dtype)
+        state = _pad_units(state[0]), _pad_units(state[1])
+        hidden_TBH, cell_TBH = lstm(inputs_TBG, *weights, state)
+        return hidden_TBH[..., : self.size], cell_TBH[..., : self.size]
+
+
+def _pad_units(x: Array, axis: int = -1) -> Array:
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = 0, aligned(x.shape[axis]) - x.shape[axis]
+    return jnp.pad(x, padding) if any(padding[axis]) else x
+
+
+def _pad_gates(weights: Array) -> Array:
+    """A [G] bias or a [D, G] matrix, with each gate's units padded, and the matrix's rows."""
+    if is_cpu():
+        return weights
+    rows = _pad_units(weights, axis=0) if weights.ndim == 2 else weights
+    return _pad_units(rows.reshape(*rows.shape[:-1], 4, -1)).reshape(*rows.shape[:-1], -1)

@@ -2,37 +2,136 @@
 
 Autodiff of a scan adds a thin outer product to the recurrent matrix's gradient at every step,
 reading and writing the whole matrix each time. Here the loop only carries the state's gradient,
-and the matrix's is one large matmul after it.
+and the matrix's is one large matmul after it. On a GPU, a time step is a matmul and one kernel
+forward, and a matmul and two kernels backward.
 
 Shape key: T time, B batch, H hidden, G = 4H gates, in PyTorch's order: input, forget, cell, output.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from adv_core.devices.backend import is_cpu, matmul
+from adv_core.devices.backend import is_cpu, matmul, scan_unroll
 
 State = tuple[Array, Array]  # hidden and cell, each [B, H]
 
 _CPU_LANES = 8
 
 
-def _cell(gates_BG: Array, cell_BH: Array) -> State:
-    input_gate, forget_gate, candidate, output_gate = jnp.split(gates_BG, 4, axis=-1)
-    kept_BH = jax.nn.sigmoid(forget_gate) * cell_BH
-    cell_BH = kept_BH + jax.nn.sigmoid(input_gate) * jnp.tanh(candidate)
-    return jax.nn.sigmoid(output_gate) * jnp.tanh(cell_BH), cell_BH
+def plain_lstm(inputs_TBG: Array, bias_G: Array, recurrent_HG: Array, state: State) -> State:
+    """Hidden and cell states after every step, each [T, B, H], from already projected inputs.
+
+    This is the readable definition. Matmuls take operands in the type of `recurrent_HG`; all else
+    keeps the type of the state.
+    """
+
+    def step(state: State, input_BG: Array) -> tuple[State, State]:
+        gates_BG = input_BG + matmul(state[0], recurrent_HG, recurrent_HG.dtype, state[0].dtype)
+        hidden_BH, cell_BH, *_ = _cell(gates_BG + bias_G, state[1])
+        return (hidden_BH, cell_BH), (hidden_BH, cell_BH)
+
+    return lax.scan(step, state, inputs_TBG)[1]
 
 
-def _dot(left: Array, right: Array, like: Array) -> Array:
-    """Multiplies in the type of `like`, and accumulates in that of `left`."""
-    return matmul(left, right, like.dtype, left.dtype)
+@jax.custom_vjp
+def lstm(inputs_TBG: Array, bias_G: Array, recurrent_HG: Array, state: State) -> State:
+    """`plain_lstm`, faster."""
+    values_T2BH = _run(inputs_TBG, bias_G, recurrent_HG, state, values=2)
+    return values_T2BH[:, 0], values_T2BH[:, 1]
 
 
-def _times(matrix: Array, may_transpose: bool = True) -> Callable[[Array], Array]:
+def _cell(gates_BG: Array, cell_BH: Array) -> tuple[Array, ...]:
+    """The new hidden and cell states, and the four gates' activations, each [B, H]."""
+    i, f, g, o = jnp.split(gates_BG, 4, axis=-1)
+    i, f, g, o = jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
+    cell_BH = f * cell_BH + i * g
+    return o * jnp.tanh(cell_BH), cell_BH, i, f, g, o
+
+
+def _run(inputs_TBG: Array, bias_G: Array, recurrent_HG: Array, state: State, values: int) -> Array:
+    """[T, values, B, H] the first `values` of each step's `_cell`."""
+    # One step, or one row, would not repay the copy that transposes the matrix.
+    to_gates = _times(recurrent_HG, state[1].dtype, may_transpose=min(inputs_TBG.shape[:2]) > 1)
+
+    def step(state: State, t: Array) -> tuple[State, Array]:
+        kept = _cell(_at(inputs_TBG, t) + bias_G + to_gates(state[0]), state[1])[:values]
+        operand_BH, kept = _one_kernel((kept[0].astype(recurrent_HG.dtype), kept))
+        return (operand_BH, kept[1]), jnp.stack(kept)
+
+    return _scan_steps(step, (state[0].astype(recurrent_HG.dtype), state[1]), len(inputs_TBG))[1]
+
+
+def _forward(
+    inputs_TBG: Array, bias_G: Array, recurrent_HG: Array, state: State
+) -> tuple[State, tuple]:
+    values_T6BH = _run(inputs_TBG, bias_G, recurrent_HG, state, values=6)
+    states = values_T6BH[:, 0], values_T6BH[:, 1]
+    before = jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs[:-1]]), state, states)
+    return states, (recurrent_HG, before, values_T6BH)
+
+
+def _backward(saved: tuple, d_states: State) -> tuple[Array, Array, Array, State]:
+    recurrent_HG, (hidden_TBH, cell_TBH), values_T6BH = saved
+    (width, gates), narrow, wide = recurrent_HG.shape, recurrent_HG.dtype, cell_TBH.dtype
+    to_hidden = _times(recurrent_HG.T, wide)
+
+    def step(later: State, t: Array) -> tuple[State, Array]:
+        (d_gates_BG, d_cell), (_, cell, i, f, g, o) = later, _at(values_T6BH, t)
+        d_hidden, tanh = to_hidden(d_gates_BG) + _at(d_states[0], t), jnp.tanh(cell)
+        d_cell += _at(d_states[1], t) + d_hidden * o * (1 - tanh**2)
+        d_hidden, d_cell = _one_kernel((d_hidden, d_cell))
+        d_gates = [
+            d_cell * g * i * (1 - i),
+            d_cell * _at(cell_TBH, t) * f * (1 - f),
+            d_cell * i * (1 - g**2),
+            d_hidden * tanh * o * (1 - o),
+        ]
+        d_gates_BG = _one_kernel(jnp.concatenate(d_gates, axis=-1).astype(narrow))
+        return (d_gates_BG, d_cell * f), d_gates_BG
+
+    zeros = jnp.zeros((cell_TBH.shape[1], gates), narrow), jnp.zeros_like(cell_TBH[0])
+    (first_BG, d_cell_BH), d_gates_TBG = _scan_steps(step, zeros, len(cell_TBH), reverse=True)
+    operands = hidden_TBH.reshape(-1, width).T, d_gates_TBG.reshape(-1, gates)
+    d_recurrent_HG = matmul(*operands, narrow, wide).astype(narrow)
+    d_gates_TBG = d_gates_TBG.astype(wide)
+    return (
+        d_gates_TBG,
+        d_gates_TBG.sum(axis=(0, 1)),
+        d_recurrent_HG,
+        (to_hidden(first_BG), d_cell_BH),
+    )
+
+
+lstm.defvjp(_forward, _backward)
+
+
+def _scan_steps(
+    step: Callable[[State, Array], tuple[State, Array]],
+    first: State,
+    steps: int,
+    reverse: bool = False,
+) -> tuple[State, Array]:
+    """Scans over the time, and not over the inputs, so that an unrolled step reads only its own."""
+    return lax.scan(step, first, jnp.arange(steps), reverse=reverse, unroll=scan_unroll())
+
+
+def _at(xs: Array, t: Array) -> Array:
+    return lax.dynamic_index_in_dim(xs, t, keepdims=False, allow_negative_indices=False)
+
+
+def _one_kernel(values: Any) -> Any:
+    """Has these computed together and once. XLA would repeat the work in each of their users."""
+    return lax.optimization_barrier(values)
+
+
+def _times(
+    matrix: Array, result: DTypeLike, may_transpose: bool = True
+) -> Callable[[Array], Array]:
     """x ↦ x · matrix, for a loop to call on a few rows at a time.
 
     A CPU's library copies a matmul's right operand into a layout of its own at every call, which
@@ -40,63 +139,12 @@ def _times(matrix: Array, may_transpose: bool = True) -> Callable[[Array], Array
     barriers keep XLA from turning that back.
     """
     if not is_cpu() or not may_transpose:
-        return lambda x: _dot(x, matrix, like=matrix)
+        return lambda x: matmul(x, matrix, matrix.dtype, result)
     transposed, keep = matrix.T, lax.optimization_barrier
 
     def times(x: Array) -> Array:
         padding = -len(x) % _CPU_LANES if len(x) > _CPU_LANES else 0
-        columns = keep(jnp.pad(x, [(0, padding), (0, 0)]).T.astype(matrix.dtype))
-        return keep(matmul(transposed, columns, matrix.dtype, x.dtype)).T[: len(x)]
+        columns = keep(jnp.pad(x, [(0, padding), (0, 0)]).T)
+        return keep(matmul(transposed, columns, matrix.dtype, result)).T[: len(x)]
 
     return times
-
-
-def _unroll(inputs_TBG: Array, recurrent_HG: Array, state: State) -> tuple[State, Array]:
-    # One step, or one row, would not repay the copy that transposes the matrix.
-    to_gates = _times(recurrent_HG, may_transpose=min(inputs_TBG.shape[:2]) > 1)
-
-    def step(state: State, input_BG: Array) -> tuple[State, tuple[State, Array]]:
-        gates_BG = input_BG + to_gates(state[0])
-        state = _cell(gates_BG, state[1])
-        return state, (state, gates_BG)
-
-    return lax.scan(step, state, inputs_TBG)[1]
-
-
-def plain_lstm(inputs_TBG: Array, recurrent_HG: Array, state: State) -> State:
-    """Hidden and cell states after every step, each [T, B, H], from already projected inputs.
-
-    Matmuls take operands in the type of `recurrent_HG`; all else keeps the type of the state.
-    """
-    return _unroll(inputs_TBG, recurrent_HG, state)[0]
-
-
-def _forward(inputs_TBG: Array, recurrent_HG: Array, state: State) -> tuple[State, tuple]:
-    states, gates_TBG = _unroll(inputs_TBG, recurrent_HG, state)
-    before = jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs[:-1]]), state, states)
-    return states, (recurrent_HG, before, gates_TBG)
-
-
-def _backward(saved: tuple, d_states: State) -> tuple[Array, Array, State]:
-    recurrent_HG, (hidden_TBH, cell_TBH), gates_TBG = saved
-    to_hidden = _times(recurrent_HG.T)
-
-    def step(d_state: State, inputs: tuple[State, Array, Array]) -> tuple[State, Array]:
-        d_output, gates_BG, cell_BH = inputs
-        _, pull_back = jax.vjp(_cell, gates_BG, cell_BH)
-        d_gates_BG, d_cell_BH = pull_back(jax.tree.map(jnp.add, d_state, d_output))
-        return (to_hidden(d_gates_BG), d_cell_BH), d_gates_BG
-
-    zeros = jnp.zeros_like(cell_TBH[0])
-    d_state, d_gates_TBG = lax.scan(
-        step, (zeros, zeros), (d_states, gates_TBG, cell_TBH), reverse=True
-    )
-    width, gates = recurrent_HG.shape
-    d_recurrent_HG = _dot(
-        hidden_TBH.reshape(-1, width).T, d_gates_TBG.reshape(-1, gates), like=recurrent_HG
-    )
-    return d_gates_TBG, d_recurrent_HG.astype(recurrent_HG.dtype), d_state
-
-
-lstm = jax.custom_vjp(plain_lstm)
-lstm.defvjp(_forward, _backward)

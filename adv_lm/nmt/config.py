@@ -36,13 +36,14 @@ def default_config() -> ConfigDict:
     config = shared_config("translation")
     config.update(
         batch_size=4096,
+        row_multiple=1,
         steps=100_000,
         validate_every=placeholder(int),
         patience=placeholder(int),
         averaged_checks=10,
         dropout=0.3,
         label_smoothing=0.1,
-        rematerialise=False,
+        rematerialise=placeholder(bool),
         attention="auto",
         data={
             "source": "de",
@@ -78,7 +79,7 @@ def use_iwslt14(config: ConfigDict) -> None:
 def use_wmt14(config: ConfigDict) -> None:
     """WMT14 English to German: its data, training and scoring."""
     config.data.update(name="wmt14", source="en", target="de", subwords=32_768)
-    config.update(batch_size=25_000, micro_batch_size=4096, validate_every=2000)
+    config.update(batch_size=25_000, row_multiple=32, validate_every=2000)
     config.decoding.update(beam=4, length_offset=5.0, length_power=0.6)
     config.evaluation.moses = "split_compounds"
 
@@ -103,13 +104,19 @@ def with_variant(
         config.model.update(layers=1, width=32, feed_forward=64, heads=2)
         config.data.update(subwords=500, max_length=64)
         config.update(steps=60, validate_every=10, averaged_checks=1, checkpoint_every=20)
-        config.update(batch_size=15 * 64, micro_batch_size=None, max_eval_batches=1, log_every=1)
+        config.update(batch_size=15 * 64, max_eval_batches=1, log_every=1)
         config.optimizer.update(learning_rate=0.01, warmup_steps=10)
     return with_default_radius(config)
 
 
-_POSITIVE_KEYS = """steps model.layers model.feed_forward model.heads optimizer.learning_rate
-    decoding.length_ratio"""
+def batch_rows(config: ConfigDict) -> int:
+    """The most rows in a training batch: a multiple of `row_multiple`, if there are so many."""
+    rows = config.batch_size // config.data.max_length
+    return rows - rows % config.row_multiple or rows
+
+
+_POSITIVE_KEYS = """steps row_multiple model.layers model.feed_forward model.heads
+    optimizer.learning_rate decoding.length_ratio"""
 _NOT_NEGATIVE_KEYS = """averaged_checks optimizer.warmup_steps optimizer.weight_decay
     decoding.length_offset decoding.length_power"""
 _RULES: dict[str, Rule] = {
@@ -119,6 +126,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(_NOT_NEGATIVE_KEYS.split(), NOT_NEGATIVE),
     **dict.fromkeys(["dropout", "label_smoothing"], RATE),
     **dict.fromkeys(["validate_every", "patience"], optional(POSITIVE)),
+    "rematerialise": optional((lambda _: True, "True or False")),
     "attention": one_of("auto", "xla", "cudnn"),
     "data.subwords": (lambda n: n >= 300, "at least 300, since 256 of them stand for bytes"),
     "data.hold_out": one_of("distinct", "rows"),

@@ -22,6 +22,7 @@ class TranslationLoss:
     model: Transformer
     adversary: Adversary = dataclasses.field(default_factory=Adversary)
     label_smoothing: float = 0.0
+    chunk_size: int | None = None
 
     def __call__(
         self, params: Params, model_state: ModelState, batch: Batch, key: Array | None
@@ -38,6 +39,7 @@ class TranslationLoss:
             radius,
             is_token_BT,
             label_smoothing=self.label_smoothing,
+            chunk_size=self.chunk_size,
         )
         return total, Aux(is_token_BT.sum(), model_state, effect(hidden_BTD, radius, is_token_BT))
 

@@ -1,6 +1,7 @@
 """The translation task: its data, its one phase of training and its results."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,14 +12,15 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core import stopping
-from adv_core.devices.backend import has_cudnn_attention, matmul_dtype, small_matmul_options
+from adv_core.devices import backend, memory
+from adv_core.devices.backend import has_cudnn_attention, matmul_dtype
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress
 from adv_core.state import ModelState, Objective, Params
 from adv_lm.adversary import Adversary
 from adv_lm.nmt import teacher_forcing
-from adv_lm.nmt.config import check_config, default_config
+from adv_lm.nmt.config import batch_rows, check_config, default_config
 from adv_lm.nmt.data.batches import TrainingBatches
 from adv_lm.nmt.data.encoded import Encoded, learn_subwords
 from adv_lm.nmt.data.sources import load_pairs
@@ -26,8 +28,12 @@ from adv_lm.nmt.model import Rows, Transformer
 from adv_lm.nmt.objective import TranslationLoss, make_optimizer
 from adv_lm.nmt.report import TranslationReporter
 from adv_lm.nmt.run import TranslationRun
-from adv_lm.softmax_task import SoftmaxTask, validation_of
+from adv_lm.softmax_task import SoftmaxTask, steps_per_dispatch, validation_of
 from adv_lm.tokenizers.subwords import Subwords
+from adv_lm.transformer.blocks import Architecture
+
+_NARROW, _CPU_CACHE_BYTES = 128, 48 << 20
+_MIN_TOKENS = 512  # a smaller micro-batch wastes more time than computing each layer again
 
 
 class Translation(SoftmaxTask):
@@ -64,7 +70,8 @@ class Translation(SoftmaxTask):
         )
         if not len(kept):
             raise UserError(f"No training pair can be used: {left_out}")
-        self.batches = TrainingBatches(train, kept, data.max_length, config.batch_size, config.seed)
+        tokens = batch_rows(config) * data.max_length
+        self.batches = TrainingBatches(train, kept, data.max_length, tokens, config.seed)
         self.data_fingerprint, self._counts = pairs.fingerprint, pairs.counts | {"train": len(kept)}
         self.summary = (
             f"{len(kept):,} training, {pairs.counts['valid']:,} validation and "
@@ -80,18 +87,20 @@ class Translation(SoftmaxTask):
             self.summary += f"\nTraining pairs left out: {len(train) - len(kept):,}; {left_out}"
 
     @staticmethod
+    def resumable_keys(config: ConfigDict) -> set[str]:
+        return {"rematerialise"}
+
+    @staticmethod
     def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         # 13a was every language's default, and scores Chinese 0. Where it is right, auto picks it.
         tokenizer = settings["evaluation.tokenizer"]
         tokenizer = "auto" if tokenizer == "13a" else tokenizer
-        return {"data.hold_out": "rows", "evaluation.tokenizer": tokenizer}
+        return {"data.hold_out": "rows", "evaluation.tokenizer": tokenizer, "row_multiple": 1}
 
     @staticmethod
     def flops(config: ConfigDict) -> float:
-        model, steps = config.model, config.steps
-        layers = model.layers * model.width * (12 * model.width + 4 * model.feed_forward)
-        steps = steps if config.max_steps is None else min(steps, config.max_steps)
-        return 6.0 * (layers + model.width * config.data.subwords) * steps * config.batch_size
+        steps = config.steps if config.max_steps is None else min(config.steps, config.max_steps)
+        return 6.0 * _parameters(config) * steps * config.batch_size
 
     def initial(self, key: Array) -> tuple[Params, ModelState]:
         rows = Rows(*jnp.zeros((3, 1, 1), jnp.int32))
@@ -105,13 +114,17 @@ class Translation(SoftmaxTask):
             input_noise=config.adversary.input_noise,
             dtype=matmul_dtype(config.precision),
             attention=_attention(config),
-            rematerialise=config.rematerialise,
         )
-        model = self.model.clone(spec=spec)
-        loss = TranslationLoss(model, Adversary.of(config), config.label_smoothing)
+        rematerialise = config.rematerialise
+        if rematerialise is None:
+            rematerialise = self._rows_that_fit(spec) * config.data.max_length < _MIN_TOKENS
+        model = self.model.clone(spec=dataclasses.replace(spec, rematerialise=rematerialise))
+        chunk_size = memory.chunk_size(model.vocab_size)
+        loss = TranslationLoss(model, Adversary.of(config), config.label_smoothing, chunk_size)
         every = config.validate_every or self.batches.steps_per_epoch
         ending = Ending(config.steps, every, config.averaged_checks, config.patience)
-        is_narrow = config.model.width <= 128
+        options = backend.transformer_options()
+        options |= backend.small_matmul_options() if config.model.width <= _NARROW else {}
         fit(
             Phase(
                 name="train",
@@ -122,8 +135,10 @@ class Translation(SoftmaxTask):
                 validate=self.validate,
                 last_step=ending.last_step,
                 should_average=ending.should_average,
+                steps_per_dispatch=steps_per_dispatch(6 * _parameters(config) * config.batch_size),
                 row_size=config.data.max_length,
-                compiler_options=small_matmul_options() if is_narrow else None,
+                max_rows=self._rows_that_fit(model.spec),
+                compiler_options=options,
                 loss_limit=self.loss_limit,
                 advice=loss.adversary.advice,
             )
@@ -148,6 +163,14 @@ class Translation(SoftmaxTask):
             "pairs": self._counts,
             "partial": any(one["partial"] for one in metrics.values()),
         }
+
+    def _rows_that_fit(self, spec: Architecture) -> int:
+        length = self._config.data.max_length
+        row_bytes = 2 * length * spec.activation_bytes(length)
+        rows = memory.rows_that_fit(row_bytes, _parameters(self._config))
+        if backend.is_cpu() and spec.width <= _NARROW:  # then memory traffic costs the most
+            return min(rows, max(_CPU_CACHE_BYTES // row_bytes, math.ceil(_MIN_TOKENS / length)))
+        return rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,6 +204,13 @@ class Ending:
     @property
     def _averaged_steps(self) -> int:
         return self.every * min(self.averaged_validations, self.steps // (4 * self.every))
+
+
+def _parameters(config: ConfigDict) -> int:
+    """The size of the model's matrices."""
+    model = config.model
+    layer = 12 * model.width + 4 * model.feed_forward
+    return model.width * (model.layers * layer + config.data.subwords)
 
 
 def _attention(config: ConfigDict) -> Literal["xla", "cudnn"]:

@@ -29,21 +29,29 @@ def empty_past(rows: int, length: int, width: int, heads: int) -> Past:
     return values_BNLH.mT, values_BNLH
 
 
-def causal_attention(query_BTNH: Array, key_BTNH: Array, value_BTNH: Array) -> Array:
-    """`dot_product_attention(is_causal=True)` for a CPU, with fewer passes over the logits.
+def cpu_attention(
+    query_BTNH: Array, key_BLNH: Array, value_BLNH: Array, mask_BTL: Array | None = None
+) -> Array:
+    """`dot_product_attention` with fewer passes over the logits. No mask means causal.
 
-    Queries go in blocks, each of which skips the keys after it, and the softmax's division is left
-    until after the matmul with the values.
+    The softmax's division is left until after the matmul with the values. Causal queries go in
+    blocks, each of which skips the keys after it.
     """
     steps, size = query_BTNH.shape[1], query_BTNH.shape[3]
-    query, key, value = (x.swapaxes(1, 2) for x in (query_BTNH * size**-0.5, key_BTNH, value_BTNH))
+    query, key, value = (x.swapaxes(1, 2) for x in (query_BTNH * size**-0.5, key_BLNH, value_BLNH))
+
+    def attend(query: Array, keys: int, mask: Array) -> Array:
+        # Not −∞, since a query of padding may see no key at all.
+        logits = jnp.where(mask, query @ key[:, :, :keys].mT, jnp.finfo(query.dtype).min / 2)
+        exp = jnp.exp(logits - lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+        return exp @ value[:, :, :keys] / exp.sum(axis=-1, keepdims=True)
+
+    if mask_BTL is not None:
+        return attend(query, key.shape[2], mask_BTL[:, None]).swapaxes(1, 2)
     block, outputs = max(_MIN_BLOCK, math.ceil(steps / _MAX_BLOCKS)), []
     for start in range(0, steps, block):
         end = min(start + block, steps)
-        logits = query[:, :, start:end] @ key[:, :, :end].mT
-        logits = jnp.where(jnp.tri(end - start, end, start, bool), logits, -jnp.inf)
-        exp = jnp.exp(logits - lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
-        outputs.append(exp @ value[:, :, :end] / exp.sum(axis=-1, keepdims=True))
+        outputs.append(attend(query[:, :, start:end], end, jnp.tri(end - start, end, start, bool)))
     return jnp.concatenate(outputs, axis=2).swapaxes(1, 2)
 
 
@@ -75,10 +83,10 @@ class Attention(nn.Module):
         inputs = self._split(self.query(x)), *keys_and_values
         attend = functools.partial(jax.nn.dot_product_attention, implementation=self.implementation)
         with jax.default_matmul_precision(matmul_precision(self.dtype).name.lower()):
-            if mask_BTL is not None:
+            if is_cpu() and self.dtype == jnp.float32 and self.implementation == "xla":
+                y = cpu_attention(*inputs, mask_BTL)
+            elif mask_BTL is not None:
                 y = attend(*inputs, mask=mask_BTL[:, None])
-            elif is_cpu() and self.dtype == jnp.float32:
-                y = causal_attention(*inputs)
             else:
                 y = attend(*inputs, is_causal=True)
         return self.output(y.reshape(x.shape))

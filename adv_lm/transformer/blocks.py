@@ -30,6 +30,13 @@ class Architecture:
     attention: Literal["xla", "cudnn"] = "xla"
     rematerialise: bool = False
 
+    def activation_bytes(self, length: int) -> int:
+        """Roughly what one stack keeps for the backward pass, for each token of such a row."""
+        logits = 0 if self.attention == "cudnn" else 3 * self.heads * length
+        size = 4 if self.dtype == jnp.float32 else 3  # the residual stream stays in float32
+        layer = size * (12 * self.width + 2 * self.feed_forward + logits)
+        return layer + 4 * self.width * self.layers if self.rematerialise else layer * self.layers
+
 
 class Block(nn.Module):
     """Self-attention, cross-attention to an optional memory, and a feed-forward network.
@@ -87,6 +94,6 @@ class Block(nn.Module):
         x = leave("own", x, y)
         if memory is not None and memory_mask is not None:
             x = leave("source", x, self.source(enter("source", x), memory, memory_mask))
-        activation = nn.gelu if self.spec.activation == "gelu" else nn.relu
+        activation = nn.gelu if self.spec.activation == "gelu" else layers.relu
         y = self.contract(activation(self.expand(enter("feed_forward", x))))
         return leave("feed_forward", x, y), past

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from adv_core.devices.backend import is_cpu, matmul
+from adv_core.devices.dense import dense_matmul
 from adv_core.noise import Noise
 
 XAVIER = nn.initializers.xavier_uniform()
@@ -24,36 +24,31 @@ class Dense(nn.Module):
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
         # With a result in `dtype`, the gradients' matmuls have operands in `dtype` too.
-        if is_cpu() and self.dtype == x.dtype == jnp.float32:
-            y = cpu_matmul(x, kernel)
-        else:
-            y = matmul(x, kernel, self.dtype, self.dtype)
-        if self.use_bias:
-            y = y.astype(jnp.float32) + self.param("bias", nn.initializers.zeros, (self.size,))
-        return y.astype(self.dtype)
+        y = dense_matmul(x, kernel, self.dtype, self.dtype)
+        if not self.use_bias:
+            return y
+        return add_bias(y, self.param("bias", nn.initializers.zeros, (self.size,)))
 
 
 @jax.custom_vjp
-def cpu_matmul(x: Array, kernel: Array) -> Array:
-    """x · kernel in float32, with the kernel's gradient in a CPU's fastest layout.
-
-    That gradient sums over the rows of both its operands, so one of them has to be transposed.
-    Autodiff may pick the wider one, which takes twice as long.
-    """
-    return matmul(x, kernel, jnp.float32)
+def add_bias(y: Array, bias: Array) -> Array:
+    """y + bias in y's type, which a GPU does within the matmul. The gradient is a float32 sum."""
+    return y + bias.astype(y.dtype)
 
 
-def _backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
-    x, kernel = saved
-    left, right = (a.reshape(-1, a.shape[-1]) for a in (x, d_y))
-    if left.shape[1] <= right.shape[1]:
-        d_kernel = matmul(left.T, right, jnp.float32)
-    else:  # the barrier keeps XLA from turning this back
-        d_kernel = jax.lax.optimization_barrier(matmul(right.T, left, jnp.float32)).T
-    return matmul(d_y, kernel.T, jnp.float32), d_kernel
+add_bias.defvjp(
+    lambda y, bias: (add_bias(y, bias), None),
+    lambda _, d_y: (d_y, d_y.astype(jnp.float32).sum(axis=range(d_y.ndim - 1))),
+)
 
 
-cpu_matmul.defvjp(lambda x, kernel: (cpu_matmul(x, kernel), (x, kernel)), _backward)
+@jax.custom_jvp
+def relu(x: Array) -> Array:
+    """ReLU whose derivative is read from its result, so that its input need not be kept."""
+    return jnp.maximum(x, 0)
+
+
+relu.defjvps(lambda d_x, y, _: jnp.where(y == 0, 0, d_x))  # XLA would turn y > 0 into x > 0
 
 
 def layer_norm(name: str | None = None) -> nn.LayerNorm:

@@ -11,7 +11,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from adv_core import UserError, load_config, load_run, train
-from adv_core.loop import Check
+from adv_core.loop import Check, Phase
 from adv_core.workdir.folder import RunFolder
 from adv_lm.language.task import LanguageModelling
 from tests.support import COMMAND, assert_same_bits, assert_same_run, logged, sentences, snapshot
@@ -216,3 +216,21 @@ def test_fine_tuning_stops_by_its_rule(stop, rounds_checks, tiny, tmp_path, monk
 def test_the_published_recipes_stop_fine_tuning_as_their_authors_do(name):
     for config in (load_config(name), load_config(f"{name}:baseline")):
         assert (config.finetune.stop, config.averaging.interval) == ("nonmonotone", 5)
+
+
+def test_the_next_batch_is_on_its_way_before_the_host_waits_for_a_step(tiny, tmp_path, monkeypatch):
+    events, compile_step = [], Phase.compile
+
+    def watched(phase, config):
+        dispatch = compile_step(phase, config)
+
+        def send(state, batches):
+            state, fetch = dispatch(state, batches)
+            events.append("send")
+            return state, lambda: events.append("wait") or fetch()
+
+        return send
+
+    monkeypatch.setattr(Phase, "compile", watched)
+    train(tiny(max_steps=3, window__variable=True), tmp_path)
+    assert events == ["send", "send", "wait", "send", "wait", "wait"]

@@ -179,3 +179,21 @@ def test_the_margins_radius_has_no_gradient_and_does_not_overflow_in_float16():
     hidden = jnp.array([[300, 400], [0, 0]], jnp.float16)
     np.testing.assert_allclose(losses.margin_epsilon(hidden, 0.5), [1e-3, 0], rtol=1e-6)
     assert not jax.grad(lambda h: losses.margin_epsilon(h, 0.5).sum())(hidden).any()
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "soft_cap": 3.0, "z_loss": 0.1}])
+def test_an_accelerators_padded_and_unrolled_chunks_change_nothing(options, monkeypatch):
+    random = np.random.default_rng(0)
+    inputs = [np.float32(random.normal(size=shape)) for shape in [(9, 8), (200, 8), (200,)]]
+    targets = np.array([0, 199, 5, -100, 7, 7, 7, 1, 2])
+
+    def total(hidden, embedding, bias):
+        arguments, keywords = (hidden, embedding, targets, 0.1), options | {"chunk_size": 5}
+        return losses.adversarial_cross_entropy_sum(*arguments, targets >= 0, bias=bias, **keywords)
+
+    expected = jax.jit(jax.value_and_grad(total, (0, 1, 2)))(*inputs)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    on_gpu = jax.jit(jax.value_and_grad(total, (0, 1, 2)))
+    assert "256x8" in (program := on_gpu.lower(*inputs).as_text())
+    assert "while" not in program
+    assert_close(on_gpu(*inputs), expected)

@@ -62,16 +62,20 @@ class TrainingWindows:
     """The training batches, as a function of the seed and the step alone.
 
     As in the published code, the last `len(stream) % columns` tokens are left out.
+
+    Attributes:
+      variable: whether batches differ in length.
+      longest: the most time steps that a batch has.
     """
 
     def __init__(
         self, stream: Stream, columns: int, length: int, variable: bool, shuffle: bool, seed: int
     ) -> None:
         self._stream, self._columns, self._height = stream, columns, len(stream) // columns
-        self._length, self._variable, self._shuffle, self._seed = length, variable, shuffle, seed
-        self._longest = round(length * _LONGEST) if variable else length
+        self._length, self.variable, self._shuffle, self._seed = length, variable, shuffle, seed
+        self.longest = round(length * _LONGEST) if variable else length
         padded = (5 * math.ceil(round(length * share, 6) / 5) for share in _PADDED_LENGTHS)
-        padded = (min(max(n, _MIN_PADDED_LENGTH), self._longest) for n in padded)
+        padded = (min(max(n, _MIN_PADDED_LENGTH), self.longest) for n in padded)
         self._padded_lengths = sorted(padded) if variable else [length]
         self._first_steps = [0]  # of each epoch, as far as has been asked
         self._plan = functools.lru_cache(maxsize=2)(self._draw_plan)
@@ -111,8 +115,8 @@ class TrainingWindows:
         if not self._shuffle:  # drawn all the same, so that the lengths do not depend on shuffling
             offsets_B1 = np.zeros_like(offsets_B1)
         lengths = np.full(self._height // SHORTEST_WINDOW + 1, self._length)
-        if self._variable:
+        if self.variable:
             means = np.where(random.random(len(lengths)) < _SHORT_CHANCE, lengths / 2, lengths)
             lengths = random.normal(means, self._length * _SPREAD).astype(int)
-        edges = np.cumsum(lengths.clip(SHORTEST_WINDOW, self._longest))
+        edges = np.cumsum(lengths.clip(SHORTEST_WINDOW, self.longest))
         return np.array([0, *edges[edges < self._height], self._height]), offsets_B1

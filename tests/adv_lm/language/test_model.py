@@ -48,8 +48,12 @@ def mean_loss(loss, params, state, inputs, targets, padding=0, reset=False):
     return value, gradient, new_state
 
 
-@pytest.mark.parametrize(("model", "rows"), [(AWD, 1), (AWD, ROWS), (AWD, 11), (MOS, ROWS)])
-def test_loss_and_gradients_match_an_independent_implementation(model, rows):
+@pytest.mark.parametrize(
+    ("model", "rows", "platform"),
+    [(AWD, 1, "cpu"), (AWD, 11, "cpu"), (MOS, ROWS, "cpu"), (AWD, ROWS, "gpu"), (MOS, ROWS, "gpu")],
+)
+def test_loss_and_gradients_match_an_independent_implementation(model, rows, platform, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)  # a GPU's path pads and unrolls
     params, state, inputs, targets = example(model, rows)
     settings = {"activation": 2.0, "temporal": 1.0}
 

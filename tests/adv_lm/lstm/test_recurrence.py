@@ -1,15 +1,27 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from adv_lm.lstm import recurrence
 from tests.support import assert_close
 
 
-def test_the_fast_backward_pass_equals_autodiff():
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 0.02)])
+def test_the_fast_passes_equal_autodiff_of_the_definition(platform, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
     random = np.random.default_rng(0)
-    inputs, matrix, *state = (random.normal(size=s) for s in [(7, 2, 12), (3, 12), (2, 3), (2, 3)])
-    cotangents = tuple(np.float32(random.normal(size=(2, 7, 2, 3))))
-    arguments = jax.tree.map(jnp.float32, (inputs, matrix, tuple(state)))
-    fast, plain = (jax.vjp(f, *arguments) for f in (recurrence.lstm, recurrence.plain_lstm))
-    assert_close((fast[0], fast[1](cotangents)), (plain[0], plain[1](cotangents)))
+    shapes = [(12, 10, 200), (200,), (50, 200), (10, 50), (10, 50), (12, 10, 50), (12, 10, 50)]
+    inputs, bias, matrix, *rest = (np.float32(random.normal(size=shape)) for shape in shapes)
+    arguments = inputs, bias, (matrix / 7).astype(dtype), tuple(rest[:2])
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(function, arguments):
+        value, backward = jax.vjp(function, *arguments)
+        return function(*arguments), value, backward(tuple(rest[2:]))
+
+    expected = jax.tree.map(np.float32, results(recurrence.plain_lstm, arguments))
+    assert_close(results(recurrence.lstm, arguments), expected, tolerance)

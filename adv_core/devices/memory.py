@@ -1,0 +1,52 @@
+"""Dividing a device's memory among the train state, the activations and the logits.
+
+The sizes are estimates. They change only how a step is divided, and never its mathematics.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from adv_core.devices import backend, hosts
+from adv_core.errors import UserError
+
+# The weight, its half-precision copy, Adam's moments, the average, a gradient and a sum of those.
+_BYTES_PER_PARAMETER = 26
+_BYTES_PER_LOGIT = 6  # in float32, and its gradient in half precision
+_ACTIVATIONS_SHARE, _LOGITS_SHARE = 0.75, 1 / 32
+
+# A CPU gains no speed from more. With a fixed size, all CPUs compute the same bits.
+_CPU_ACTIVATION_BYTES = 3 << 29
+
+
+def rows_that_fit(row_bytes: int, parameters: int) -> int:
+    """How many rows' activations a device holds beside the train state; at least one."""
+    limit, free = _limit(), float(_CPU_ACTIVATION_BYTES)
+    if limit is not None:
+        free = _ACTIVATIONS_SHARE * (limit - _BYTES_PER_PARAMETER * parameters)
+    return max(1, int(free / max(1, row_bytes)))
+
+
+def chunk_size(logits_per_token: int) -> int | None:
+    """How many tokens' logits a fused loss is to hold at once; None leaves that to the loss."""
+    if (limit := _limit()) is None:
+        return None
+    return max(1, int(_LOGITS_SHARE * limit / (_BYTES_PER_LOGIT * logits_per_token)))
+
+
+@contextlib.contextmanager
+def explained(cure: str) -> Iterator[None]:
+    """Turns a device's running out of memory into a short message that ends with `cure`."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # which one depends on the backend
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise UserError(
+            f"The {backend.devices()[0].device_kind} ran out of memory. {cure}"
+        ) from None
+
+
+def _limit() -> float | None:
+    return hosts.on_leader(backend.memory_limit)  # all hosts must compile the same program
