@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: install demo lint test test-maths test-newest test-all pretrained benchmark pins
+.PHONY: install demo lint test test-maths test-newest test-all pretrained benchmark h100 pins
 
 install: $(VENV)/.installed
 
@@ -63,6 +63,16 @@ test-all: lint test test-maths test-newest
 benchmark: install
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# For example: make h100 ARGS="ptb_awd --top=10". It needs Linux, and no GPU. The CUDA wheels
+# (2 GB) stay out of the environment, where JAX would look for a card at every start.
+CUDA := $(abspath $(VENV))/cuda
+h100: install
+	test -d $(CUDA) || { version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	$(BIN)/pip install --quiet --no-deps --target $(CUDA) jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
+		'nvidia-cudnn-cu13==9.*' $(foreach name,cuda-nvrtc cuda-runtime cuda-nvcc nvvm,'nvidia-$(name)==13.*'); }
+	@PYTHONPATH=$(CUDA) CUDA_ROOT=$(CUDA)/nvidia/cu13 JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 \
+		$(BIN)/python -m benchmarks.h100 $(ARGS)
 
 # Rewrites both requirements files from pyproject.toml. It needs uv.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --fork-strategy fewest --no-header --no-annotate

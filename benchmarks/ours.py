@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from ml_collections import ConfigDict
 
 from adv_core.devices.backend import matmul_dtype, matmul_precision
 from adv_core.devices.sharding import Layout
@@ -50,7 +51,7 @@ def device() -> tuple[str, int | None]:
 
 def temporary_bytes(workload: Workload, variant: str) -> int:
     """What the compiled loss needs beside its arguments and results."""
-    function, arguments = _loss_and_gradient(workload, variant)
+    function, arguments = _loss_and_arguments(workload, variant)
     return function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
@@ -63,6 +64,20 @@ def compiled_flops(workload: Workload, variant: str) -> float:
     (_, aux), _ = compiled(state.params, state.model_state, batch, state.key)
     costs: Any = compiled.cost_analysis()
     return costs["flops"] / float(aux.count)
+
+
+def loss_and_gradient(config: ConfigDict, variant: str) -> Any:
+    """The output layer alone, jitted: a function of its arrays by name, and of the targets."""
+    dtype, fused = matmul_dtype(config.precision), functools.partial(_fused, Adversary.of(config))
+    head: Callable[..., Array] = _optax if variant == "optax" else fused
+
+    def total(inputs: dict[str, Array], targets: Array) -> Array:
+        hidden, embedding = (inputs[name].astype(dtype) for name in ("hidden", "embedding"))
+        return head(hidden, embedding, inputs["output_bias"], targets)
+
+    # As in the training step, which these losses are timed outside of.
+    precision = jax.default_matmul_precision(matmul_precision(dtype).name.lower())
+    return jax.jit(precision(jax.value_and_grad(total)))
 
 
 def _phase_and_state(workload: Workload, variant: str) -> tuple[Phase, TrainState]:
@@ -122,7 +137,7 @@ def _sampling(workload: Workload) -> Round:
 
 
 def _loss(workload: Workload, variant: str) -> Round:
-    function, arguments = _loss_and_gradient(workload, variant)
+    function, arguments = _loss_and_arguments(workload, variant)
     tokens = len(arguments[1])
     norm = jax.jit(optax.tree.norm)
 
@@ -133,19 +148,10 @@ def _loss(workload: Workload, variant: str) -> Round:
     return run
 
 
-def _loss_and_gradient(workload: Workload, variant: str) -> tuple[Any, tuple[dict, Array]]:
-    (batch,), dtype = workload.batches, matmul_dtype(workload.config.precision)
-    fused = functools.partial(_fused, Adversary.of(workload.config))
-    head: Callable[..., Array] = _optax if variant == "optax" else fused
-
-    def total(inputs: dict[str, Array], targets: Array) -> Array:
-        hidden, embedding = (inputs[name].astype(dtype) for name in ("hidden", "embedding"))
-        return head(hidden, embedding, inputs["output_bias"], targets)
-
+def _loss_and_arguments(workload: Workload, variant: str) -> tuple[Any, tuple[dict, Array]]:
+    (batch,) = workload.batches
     arguments = jax.device_put((workload.params | {"hidden": batch["hidden"]}, batch["targets"]))
-    # As in the training step, which these losses are timed outside of.
-    precision = jax.default_matmul_precision(matmul_precision(dtype).name.lower())
-    return jax.jit(precision(jax.value_and_grad(total))), arguments
+    return loss_and_gradient(workload.config, variant), arguments
 
 
 def _fused(

@@ -17,7 +17,7 @@ from adv_lm.language.dynamic import WINDOW_LENGTH
 from adv_lm.language.evaluation import BATCH_LENGTH
 from benchmarks.cases import Case, Workload
 
-_HEAD_TOKENS = 4096
+HEAD_TOKENS = 4096
 _POOLED_STEPS = 100  # whose sentences PyTorch may sort by length: about an epoch of Multi30k
 
 
@@ -57,8 +57,8 @@ def prepare(case: Case, is_tiny: bool, is_check: bool) -> Workload:
 def _head(case: Case, config: ConfigDict, params: dict) -> Workload:
     (words, width), random = params["embedding"].shape, np.random.default_rng(0)
     batch = {
-        "hidden": random.normal(size=(_HEAD_TOKENS, width)).astype(np.float32),
-        "targets": random.integers(words, size=_HEAD_TOKENS),
+        "hidden": random.normal(size=(HEAD_TOKENS, width)).astype(np.float32),
+        "targets": random.integers(words, size=HEAD_TOKENS),
     }
     params = {name: params[name] for name in ("embedding", "output_bias")}
     return Workload(case, config, params, [batch], 6 * words * width)

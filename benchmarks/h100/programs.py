@@ -1,0 +1,126 @@
+"""Each case's program: the first phase's step at the config's sizes, on made-up data."""
+
+import functools
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from adv_core.config import load_config, with_overrides
+from adv_core.devices import backend
+from adv_core.loop import Phase
+from adv_core.state import Batch, TrainState
+from adv_core.step import make_step
+from adv_core.task import Task, find_task
+from adv_core.training import checked_config
+from adv_lm.language.data.corpora import PUBLISHED
+from adv_lm.nmt.config import batch_rows
+from benchmarks.ours import loss_and_gradient
+from benchmarks.workloads import HEAD_TOKENS
+
+LOSSES = {"loss": "ours", "optax_loss": "optax"}
+
+_GPT2 = {"model.pretrained": "", "model.embedding_size": 768, "model.layers": 12, "model.heads": 12}
+_GPT2_TOKENS, _SUBWORDS_OF_A_BOOK, _GLOVERS_WORDS = 50_257, 1300, 2000
+
+
+def config_of(case: str) -> ConfigDict:
+    """A case's config, checked. The losses have the sizes of `wt2_awd`'s."""
+    name, *settings = case.split(",")
+    config = load_config("wt2_awd" if name in LOSSES else name)
+    return checked_config(with_overrides(config, dict(x.partition("=")[::2] for x in settings)))
+
+
+def compile_case(
+    case: str, config: ConfigDict, gpus: list[jax.Device], memory: float
+) -> tuple[jax.stages.Compiled, dict[str, Any]]:
+    """The program for these devices, and how its batch is divided."""
+    if variant := LOSSES.get(case.partition(",")[0]):
+        with backend.compiling_for(gpus[:1], memory):
+            return _compile_loss(config, variant, gpus[0]), {}
+    with tempfile.TemporaryDirectory() as folder:
+        with mock.patch.dict(os.environ, ADVTEXT_CACHE=f"{folder}/cache"):
+            task = _task_on_made_up_data(config, Path(folder))
+        with backend.compiling_for(gpus, memory):
+            return _compile_step(task, config)
+
+
+def _compile_step(task: Task, config: ConfigDict) -> tuple[jax.stages.Compiled, dict[str, Any]]:
+    phases: list[Phase] = []
+    task.recipe(phases.append)
+    phase = phases[0]
+    layout = phase.layout(config)
+
+    def initial() -> TrainState:
+        key = jax.random.key(0)
+        return TrainState.create(key, *task.initial(key), phase.objectives)
+
+    state = jax.eval_shape(initial)
+    batch = layout.pad(_full(phase.batch_at(0), config))._replace(resident=phase.resident)
+    arguments = _placed(state, layout.shardings(state)), _placed(batch, layout.batch_shardings)
+    step: Any = make_step(phase.objectives, layout)
+    compiled = step.lower(*arguments).compile(phase.options)
+    rows = len(batch.row_ids)
+    return compiled, {
+        "micro_batches": layout.micro_batches(rows // layout.mesh.size),
+        "padding_rows": round(1 - float(batch.is_real.mean()), 3),
+    }
+
+
+def _compile_loss(config: ConfigDict, variant: str, gpu: jax.Device) -> jax.stages.Compiled:
+    words, width = PUBLISHED[config.data.name].vocab_size, config.model.embedding_size
+    shapes = {"hidden": (HEAD_TOKENS, width), "embedding": (words, width), "output_bias": (words,)}
+    spec = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(gpu))
+    inputs = {name: spec(shape, jnp.float32) for name, shape in shapes.items()}
+    return (
+        loss_and_gradient(config, variant).lower(inputs, spec([HEAD_TOKENS], jnp.int32)).compile()
+    )
+
+
+def _task_on_made_up_data(config: ConfigDict, folder: Path) -> Task:
+    """The real task. The softmax models then get their real vocabulary's size."""
+    data, random = config.data, np.random.default_rng(0)
+    words = [f"w{n}" for n in range(_GLOVERS_WORDS if data.get("vocabulary") else 20_000)]
+    lines = [" ".join(row) for row in random.choice(words, size=(3000, 100))]
+    vocab_size = None
+    if config.task == "lstm":
+        vocab_size = _GPT2_TOKENS if config.model.pretrained else _SUBWORDS_OF_A_BOOK
+        vocab_size = PUBLISHED[data.name].vocab_size if data.name in PUBLISHED else vocab_size
+        config.update_from_flattened_dict(_GPT2 if config.model.pretrained else {})
+        config.window.variable = False
+    elif config.task == "translation":
+        vocab_size, lines = (
+            data.subwords,
+            ["source\ttarget", *(f"{x[:12]}\t{x[-12:]}" for x in lines)],
+        )
+        data.format = "tsv"
+    else:
+        data.vocabulary = ""
+    (folder / "text.txt").write_text("\n".join(lines), encoding="utf-8")
+    data.update(name="", path=str(folder / "text.txt"))
+    task: Any = find_task(config.task)(config, None, None)
+    if vocab_size:
+        task.model = task.model.clone(vocab_size=vocab_size)
+    return task
+
+
+def _full(batch: Batch, config: ConfigDict) -> Batch:
+    """The batch with as many rows as a large corpus gives it."""
+    if config.task != "translation":
+        return batch
+    rows = batch_rows(config)
+    return batch._replace(rows=jax.tree.map(lambda x: np.resize(x, (rows, x.shape[1])), batch.rows))
+
+
+def _placed(tree: Any, shardings: Any) -> Any:
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        tree,
+        jax.tree.broadcast(shardings, tree),
+    )

@@ -1,0 +1,53 @@
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.h100 import counting
+from tests.support import ROOT
+
+PROGRAM = """
+%row (p: f32[10,100], i: s32[]) -> f32[1,100] {
+  %p = f32[10,100]{1,0} parameter(0)
+  %i = s32[] parameter(1)
+  ROOT %slice = f32[1,100]{1,0} dynamic-slice(%p, %i, %i), dynamic_slice_sizes={1,100}
+}
+
+%turn (carry: (f32[10,100], s32[])) -> f32[1,100] {
+  %x = f32[10,100]{1,0} parameter(0)
+  %t = s32[] parameter(1)
+  ROOT %fusion.1 = f32[1,100]{1,0} fusion(%x, %t), kind=kLoop, calls=%row
+}
+
+ENTRY %main (a: bf16[50], b: bf16[25]) -> bf16[50] {
+  %a = bf16[50]{0} parameter(0)
+  %b = bf16[25]{0} parameter(1)
+  %early = bf16[50]{0} all-reduce-start(%a), channel_id=1
+  %known = f32[] while(%a), body=%turn, backend_config={"known_trip_count":{"n":"7"}}
+  %early-end = bf16[50]{0} all-reduce-done(%early)
+  %late = bf16[25]{0} all-reduce-start(%b), channel_id=2
+  %late-end = bf16[25]{0} all-reduce-done(%late)
+  ROOT %unknown = f32[] while(%a), body=%turn
+}
+"""
+
+
+def test_a_loops_kernels_count_once_a_turn_and_read_only_their_slices():
+    counts = counting.count(PROGRAM)
+    assert counts.kernels[-1] == ("fusion f32[1,100]", 8, 8 * (400 + 4 + 400))
+    assert counts.unknown_loops == 1
+    assert counts.exchange == (150, 100)
+
+
+@pytest.mark.slow
+def test_the_recorded_counts_still_hold():
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs the CUDA wheels of `make h100`")
+    lines = (ROOT / "docs" / "results" / "h100.jsonl").read_bytes().splitlines()
+    recorded = {line["case"]: line for line in map(json.loads, lines) if "devices" not in line}
+    command = [sys.executable, "-m", "benchmarks.h100", "ptb_awd", "loss"]
+    for line in map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines()):
+        for key in ("launches", "bytes_moved", "temporary_bytes", "unknown_loops"):
+            assert line[key] <= 1.02 * recorded[line["case"]][key]
