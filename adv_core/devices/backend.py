@@ -5,8 +5,10 @@ import contextvars
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +112,17 @@ def has_cudnn_attention(dtype: DTypeLike, head_size: int, length: int) -> bool:
     """Whether cuDNN's attention applies. It needs half precision and sizes that it knows."""
     fits = head_size % 8 == 0 and head_size <= 128 and length % 2 == 0
     return fits and dtype == jnp.bfloat16 and all(map(_is_ampere_or_later, devices()))
+
+
+def without_mask_gradient() -> contextlib.AbstractContextManager[Any]:
+    """Keeps cuDNN's attention from computing its mask's gradient. JAX has no public switch."""
+    module, switch = (
+        sys.modules.get("jax._src.cudnn.fused_attention_stablehlo"),
+        "should_export_dbias",
+    )
+    if not hasattr(module, switch):
+        return contextlib.nullcontext()
+    return mock.patch.object(module, switch, return_value=False)
 
 
 def step_options() -> dict[str, Any]:

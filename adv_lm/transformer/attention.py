@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from adv_core.devices.backend import is_cpu, matmul_precision
+from adv_core.devices.backend import is_cpu, matmul_precision, without_mask_gradient
 from adv_lm.transformer import layers
 
 KeysAndValues = tuple[Array, Array]  # each [B, L, N, H]
@@ -86,7 +86,8 @@ class Attention(nn.Module):
             if is_cpu() and self.dtype == jnp.float32 and self.implementation == "xla":
                 y = cpu_attention(*inputs, mask_BTL)
             elif mask_BTL is not None:
-                y = attend(*inputs, mask=mask_BTL[:, None])
+                with without_mask_gradient():
+                    y = attend(*inputs, mask=mask_BTL[:, None])
             else:
                 y = attend(*inputs, is_causal=True)
         return self.output(y.reshape(x.shape))
