@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from adv_core.devices import hosts
+from adv_core.devices import backend, hosts
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.progress import Progress
@@ -26,6 +26,7 @@ from adv_core.workdir.mirror import Bucket
 CHECKSUMS = "checksums.json"
 
 _NEWEST_KEPT = 2
+_MAX_COPIED_BYTES = 1 << 29
 
 
 class Checkpoints:
@@ -50,10 +51,16 @@ class Checkpoints:
         return hosts.on_leader(lambda: self._newest(repair))
 
     def save(self, state: TrainState, progress: Progress) -> None:
-        """Copies the state off the devices, and writes it while training goes on."""
+        """Copies the state off the devices, and writes it while training goes on.
+
+        A large state on a CPU is written at once instead, since a copy would compete with the step.
+        """
         self.wait()
         parts = hosts.fetch(_split(state))
         if not hosts.is_leader():
+            return
+        if backend.is_cpu() and sum(x.nbytes for x in jax.tree.leaves(parts)) > _MAX_COPIED_BYTES:
+            self._write(parts, dataclasses.asdict(progress))
             return
         parts = jax.tree.map(np.array, parts)  # on a CPU they are views, which a step would reuse
         writer = ThreadPoolExecutor(1, "checkpoint")
@@ -120,9 +127,8 @@ class Checkpoints:
     def _damaged(self, to_resume: bool) -> list[int]:
         """Of a bucket's arrays it checks only those that resuming needs, and only for that."""
         damaged: list[int] = []
-        needed: set[int | None] | None = (
-            None if to_resume else set()
-        )  # None: any, till one is sound
+        # None stands for any step, until one has proved sound.
+        needed: set[int | None] | None = None if to_resume else set()
         for step in reversed(self.steps()):
             is_read = not self._bucket or needed is None or step in needed
             if not self._is_sound(step, "" if is_read else None):

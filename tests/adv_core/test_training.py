@@ -12,6 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from adv_core import UserError, load_config, load_run, train
 from adv_core.loop import Check, Phase
+from adv_core.workdir import checkpoints
 from adv_core.workdir.folder import RunFolder
 from adv_lm.language.task import LanguageModelling
 from tests.support import COMMAND, assert_same_bits, assert_same_run, logged, sentences, snapshot
@@ -234,3 +235,12 @@ def test_the_next_batch_is_on_its_way_before_the_host_waits_for_a_step(tiny, tmp
     monkeypatch.setattr(Phase, "compile", watched)
     train(tiny(max_steps=3, window__variable=True), tmp_path)
     assert events == ["send", "send", "wait", "send", "wait", "wait"]
+
+
+def test_a_state_too_large_to_copy_is_saved_alike(tiny, tmp_path, monkeypatch):
+    config = tiny(max_steps=4, checkpoint_every=1)
+    expected = train(config, tmp_path / "copied")
+    monkeypatch.setattr(checkpoints, "_MAX_COPIED_BYTES", 0)
+    train(tiny(max_steps=2, checkpoint_every=1), tmp_path / "direct")
+    train(config, tmp_path / "direct")
+    assert_same_run(tmp_path / "direct", expected)
