@@ -53,15 +53,15 @@ def initialiser(task: Task, parent: Run | None) -> Callable[[Array], tuple[Param
     """`task.initial`, with the parent's weights if there is one, or else the task's own."""
     initial = jax.jit(task.initial)
     if parent:
-        weights, cause = parent.params, "init_from holds another model"
+        weights, cause = lambda: parent.params, "init_from holds another model"
         cure = " Give the keys that it was trained with."
     elif task.starting_weights:
-        weights, cause = task.starting_weights(), "The pretrained weights do not fit their model"
+        weights, cause = task.starting_weights, "The pretrained weights do not fit their model"
         cure = ""
     else:
         return initial
     wanted, _ = jax.eval_shape(lambda: initial(jax.random.key(0)))
-    if mismatch := shape_mismatch(weights, wanted):
+    if mismatch := shape_mismatch(weights(), wanted):
         raise UserError(f"{cause}: {mismatch}.{cure}")
     model_state = jax.jit(lambda key: task.initial(key)[1])  # which draws no weights
-    return lambda key: (weights, model_state(key))
+    return lambda key: (weights(), model_state(key))  # read again, so that no copy stays in memory
