@@ -50,6 +50,7 @@ class Phase:
       resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
       row_size: how much of the config's `micro_batch_size` a row takes, if that counts tokens.
       max_rows: the rows that fit on a device at once, for a config with no `micro_batch_size`.
+      is_divisible: False for a loss that compares rows, and so takes no micro-batches.
       compiler_options: XLA's, for the step.
       loss_limit: from the run's first training loss, the loss past which it may have diverged.
       advice: from the metrics logged at a validation, a warning or "". A process gives only one.
@@ -68,6 +69,7 @@ class Phase:
     resident: Any = None
     row_size: int = 1
     max_rows: int | None = None
+    is_divisible: bool = True
     compiler_options: dict[str, Any] | None = None
     loss_limit: Callable[[float], float] = lambda _: math.inf
     advice: Callable[[Mapping[str, float]], str] = lambda _: ""
@@ -79,7 +81,7 @@ class Phase:
 
     def layout(self, config: ConfigDict) -> Layout:
         """Where this phase's rows and state go."""
-        size = config.micro_batch_size
+        size = config.micro_batch_size if self.is_divisible else None
         rows = self.max_rows if size is None else max(1, size // self.row_size)
         return Layout(micro_batch_size=rows, shard_state=config.shard_state)
 
@@ -160,6 +162,8 @@ class Trainer:
         layout = phase.layout(self._config)
         rows = math.ceil(self._config.batch_size // phase.row_size / layout.mesh.size)
         rows = math.ceil(rows / layout.micro_batches(max(1, rows)))
+        if not phase.is_divisible:
+            return "Choose a smaller batch_size or model."
         if rows > 1:
             size = math.ceil(rows / 2) * phase.row_size
             return f"Repeat the command with --config.micro_batch_size={size}, or less."

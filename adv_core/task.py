@@ -96,6 +96,11 @@ class Task(abc.ABC):
         """KEY=OFF,ON: what `compare` varies by default."""
         raise UserError(f"The task {config.task} has no adversary. Name a key with --vary.")
 
+    @staticmethod
+    def adversary_settings(config: ConfigDict) -> dict[str, Any]:
+        """The keys that both arms of `adversary_switch` get, so that nothing else differs."""
+        return {}
+
     @abc.abstractmethod
     def save_vocabulary(self, folder: Path) -> None:
         """Writes what a loaded run needs in place of the corpus."""

@@ -1,7 +1,12 @@
-"""From counts of all words to the models' inputs: the vocabulary and the term weights."""
+"""From counts of all words to the models' inputs: the vocabulary and the term weights.
+
+A term is a whole word or a character n-gram. Shape key: N documents, W words, V terms.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,73 +16,127 @@ from scipy import sparse
 from adv_core.storage import replacing
 from adv_core.workdir.vocabulary import damaged, load_words, save_words
 from adv_docgan.data.collection import Collection
+from adv_docgan.data.words import ngrams_of
 
 WEIGHTED_LENGTH = 10.0  # of every document under "tfidf"
 
-
-def choose_vocabulary(collection: Collection, rows: np.ndarray, data: ConfigDict) -> list[str]:
-    """The words with the largest sum of squared "tfidf" weights over these documents.
-
-    Those are the words that most sway a cosine. A word of only one document comes last, since it
-    ties that document to no other.
-    """
-    words = sorted(_english(collection.words) if data.word_rule == "english" else collection.words)
-    bag = BagOfWords.fit(words, collection, rows, data.idf_power)
-    inputs = bag.weigh(bag.counts(collection)[rows], "tfidf")
-    found_in = np.bincount(inputs.indices, minlength=len(words))
-    ranked = np.lexsort((-(inputs * inputs).sum(axis=0), found_in < 2))
-    return [words[index] for index in ranked[found_in[ranked] > 0][: data.max_vocabulary]]
+_NGRAMS_FILE = "ngrams.txt"
+_NGRAM_WEIGHT = 0.7  # against a word that is as rare; a word has several n-grams
+_MAX_CHOOSING_DOCUMENTS = 20_000  # with n-grams, of which a larger sample would have millions
+_DOCUMENTS_PER_CHUNK = 4096
 
 
-def _english(words: Sequence[str]) -> set[str]:
-    """The words that are not English stop words, single characters or numbers."""
-    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # slow to import
+@dataclasses.dataclass(frozen=True)
+class Bags:
+    """Documents as counts of the words that have a known term."""
 
-    return {word for word in words if len(word) > 1 and word[0].isalpha()} - ENGLISH_STOP_WORDS
+    words: sparse.csr_array  # [N, W]
+    spelling: sparse.csr_array  # [W, V] each word's terms
+
+    def __len__(self) -> int:
+        return self.words.shape[0]
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Bags":
+        return self.with_words(self.words[rows])
+
+    def with_words(self, words: sparse.csr_array) -> "Bags":
+        """Other documents over the same words."""
+        return Bags(words, self.spelling)
+
+    def terms(self) -> sparse.csr_array:
+        """[N, V] how often each document has each term."""
+        return (self.words @ self.spelling).sorted_indices()
+
+    def chunks(self) -> Iterator[sparse.csr_array]:
+        """`terms` for a few documents at a time, since n-grams multiply their size."""
+        for start in range(0, max(1, len(self)), _DOCUMENTS_PER_CHUNK):
+            yield self[start : start + _DOCUMENTS_PER_CHUNK].terms()
+
+    def found_in(self) -> np.ndarray:
+        """[V] the number of documents that have each term."""
+        return np.sum([np.bincount(x.indices, minlength=x.shape[1]) for x in self.chunks()], axis=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class BagOfWords:
-    """A vocabulary, with each word's weight: a power of its inverse document frequency."""
+    """A vocabulary, with each term's weight: a power of its inverse document frequency.
+
+    The words' ids come before the n-grams'.
+    """
 
     words: tuple[str, ...]
     weights: np.ndarray
+    ngrams: tuple[str, ...] = ()
 
     @classmethod
     def fit(
-        cls, words: Sequence[str], collection: Collection, rows: np.ndarray, idf_power: float
+        cls,
+        words: Iterable[str],
+        ngrams: Iterable[str],
+        collection: Collection,
+        rows: np.ndarray,
+        idf_power: float,
     ) -> "BagOfWords":
-        """Measures idf = ln((1 + N) / documents with the word) on these rows."""
-        found_in = np.bincount(_select(collection, words)[rows].indices, minlength=len(words))
-        idf = np.log((1 + len(rows)) / np.maximum(found_in, 1))
-        return cls(tuple(words), (idf**idf_power).astype(np.float32))
+        """Measures idf = ln((1 + N) / documents with the term) on these rows."""
+        bag = cls(tuple(words), np.zeros(0), tuple(ngrams))
+        found_in = bag.read(collection)[rows].found_in()
+        weights = np.log((1 + len(rows)) / np.maximum(found_in, 1)) ** idf_power
+        weights[len(bag.words) :] *= _NGRAM_WEIGHT
+        return dataclasses.replace(bag, weights=weights.astype(np.float32))
 
     @classmethod
     def load(cls, folder: Path) -> "BagOfWords":
         """Reads a run folder's vocabulary and weights."""
         words = tuple(load_words(folder))
+        ngrams = tuple(load_words(folder, _NGRAMS_FILE) if (folder / _NGRAMS_FILE).exists() else ())
         try:
             weights = np.load(folder / "term_weights.npy")
         except (ValueError, EOFError):
             raise damaged(folder / "term_weights.npy") from None
-        if len(words) != len(weights):
+        if len(words) + len(ngrams) != len(weights):
             raise damaged(folder)
-        return cls(words, weights)
+        return cls(words, weights, ngrams)
 
     def save(self, folder: Path) -> None:
         """Writes them into a run folder."""
         save_words(folder, self.words)
+        if self.ngrams:
+            save_words(folder, self.ngrams, _NGRAMS_FILE)
         with replacing(folder / "term_weights.npy") as draft:
             np.save(draft, self.weights)
 
-    def counts(self, collection: Collection) -> sparse.csr_array:
-        """[N, V] how often each document has each word."""
-        return _select(collection, self.words)
+    def read(self, collection: Collection) -> Bags:
+        """A collection's documents. Its words that the vocabulary has keep the vocabulary's ids."""
+        others = [word for word in collection.words if self.ngrams and word not in self._word_ids]
+        words = [*self.words, *others]
+        spelling = self.spell(words)
+        known = np.flatnonzero(np.diff(spelling.indptr))
+        return Bags(_select(collection, [words[index] for index in known]), spelling[known])
+
+    def spell(self, words: Sequence[str]) -> sparse.csr_array:
+        """[W, V] how often each word has each term."""
+        size, ids = len(self.ngrams[0]) if self.ngrams else 0, self._ngram_ids
+        columns, starts = list[int](), [0]
+        for word in words:
+            if word in self._word_ids:
+                columns.append(self._word_ids[word])
+            columns += [ids[ngram] for ngram in ngrams_of(word, size) if ngram in ids]
+            starts.append(len(columns))
+        parts = (
+            np.ones(len(columns), np.int32),
+            np.array(columns, np.int32),
+            np.array(starts, np.int32),
+        )
+        return sparse.csr_array(parts, shape=(len(words), len(self.words) + len(self.ngrams)))
+
+    def inputs(self, bags: Bags, weighting: str) -> sparse.csr_array:
+        """[N, V] what a model reads."""
+        return sparse.vstack([self.weigh(counts, weighting) for counts in bags.chunks()], "csr")
 
     def weigh(self, counts: sparse.csr_array, weighting: str) -> sparse.csr_array:
         """[N, V] float32 inputs.
 
-        "binary" is 1 for a word that occurs. "tfidf" is ln(1 + count)·weight, scaled to length
+        "binary" is 1 for a term that occurs. "tfidf" is ln(1 + count)·weight, scaled to length
         10. "log_counts" is round(ln(1 + count)).
         """
         inputs = counts.astype(np.float32)
@@ -91,6 +150,46 @@ class BagOfWords:
             lengths = np.sqrt((inputs * inputs).sum(axis=1))
             inputs.data *= WEIGHTED_LENGTH / np.repeat(lengths, np.diff(inputs.indptr))
         return inputs
+
+    @functools.cached_property
+    def _word_ids(self) -> dict[str, int]:
+        return {word: index for index, word in enumerate(self.words)}
+
+    @functools.cached_property
+    def _ngram_ids(self) -> dict[str, int]:
+        return {ngram: index for index, ngram in enumerate(self.ngrams, start=len(self.words))}
+
+
+def choose_vocabulary(
+    collection: Collection, rows: np.ndarray, data: ConfigDict
+) -> tuple[list[str], list[str]]:
+    """The words and the n-grams with the largest sum of squared "tfidf" weights over these rows.
+
+    Those are the terms that most sway a cosine. A term of only one document comes last, since it
+    ties that document to no other. The first word is always kept.
+    """
+    if data.ngram_size:
+        rows = rows[:: math.ceil(len(rows) / _MAX_CHOOSING_DOCUMENTS)]
+    seen = [collection.words[index] for index in np.unique(collection.counts[rows].indices)]
+    words = sorted(_english(seen) if data.word_rule == "english" else seen)
+    ngrams = sorted({ngram for word in words for ngram in ngrams_of(word, data.ngram_size)})
+    bag = BagOfWords.fit(words, ngrams, collection, rows, data.idf_power)
+    inputs = bag.inputs(bag.read(collection)[rows], "tfidf")
+    found_in = np.bincount(inputs.indices, minlength=inputs.shape[1])
+    ranked = np.lexsort((-(inputs * inputs).sum(axis=0), found_in < 2))
+    first_word = np.flatnonzero(ranked < len(words))[:1]
+    chosen = [*ranked[first_word], *np.delete(ranked, first_word)][: data.max_vocabulary]
+    return (
+        [words[index] for index in chosen if index < len(words)],
+        [ngrams[index - len(words)] for index in chosen if index >= len(words)],
+    )
+
+
+def _english(words: Sequence[str]) -> set[str]:
+    """The words that are not English stop words, single characters or numbers."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # slow to import
+
+    return {word for word in words if len(word) > 1 and word[0].isalpha()} - ENGLISH_STOP_WORDS
 
 
 def _select(collection: Collection, words: Sequence[str]) -> sparse.csr_array:

@@ -13,7 +13,7 @@ COMMANDS = (
         [
             SPLIT,
             INPUT,
-            Flag("baselines", "also score TF-IDF and LSA on a document model's words", bool),
+            Flag("baselines", "also score TF-IDF and LSA on a document model's terms", bool),
             DISTRIBUTED,
         ],
         _INPUT_KEYS,
@@ -31,5 +31,10 @@ COMMANDS = (
         '--workdir=runs/adm --query="close the socket"',
         [Flag("query", "the text to search with", required=True), _TOP],
     ),
-    Command("topics", "print each hidden unit's strongest words", "--workdir=runs/adm", [_TOP]),
+    Command(
+        "topics",
+        "print each topic's words, share and typical documents",
+        "--workdir=runs/adm",
+        [_TOP],
+    ),
 )

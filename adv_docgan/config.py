@@ -20,7 +20,17 @@ from adv_core.config import (
 )
 from adv_core.errors import UserError
 
-__all__ = ["default_config", "use_glovers_data", "use_weighted_model", "with_variant"]
+__all__ = [
+    "default_config",
+    "names_an_autoencoder",
+    "use_contrastive_model",
+    "use_glovers_data",
+    "use_weighted_model",
+    "with_variant",
+]
+
+_VARIANTS = ("tiny", "autoencoder", "paper")
+_MAX_TINY_RATE = 0.02
 
 
 def default_config() -> ConfigDict:
@@ -41,6 +51,7 @@ def default_config() -> ConfigDict:
             "word_rule": "any",
             "vocabulary": "",
             "max_vocabulary": 2000,
+            "ngram_size": 0,
             "keep_headers": True,
             "max_documents": placeholder(int),
             "weighting": "binary",
@@ -53,6 +64,8 @@ def default_config() -> ConfigDict:
             "corruption": 0.4,
             "shared_mask": True,
             "centre": False,
+            "word_dropout": 0.3,
+            "temperature": 0.4,
         },
         adversary={"negatives": "generator", "margin": placeholder(float), "pull_away": 0.0},
         optimizer={
@@ -72,7 +85,7 @@ def use_glovers_data(config: ConfigDict) -> None:
 
 
 def use_weighted_model(config: ConfigDict) -> None:
-    """Our best model: a denoising autoencoder of term weights, with a linear, centred code."""
+    """A denoising autoencoder of term weights, with a linear, centred code."""
     config.data.weighting = "tfidf"
     config.model.update(leak=1.0, corruption=0.7, shared_mask=False, centre=True)
     config.adversary.negatives = "none"
@@ -80,9 +93,30 @@ def use_weighted_model(config: ConfigDict) -> None:
     config.steps = 5000
 
 
+def use_contrastive_model(config: ConfigDict) -> None:
+    """Our best model: a linear code of words and n-grams, which tells documents apart."""
+    use_weighted_model(config)
+    config.data.update(max_vocabulary=30_000, ngram_size=4, idf_power=0.75)
+    config.model.update(kind="auto", corruption=0.6)
+    config.optimizer.update(learning_rate=0.01, weight_decay=1.0)
+    config.update(batch_size=256, steps=1000, validate_every=250)
+
+
+def names_an_autoencoder(variant: str) -> bool:
+    """Whether a variant asks for an autoencoder: `:autoencoder`, or Glover's `:paper`."""
+    return not {"autoencoder", "paper"}.isdisjoint(parse_variants(variant, _VARIANTS))
+
+
+def model_kind(config: ConfigDict) -> str:
+    """`model.kind`, where "auto" is contrastive unless an adversary needs an autoencoder."""
+    if config.model.kind != "auto":
+        return config.model.kind
+    return "contrastive" if config.adversary.negatives == "none" else "autoencoder"
+
+
 def with_variant(config: ConfigDict, variant: str) -> ConfigDict:
     """Applies `:paper`, Glover's model and training on the config's data, and `:tiny`."""
-    names = parse_variants(variant, ("tiny", "paper"))
+    names = parse_variants(variant, _VARIANTS)
     if "paper" in names:
         paper = default_config().to_dict()
         keys = ("steps", "patience", "micro_batch_size", "model", "adversary", "optimizer")
@@ -91,8 +125,9 @@ def with_variant(config: ConfigDict, variant: str) -> ConfigDict:
     if "tiny" in names:
         config.update(steps=300, validate_every=100, checkpoint_every=100, log_every=1)
         config.batch_size = 15
-        if config.optimizer.name == "adam":
-            config.optimizer.learning_rate *= 10  # so that it learns something in its few steps
+        if config.optimizer.name == "adam":  # so that it learns something in its few steps
+            rate = 10 * config.optimizer.learning_rate
+            config.optimizer.learning_rate = min(rate, _MAX_TINY_RATE)
         config.data.update(max_documents=500, max_vocabulary=500)
     return config
 
@@ -104,11 +139,14 @@ _RULES: dict[str, Rule] = {
     "data.max_documents": optional((lambda n: n >= 10, "at least 10")),
     "data.hold_out": one_of("distinct", "rows"),
     "data.word_rule": one_of("any", "english"),
+    "data.ngram_size": (lambda n: n == 0 or 2 <= n <= 10, "0, or from 2 to 10"),
     "data.weighting": one_of("binary", "tfidf"),
     "data.idf_power": (lambda x: 0 <= x <= 4, "from 0 to 4"),
-    "model.kind": one_of("autoencoder", "docnade", "docnade_tree"),
+    "model.kind": one_of("auto", "contrastive", "autoencoder", "docnade", "docnade_tree"),
     "model.leak": (lambda x: 0 <= x <= 1, "from 0 to 1"),
     "model.corruption": RATE,
+    "model.word_dropout": RATE,
+    "model.temperature": POSITIVE,
     "adversary.negatives": one_of("generator", "none", "shuffled", "random"),
     "adversary.margin": optional(NOT_NEGATIVE),
     "adversary.pull_away": NOT_NEGATIVE,
@@ -123,10 +161,14 @@ _RULES: dict[str, Rule] = {
 def check_config(config: ConfigDict) -> None:
     """Raises `UserError` for a value that cannot work."""
     check_values(config, _RULES)
+    if model_kind(config) == "contrastive" and config.batch_size < 2:
+        raise UserError("The contrastive model compares documents, so batch_size must be above 1.")
     if config.adversary.negatives == "none":
         return
-    if config.model.kind != "autoencoder":
-        raise UserError("DocNADE has no adversary. Set adversary.negatives=none.")
+    if model_kind(config) != "autoencoder":
+        raise UserError(
+            f"model.kind={config.model.kind} has no adversary. Set adversary.negatives=none."
+        )
     if config.micro_batch_size:
         raise UserError(
             "The adversary uses statistics of the whole batch, so it cannot be split. "

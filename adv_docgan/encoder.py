@@ -9,10 +9,11 @@ from scipy import sparse
 
 from adv_core.data.text import normalise
 from adv_core.state import Params
-from adv_docgan.bag_of_words import BagOfWords
+from adv_docgan.bag_of_words import BagOfWords, Bags
+from adv_docgan.config import model_kind
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document
-from adv_docgan.models import Autoencoder, DocNADE
+from adv_docgan.models import Autoencoder, DocNADE, Projection
 
 Texts = str | Iterable[str | Document]
 
@@ -31,19 +32,23 @@ class Encoder:
 
     bag: BagOfWords
     weighting: str
-    model: Autoencoder | DocNADE
+    model: Autoencoder | DocNADE | Projection
     centre: bool
     word_rule: str = "english"
 
     @classmethod
     def of(cls, config: ConfigDict, bag: BagOfWords) -> "Encoder":
         """The encoder that a config describes."""
-        vocab_size, model = len(bag.words), config.model
-        if model.kind != "autoencoder":
-            docnade = DocNADE(vocab_size, model.size, tree=model.kind == "docnade_tree")
-            return cls(bag, "log_counts", docnade, model.centre, config.data.word_rule)
-        autoencoder = Autoencoder(vocab_size, model.size, model.leak)
-        return cls(bag, config.data.weighting, autoencoder, model.centre, config.data.word_rule)
+        kind, sizes = model_kind(config), (len(bag.weights), config.model.size)
+        weighting, centre = config.data.weighting, config.model.centre
+        model: Autoencoder | DocNADE | Projection
+        if kind == "contrastive":
+            model = Projection(*sizes)
+        elif kind == "autoencoder":
+            model = Autoencoder(*sizes, config.model.leak)
+        else:
+            model, weighting = DocNADE(*sizes, tree=kind == "docnade_tree"), "log_counts"
+        return cls(bag, weighting, model, centre, config.data.word_rule)
 
     def collect(self, texts: Texts) -> Collection:
         """Counts the words of texts given in Python, or of documents read from a file."""
@@ -53,21 +58,23 @@ class Encoder:
         )
         return Collection.from_documents(documents, self.word_rule)
 
-    def inputs(self, collection: Collection) -> sparse.csr_array:
-        """[N, V] what the model reads."""
-        return self.bag.weigh(self.bag.counts(collection), self.weighting)
+    def read(self, texts: Texts) -> Bags:
+        """The texts' known words."""
+        return self.bag.read(self.collect(texts))
 
-    def codes(self, params: Params, inputs: sparse.csr_array) -> np.ndarray:
+    def inputs(self, bags: Bags) -> sparse.csr_array:
+        """[N, V] what the model reads."""
+        return self.bag.inputs(bags, self.weighting)
+
+    def codes(self, params: Params, bags: Bags) -> np.ndarray:
         """[N, H] the hidden layer, not yet centred."""
         layer = params["model"]["encoder"]
-        summed = inputs @ np.asarray(layer["kernel"]) + np.asarray(layer["bias"])
+        kernel, bias = np.asarray(layer["kernel"]), np.asarray(layer.get("bias", np.float32(0)))
+        inputs = (self.bag.weigh(counts, self.weighting) for counts in bags.chunks())
+        summed = np.concatenate([chunk @ kernel + bias for chunk in inputs])
         return np.asarray(self.model.activate(summed))
 
     def origin(self, training_codes: np.ndarray) -> np.ndarray:
         """[H] what is taken off a code to give the document's vector."""
         mean = training_codes.mean(axis=0, dtype=np.float64).astype(np.float32)
         return mean if self.centre else np.zeros_like(mean)
-
-    def vectors(self, params: Params, counts: sparse.csr_array, origin: np.ndarray) -> np.ndarray:
-        """[N, H] document vectors, from counts of the vocabulary's words."""
-        return self.codes(params, self.bag.weigh(counts, self.weighting)) - origin

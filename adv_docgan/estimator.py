@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from ml_collections import ConfigDict
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -33,7 +32,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
       workdir: keeps the run there, to be resumed or opened by the commands. A folder holds one run,
         so leave this None in a search over settings.
       config: a `ConfigDict`, or what `load_config` takes. The default is "adm", our best model;
-        "adm:paper" is Glover's.
+        "adm:autoencoder" is the weighted autoencoder, and "adm:paper" is Glover's.
 
     Attributes:
       vocabulary_: the words, by id.
@@ -85,8 +84,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
     def transform(self, X: Iterable[str]) -> np.ndarray:
         """The texts' vectors."""
         check_is_fitted(self)
-        counts = self._encoder.bag.counts(self._encoder.collect(_texts(X)))
-        return self._encoder.vectors(self._params, counts, self._origin)
+        return self._encoder.codes(self._params, self._encoder.read(_texts(X))) - self._origin
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -112,7 +110,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
     def _adopt(self, run: DocumentRun) -> "AdversarialDocumentModel":
         """Keeps only arrays and plain objects, so that it pickles and outlives the folder."""
-        self._params = jax.device_get({"model": {"encoder": run.params["model"]["encoder"]}})
+        self._params = run.encoder_params
         self._encoder, self._origin = run.encoder, run.index.origin
         self._n_features_out, self.vocabulary_ = run.config.model.size, run.vocabulary
         return self

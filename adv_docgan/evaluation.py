@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
-from scipy import sparse
 
 from adv_core.errors import UserError
-from adv_docgan.bag_of_words import BagOfWords
+from adv_docgan.bag_of_words import Bags
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.splits import split_rows
 from adv_docgan.retrieval import mean_reciprocal_rank, precision_at_fractions
 
 FRACTIONS = (0.0001, 0.0002, 0.0005, 0.002, 0.01, 0.05, 0.2)
 SELECTION_FRACTION = 0.0002
+
+Encode = Callable[[Bags], Any]  # to [N, D] vectors, dense or sparse
 
 _MAX_CANDIDATES = 1000  # for a half to be ranked among; as many as a drawn validation split has
 
@@ -81,36 +82,34 @@ def precision(
     return dict(zip(map(str, fractions), values.tolist(), strict=True))
 
 
-def half_match(counts: sparse.csr_array, encode: Callable[[sparse.csr_array], np.ndarray]) -> float:
+def half_match(bags: Bags, encode: Encode) -> float:
     """The score that needs no labels: how well half of a document finds its own other half.
 
     Each document's distinct words are dealt into two halves at random. The score is the mean
     reciprocal rank of the right second half among the second halves of at most 1,000 documents.
     """
-    first = counts.copy()
+    counts, first = bags.words, bags.words.copy()
     first.data *= np.random.default_rng(0).integers(2, size=counts.nnz, dtype=np.int32)
     first.eliminate_zeros()
-    queries, matches, total = encode(first), encode(counts - first), counts.shape[0]
+    queries, matches = (encode(bags.with_words(half)) for half in (first, counts - first))
+    total = len(bags)
     count = math.ceil(total / _MAX_CANDIDATES)
     groups = [np.arange(start, total, count) for start in range(count)]
     scores = [mean_reciprocal_rank(queries[rows], matches[rows]) for rows in groups]
     return float(np.dot(scores, [len(rows) / total for rows in groups]))
 
 
-def baseline_precision(
-    corpus: Corpus, bag: BagOfWords, split: str, size: int, centre: bool, seed: int
-) -> dict[str, Any]:
-    """The precision of scikit-learn's TF-IDF and LSA, with the same words and centring."""
+def baselines(training: Bags, size: int, centre: bool, seed: int) -> dict[str, Encode]:
+    """scikit-learn's TF-IDF and LSA, fitted to the same terms and with the same centring."""
     from sklearn.decomposition import TruncatedSVD  # slow to import
     from sklearn.feature_extraction.text import TfidfTransformer
 
-    counts, train = bag.counts(corpus.collection), corpus.rows["train"]
-    tfidf = TfidfTransformer(sublinear_tf=True).fit(counts[train]).transform(counts)
-    svd = TruncatedSVD(min(size, *tfidf[train].shape), random_state=seed)
-    lsa = svd.fit(tfidf[train]).transform(tfidf)
-    if centre:
-        lsa -= lsa[train].mean(axis=0)
-    return {
-        "tfidf_precision": corpus.precision(tfidf, split),
-        "lsa_precision": corpus.precision(lsa, split),
-    }
+    weights = TfidfTransformer(sublinear_tf=True)
+    inputs = weights.fit_transform(training.terms())
+    svd = TruncatedSVD(min(size, *inputs.shape), random_state=seed).fit(inputs)
+    origin = svd.transform(inputs).mean(axis=0) if centre else 0
+
+    def tfidf(bags: Bags) -> Any:
+        return weights.transform(bags.terms())
+
+    return {"tfidf": tfidf, "lsa": lambda bags: svd.transform(tfidf(bags)) - origin}

@@ -1,6 +1,6 @@
-"""The generator, the autoencoder that is its discriminator, and DocNADE.
+"""The generator, the autoencoder that is its discriminator, the contrastive model and DocNADE.
 
-Shape key: B batch, V vocabulary, H code, L words in a packed row, P nodes on a word's path.
+Shape key: B batch, V vocabulary, H code, L terms in a row, P nodes on a word's path.
 """
 
 from typing import Any
@@ -47,6 +47,24 @@ class Autoencoder(_Pickled):
     def __call__(self, documents_BV: Array) -> Array:
         code_BH = self.activate(_Dense(self.size, self.dtype, name="encoder")(documents_BV))
         return _Dense(self.vocab_size, self.dtype, name="decoder")(code_BH)
+
+
+class Projection(nn.Module):
+    """h = W_e·x, for an x that is given as its terms' ids and values. It has no decoder."""
+
+    vocab_size: int
+    size: int
+
+    @nn.nowrap
+    def activate(self, x: Any) -> Any:
+        """The code is linear."""
+        return x
+
+    @nn.compact
+    def __call__(self, terms_BL: Array, values_BL: Array) -> Array:
+        small, shape = nn.initializers.normal(0.01), (self.vocab_size, self.size)
+        kernel_VH = self.param("encoder", lambda key: {"kernel": small(key, shape)})["kernel"]
+        return jnp.sum(kernel_VH[terms_BL] * values_BL[..., None], axis=-2)
 
 
 class Generator(nn.Module):

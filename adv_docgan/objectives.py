@@ -1,6 +1,6 @@
 """The document models' training losses.
 
-Parameters are {"model": the autoencoder or DocNADE, "generator": ...}.
+Parameters are {"model": the encoder with any decoder, "generator": ...}.
 Shape key: B batch, V vocabulary, H code, L words in a packed row.
 """
 
@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from adv_core.devices.sharding import sum_over_devices
+from adv_core.devices.sharding import rows_of_all_devices, sum_over_devices
 from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_docgan import losses
 from adv_docgan.bag_of_words import WEIGHTED_LENGTH
 from adv_docgan.data.batches import documents_of
-from adv_docgan.models import NOISE_SIZE, Autoencoder, DocNADE, Generator, batch_mean
+from adv_docgan.models import NOISE_SIZE, Autoencoder, DocNADE, Generator, Projection, batch_mean
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +96,27 @@ class Game:
             logits_BV: Any = self.generator.apply({"params": params["generator"]}, z, batch.is_real)
             fake_BV = jax.nn.sigmoid(logits_BV)
         return WEIGHTED_LENGTH * _unit_rows(fake_BV) if self.weighted else fake_BV
+
+
+def contrastive_loss(
+    model: Projection,
+    temperature: float,
+    params: Params,
+    state: ModelState,
+    batch: Batch,
+    key: Array,
+) -> tuple[Array, Aux]:
+    """−log p that one view of a document picks its other view from the whole batch's (InfoNCE).
+
+    The logits are cosines of centred codes over the temperature. Both directions count equally.
+    """
+    own_B2H = model.apply({"params": params["model"]}, batch.rows["terms"], batch.rows["values"])
+    codes_B2H, is_real_B = rows_of_all_devices((own_B2H, batch.is_real))
+    codes_B2H -= codes_B2H.mean(axis=(0, 1), where=is_real_B[:, None, None])
+    logits_BB = _unit_rows(codes_B2H[:, 0]) @ _unit_rows(codes_B2H[:, 1]).T / temperature
+    normalisers = (jax.nn.logsumexp(x, axis=1, where=is_real_B) for x in (logits_BB, logits_BB.T))
+    losses_B = sum(normalisers) / 2 - logits_BB.diagonal()
+    return jnp.sum(batch.is_real * losses_B[batch.row_ids]), Aux(batch.is_real.sum(), state, {})
 
 
 def docnade_loss(

@@ -43,6 +43,17 @@ class DocumentReporter(Reporter):
             yield Section("Retrieval", [precision_plot(curves)])
         for label, run in runs.items():
             picture = document_map(run.index.vectors, run.index.labels, run.config.seed)
-            topics = [[topic["unit"], " ".join(topic["words"])] for topic in run.topics()]
-            table = Table(["unit", "strongest words"], topics)
-            yield Section(f"Training documents and topics of {label}", [picture, table])
+            yield Section(f"Training documents and topics of {label}", [picture, *_topics(run)])
+
+
+def _topics(run: Any) -> list[str | Table]:
+    rows = []
+    for topic in run.topics():
+        typical = topic["documents"][0]
+        shown = typical["text"] or typical["source"]
+        about = f"{topic['share']:.1%}", " ".join(topic["words"])
+        rows.append([topic["unit"], *about, shown, typical["label"] or ""])
+    table = Table(["topic", "share", "words", "most typical document", "its label"], rows)
+    if (coherence := run.results.get("topic_coherence")) is None:
+        return [table]
+    return [f"The topics' mean coherence (NPMI, from −1 to 1) is {coherence:.3f}.", table]

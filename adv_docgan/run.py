@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -16,14 +17,21 @@ from adv_core.divergence import diverged
 from adv_core.errors import UserError
 from adv_core.own_files import EVALUATION
 from adv_core.run import Run
+from adv_core.state import Params
 from adv_core.workdir import outputs
-from adv_docgan.bag_of_words import BagOfWords
+from adv_core.workdir.vocabulary import damaged
+from adv_docgan import evaluation, topics
+from adv_docgan.bag_of_words import BagOfWords, Bags
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document, find_files, read_documents
 from adv_docgan.data.sources import DocumentLoader, load_collection
 from adv_docgan.encoder import Encoder, Texts
-from adv_docgan.evaluation import Corpus, baseline_precision, half_match, precision
+from adv_docgan.evaluation import Corpus, half_match, precision
+from adv_docgan.models import Projection
 from adv_docgan.retrieval import cosines
+from adv_docgan.topics import Axes
+
+_TYPICAL_DOCUMENTS = 3
 
 
 class Index(NamedTuple):
@@ -37,7 +45,7 @@ class Index(NamedTuple):
 
 
 class DocumentRun(Run):
-    """A trained autoencoder or DocNADE, which turns documents into vectors."""
+    """A trained document model, which turns documents into vectors."""
 
     loader_class = DocumentLoader
 
@@ -56,6 +64,14 @@ class DocumentRun(Run):
         """The Flax module of `params["model"]`."""
         return self.encoder.model
 
+    @functools.cached_property
+    def encoder_params(self) -> Params:
+        """What `encoder` takes: the first layer, turned to the `axes` if the model has those."""
+        layer = jax.device_get(self.params["model"]["encoder"])
+        if self.axes:
+            layer = {"kernel": layer["kernel"] @ self.axes.rotation}
+        return {"model": {"encoder": layer}}
+
     def read_input(self, path: str, data: ConfigDict) -> list[Document]:
         return list(read_documents(Path(path).expanduser(), data))
 
@@ -67,8 +83,8 @@ class DocumentRun(Run):
         """
         ids_path = None if output is None else self._check_vectors_output(output)
         collection = self.encoder.collect(texts)
-        inputs = self.encoder.inputs(collection)
-        vectors = self.encoder.codes(self.params, inputs) - self.index.origin
+        bags = self.encoder.bag.read(collection)
+        vectors = self._vectors(bags)
         if output is None:
             return vectors
         with contextlib.ExitStack() as both:
@@ -76,7 +92,7 @@ class DocumentRun(Run):
             if ids_path:
                 ids = "".join(" ".join(source.splitlines()) + "\n" for source in collection.sources)
                 both.enter_context(outputs.writing(ids_path)).write(ids.encode(errors="replace"))
-        path, blank = Path(output).expanduser(), int(np.sum(np.diff(inputs.indptr) == 0))
+        path, blank = Path(output).expanduser(), int(np.sum(np.diff(bags.words.indptr) == 0))
         return {"output": str(path), "documents": len(vectors), "without_known_words": blank}
 
     def search(self, query: str, top: int = 10) -> list[dict[str, Any]]:
@@ -85,27 +101,37 @@ class DocumentRun(Run):
         Each one's `text` is its start, from the corpus; None if that is missing or has changed.
         """
         _check_top(top)
-        if not set(self.encoder.collect(query).words) & set(self.vocabulary):
+        if not (bags := self.encoder.read(query)).words.nnz:
             raise UserError("No word of the query is in the run's vocabulary.")
-        index = self.index
-        ((_, (cosines_N,)),) = cosines(self.embed(query), index.vectors)
+        ((_, (cosines_N,)),) = cosines(self._vectors(bags), self.index.vectors)
         return [
-            {
-                "cosine": round(float(cosines_N[row]), 6),
-                "source": index.sources[row],
-                "label": index.labels[row] or None,
-                "text": self._snippets[row],
-            }
+            {"cosine": round(float(cosines_N[row]), 6), **self._document(row)}
             for row in np.argsort(-cosines_N, kind="stable")[:top]
         ]
 
     def topics(self, top: int = 10) -> list[dict[str, Any]]:
-        """Each hidden unit's `top` words, by the size of their encoder weights."""
+        """Each axis's `top` words, its share of the documents, and the most typical of those.
+
+        `coherence` is the NPMI of its first ten words; None if the corpus is missing or changed.
+        """
         _check_top(top)
-        strengths_HV = np.abs(self.params["model"]["encoder"]["kernel"]).T
+        ranked, vectors = self._topic_words(), self.index.vectors
+        coherence = [None] * len(ranked)
+        if self.has_dataset():
+            counts = self._bags[self.corpus.rows["train"]].words
+            coherence = (
+                topics.coherence(ranked[:, : topics.COHERENCE_WORDS], counts).round(4).tolist()
+            )
+        typical = topics.typical_documents(vectors, _TYPICAL_DOCUMENTS)
         return [
-            {"unit": unit, "words": [self.vocabulary[word] for word in words[:top]]}
-            for unit, words in enumerate(np.argsort(-strengths_HV, kind="stable"))
+            {
+                "unit": unit,
+                "words": [self.vocabulary[word] for word in ranked[unit, :top]],
+                "share": round(share, 6),
+                "coherence": coherence[unit],
+                "documents": [self._document(row) for row in typical[unit]],
+            }
+            for unit, share in enumerate(topics.shares(vectors).tolist())
         ]
 
     def evaluate(
@@ -116,25 +142,28 @@ class DocumentRun(Run):
         Args:
           texts: documents to query the training and validation documents with, in place of a split.
           split: "valid" or "test"; by default test, or valid for a corpus that has no test split.
-          baselines: also score TF-IDF and LSA on the split.
+          baselines: also score TF-IDF and LSA, fitted to the run's corpus.
         """
         if texts is not None:
-            if split or baselines:
-                raise UserError(
-                    "--split and --baselines are for the run's corpus, not for --input."
-                )
-            return self._metrics("input", self.encoder.collect(texts), slice(None), self.index)
+            if split:
+                raise UserError("--split is for the run's corpus, not for --input.")
+            queries = self.encoder.collect(texts)
+            bags, labels = self.encoder.bag.read(queries), np.array(queries.labels, object)
+            metrics = self._metrics("input", bags, labels, self.index)
+            return metrics | (self._baselines(bags, labels, "test") if baselines else {})
         corpus = self.corpus
         split = split or ("test" if len(corpus.rows["test"]) else "valid")
         if split not in ("valid", "test") or not len(corpus.rows[split]):
             raise UserError(f"The run has no {split} queries. Use --split=valid.")
-        queries, database = corpus.queries(split), self._index_of(corpus.database(split))
-        metrics = self._metrics(split, corpus.collection, queries, database)
-        if baselines:
-            model = self.config.model
-            settings = split, model.size, model.centre, self.config.seed
-            metrics |= baseline_precision(corpus, self.encoder.bag, *settings)
-        return metrics | {"partial": len(queries) < len(corpus.rows[split])}
+        rows = corpus.queries(split)
+        bags, labels = self._bags[rows], corpus.labels[rows]
+        metrics = self._metrics(split, bags, labels, self._index_of(corpus.database(split)))
+        metrics |= self._baselines(bags, labels, split) if baselines else {}
+        return metrics | {"partial": len(rows) < len(corpus.rows[split])}
+
+    def check_vocabulary(self) -> None:
+        if len(self.encoder.bag.weights) != len(self.params["model"]["encoder"]["kernel"]):
+            raise damaged(self.workdir)
 
     @functools.cached_property
     def corpus(self) -> Corpus:
@@ -162,6 +191,42 @@ class DocumentRun(Run):
             )
         return index
 
+    @functools.cached_property
+    def axes(self) -> Axes | None:
+        """A contrastive model's. Like `index`, they are kept once the run has ended."""
+        if not isinstance(self.model, Projection):
+            return None
+        name = f"{EVALUATION}/axes_{self.step}.npz"
+        if arrays := self.files.kept_arrays(name):
+            return Axes(**arrays)
+        codes, rows = (
+            _finite(self.encoder.codes(self.params, self._bags)),
+            self.corpus.database("test"),
+        )
+        vectors = codes[rows] - self.encoder.origin(codes[self.corpus.rows["train"]])
+        axes = topics.find_axes(vectors, self._bags[rows].words, self.vocabulary)
+        self.files.keep_arrays(name, axes._asdict())
+        return axes
+
+    def _topic_words(self) -> np.ndarray:
+        """[H, K] each axis's words; without `axes`, by the size of their encoder weights."""
+        return (
+            self.axes.words
+            if self.axes
+            else np.argsort(-np.abs(self._word_vectors).T, kind="stable")
+        )
+
+    def _document(self, row: int) -> dict[str, Any]:
+        index = self.index
+        return {
+            "source": index.sources[row],
+            "label": index.labels[row] or None,
+            "text": self._snippets[row],
+        }
+
+    def _vectors(self, bags: Bags) -> np.ndarray:
+        return self.encoder.codes(self.encoder_params, bags) - self.index.origin
+
     def _check_vectors_output(self, output: outputs.Output) -> Path | None:
         """Refuses an output that `embed` must not write, and says where the sources go."""
         path = Path(output).expanduser()
@@ -175,7 +240,11 @@ class DocumentRun(Run):
 
     @property
     def _word_vectors(self) -> Any:
-        return self.params["model"]["encoder"]["kernel"]
+        """Each word's row of the encoder, plus its n-grams' rows by their relative weights."""
+        bag, kernel = self.encoder.bag, self.encoder_params["model"]["encoder"]["kernel"]
+        size = len(bag.words)
+        ngrams = bag.spell(bag.words)[:, size:] @ (bag.weights[:, None] * kernel)[size:]
+        return np.float32(kernel[:size] + ngrams / bag.weights[:size, None])
 
     def _read_dataset(self) -> Collection:
         return load_collection(self.config.data, self._data_dir)
@@ -194,11 +263,12 @@ class DocumentRun(Run):
         return [None] * len(self.index.sources)
 
     @functools.cached_property
+    def _bags(self) -> Bags:
+        return self.encoder.bag.read(self.corpus.collection)
+
+    @functools.cached_property
     def _codes(self) -> np.ndarray:
-        codes = self.encoder.codes(self.params, self.encoder.inputs(self.corpus.collection))
-        if not np.isfinite(codes).all():
-            raise diverged("its document vectors are not finite")
-        return codes
+        return _finite(self.encoder.codes(self.encoder_params, self._bags))
 
     def _index_of(self, rows: np.ndarray) -> Index:
         origin = self.encoder.origin(self._codes[self.corpus.rows["train"]])
@@ -208,22 +278,36 @@ class DocumentRun(Run):
         return Index(origin, self._codes[rows] - origin, sources, labels)
 
     def _metrics(
-        self, split: str, collection: Collection, rows: Any, database: Index
+        self, split: str, bags: Bags, labels: np.ndarray, database: Index
     ) -> dict[str, Any]:
-        encoder, counts = self.encoder, self.encoder.bag.counts(collection)[rows]
-        if not counts.nnz:
+        if not bags.words.nnz:
             raise UserError(f"No word of the {split} documents is in the run's vocabulary.")
 
-        def encode(counts: Any) -> np.ndarray:
-            return encoder.vectors(self.params, counts, database.origin)
+        def encode(bags: Bags) -> np.ndarray:
+            return self.encoder.codes(self.encoder_params, bags) - database.origin
 
-        labels = np.array(collection.labels, object)[rows]
-        curve = precision(
-            encode(counts), labels, database.vectors, np.array(database.labels, object)
-        )
+        curve = precision(encode(bags), labels, database.vectors, np.array(database.labels, object))
         metrics = {"split": split, "step": self.step, "queries": len(labels)}
         metrics |= {"precision": curve} if curve else {}
-        return metrics | {"half_match": half_match(counts, encode)}
+        return metrics | {"half_match": half_match(bags, encode)}
+
+    def _baselines(self, bags: Bags, labels: np.ndarray, split: str) -> dict[str, Any]:
+        corpus, model, rows = self.corpus, self.config.model, self.corpus.database(split)
+        fitted = evaluation.baselines(
+            self._bags[corpus.rows["train"]], model.size, model.centre, self.config.seed
+        )
+        return {
+            f"{name}_precision": precision(
+                encode(bags), labels, encode(self._bags[rows]), corpus.labels[rows]
+            )
+            for name, encode in fitted.items()
+        }
+
+
+def _finite(codes: np.ndarray) -> np.ndarray:
+    if not np.isfinite(codes).all():
+        raise diverged("its document vectors are not finite")
+    return codes
 
 
 def _check_top(top: int) -> None:

@@ -24,28 +24,34 @@ from adv_core.state import ModelState, Objective, Params
 from adv_core.storage import digest
 from adv_core.task import Task
 from adv_docgan.bag_of_words import BagOfWords, choose_vocabulary
-from adv_docgan.config import check_config, default_config
-from adv_docgan.data.batches import BagBatches, PackedBatches
+from adv_docgan.config import check_config, default_config, model_kind
+from adv_docgan.data.batches import BagBatches, PackedBatches, ViewBatches
 from adv_docgan.data.sources import given_words, load_collection
 from adv_docgan.encoder import Encoder
 from adv_docgan.evaluation import SELECTION_FRACTION, Corpus, half_match
-from adv_docgan.models import NOISE_SIZE, DocNADE, Generator
-from adv_docgan.objectives import Game, docnade_loss
+from adv_docgan.models import NOISE_SIZE, Autoencoder, DocNADE, Generator, Projection
+from adv_docgan.objectives import Game, contrastive_loss, docnade_loss
 from adv_docgan.report import DocumentReporter
 from adv_docgan.run import DocumentRun
 
-_STEPS_PER_DISPATCH = 50
+_VIEW_STEPS = 10  # to a dispatch, which then share their buffers
 _MARGIN_PER_WORD = 0.05
 _MAX_LOSS_GROWTH = 5  # over the first step's; documents differ in length, and so do batches
 
+# The keys in which `adm` and `news20_best` differ from the autoencoders that they once were.
+_RECIPE_KEYS = (
+    *("steps", "validate_every", "batch_size", "data.max_vocabulary", "data.idf_power"),
+    *("model.kind", "model.corruption", "optimizer.learning_rate", "optimizer.weight_decay"),
+)
+
 
 class DocumentModelling(Task):
-    """An autoencoder with or without an adversary, or DocNADE, on bags of words."""
+    """The contrastive model, an autoencoder with or without an adversary, or DocNADE."""
 
     run_class = DocumentRun
     reporter_class = DocumentReporter
     result_files = ("topics.txt", "map.png", "precision_recall.png")
-    parent_keys = ("model.kind", "model.size", "data.word_rule")
+    parent_keys = ("model.kind", "model.size", "data.word_rule", "data.ngram_size")
     default_config = staticmethod(default_config)
     check_config = staticmethod(check_config)
 
@@ -67,24 +73,22 @@ class DocumentModelling(Task):
         if vocabulary_from:
             bag = BagOfWords.load(vocabulary_from)
         else:
-            if words is None:
-                words = choose_vocabulary(collection, train, data)
-            bag = BagOfWords.fit(words, collection, train, data.idf_power)
+            terms = choose_vocabulary(collection, train, data) if words is None else (words, [])
+            bag = BagOfWords.fit(*terms, collection, train, data.idf_power)
         self._encoder = Encoder.of(config, bag)
-        counts = bag.counts(collection)
+        self._bags = bag.read(collection)
         for split, rows in self._corpus.rows.items():
-            if len(rows) and not counts[self._corpus.queries(split)].nnz:
+            if len(rows) and not self._bags[self._corpus.queries(split)].words.nnz:
                 raise UserError(
                     f"No word of the {split} documents is in the vocabulary. Give more text, or "
                     "other words as data.vocabulary."
                 )
-        self._inputs = bag.weigh(counts, self._encoder.weighting)
-        self._valid_counts = counts[self._corpus.queries("valid")]
         self.data_fingerprint = collection.fingerprint
         labels = len(set(collection.labels) - {""})
+        ngrams = f" and {len(bag.ngrams):,} n-grams" if bag.ngrams else ""
         self.summary = (
             f"{len(train):,} training, {len(valid):,} validation and {len(test):,} test documents; "
-            f"{len(bag.words):,} words; {labels or 'no'} labels."
+            f"{len(bag.words):,} words{ngrams}; {labels or 'no'} labels."
         )
         keys = collection.copy_keys()
         keys_by_split = {split: keys[rows] for split, rows in self._corpus.rows.items()}
@@ -101,7 +105,17 @@ class DocumentModelling(Task):
 
     @staticmethod
     def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {"data.hold_out": "rows", "data.word_rule": "english"}
+        kept = {"data.hold_out": "rows", "data.word_rule": "english", "data.ngram_size": 0}
+        if settings.get("data.weighting") == "tfidf" and settings["optimizer.schedule"] == "linear":
+            kept |= {key: settings[key] for key in _RECIPE_KEYS if key in settings}
+        return kept
+
+    @staticmethod
+    def ignored_keys(config: ConfigDict) -> set[str]:
+        ignored = {"data.ngram_size", "data.max_vocabulary"} if config.data.vocabulary else set()
+        if model_kind(config) == "contrastive":
+            return ignored | {"model.leak", "model.shared_mask", "precision"}
+        return ignored | {"model.word_dropout", "model.temperature"}
 
     @staticmethod
     def reached(progress: Progress) -> dict[str, int]:
@@ -109,9 +123,15 @@ class DocumentModelling(Task):
 
     @staticmethod
     def adversary_switch(config: ConfigDict) -> str:
-        if config.model.kind != "autoencoder":
-            raise UserError("DocNADE has no adversary. Name a key with --vary.")
+        if config.model.kind not in ("auto", "autoencoder"):
+            raise UserError(
+                f"model.kind={config.model.kind} has no adversary. Name a key with --vary."
+            )
         return "adversary.negatives=none,generator"
+
+    @staticmethod
+    def adversary_settings(config: ConfigDict) -> dict[str, Any]:
+        return {"model.kind": "autoencoder"} if config.model.kind == "auto" else {}
 
     def save_vocabulary(self, folder: Path) -> None:
         self._encoder.bag.save(folder)
@@ -119,9 +139,8 @@ class DocumentModelling(Task):
     def initial(self, key: Array) -> tuple[Params, ModelState]:
         model, (model_key, generator_key) = self._encoder.model, jax.random.split(key)
         word = jnp.zeros((1, 1), jnp.int32)
-        example = (
-            (word, word) if isinstance(model, DocNADE) else (jnp.zeros((1, model.vocab_size)),)
-        )
+        is_dense = isinstance(model, Autoencoder)
+        example = (jnp.zeros((1, model.vocab_size)),) if is_dense else (word, word)
         params = {"model": model.init(model_key, *example)["params"]}
         if self._config.adversary.negatives == "generator":
             noise, is_real = jnp.zeros((1, NOISE_SIZE)), jnp.ones(1, bool)
@@ -130,7 +149,7 @@ class DocumentModelling(Task):
         return params, ModelState()
 
     def recipe(self, fit: Callable[[Phase], None]) -> None:
-        config, inputs = self._config, self._inputs[self._corpus.rows["train"]]
+        config, encoder, bags = self._config, self._encoder, self._bags[self._corpus.rows["train"]]
 
         def last_step(progress: Progress) -> int:
             has_stalled = stopping.is_out_of_patience(progress, config.patience)
@@ -147,17 +166,24 @@ class DocumentModelling(Task):
             compiler_options=small_matmul_options(),
             loss_limit=lambda first_loss: _MAX_LOSS_GROWTH * first_loss,
         )
-        if isinstance(self._encoder.model, DocNADE):
-            batches = PackedBatches(inputs, config.batch_size, config.seed)
-            by_row = is_cpu() and not self._encoder.model.tree  # one row's logits fit its cache
-            fit(phase(batch_at=batches.batch_at, max_rows=1 if by_row else None))
+        drawing = config.batch_size, config.seed
+        if isinstance(encoder.model, Projection):
+            dropout = config.model.word_dropout, config.model.corruption
+            views = ViewBatches(
+                bags.words, lambda words: encoder.inputs(bags.with_words(words)), dropout, *drawing
+            )
+            fit(phase(batch_at=views.batch_at, steps_per_dispatch=_VIEW_STEPS, is_divisible=False))
+        elif isinstance(encoder.model, DocNADE):
+            packed = PackedBatches(encoder.inputs(bags), *drawing)
+            by_row = is_cpu() and not encoder.model.tree  # one row's logits fit its cache
+            fit(phase(batch_at=packed.batch_at, max_rows=1 if by_row else None))
         else:
-            bags = BagBatches(inputs, config.batch_size, config.seed)
+            dense = BagBatches(encoder.inputs(bags), *drawing)
             fit(
                 phase(
-                    batch_at=bags.batch_at,
-                    steps_per_dispatch=_STEPS_PER_DISPATCH,
-                    resident=bags.resident,
+                    batch_at=dense.batch_at,
+                    steps_per_dispatch=dense.steps_per_dispatch,
+                    resident=dense.resident,
                 )
             )
 
@@ -165,14 +191,15 @@ class DocumentModelling(Task):
     @threadpool_limits.wrap(limits=1, user_api="blas")
     def validate(self, params: Params) -> Check:
         encoder = self._encoder
-        codes = encoder.codes(params, self._inputs)
+        codes = encoder.codes(params, self._bags)
         if not np.isfinite(codes).all():
             return Check(math.inf, {})
         origin = encoder.origin(codes[self._corpus.rows["train"]])
         if curve := self._corpus.precision(codes - origin, "valid", [SELECTION_FRACTION]):
             (value,) = curve.values()
             return Check(-value, {"valid_precision": value})
-        value = half_match(self._valid_counts, lambda c: encoder.vectors(params, c, origin))
+        valid = self._bags[self._corpus.queries("valid")]
+        value = half_match(valid, lambda bags: encoder.codes(params, bags) - origin)
         return Check(-value, {"valid_half_match": value})
 
     def results(self, run: DocumentRun, finished: bool) -> dict[str, Any]:
@@ -180,13 +207,15 @@ class DocumentModelling(Task):
         metrics = {split: run.evaluate(split=split) for split in splits}
         curves = {s: metrics[s]["precision"] for s in splits if "precision" in metrics[s]}
         vectors = run.corpus_vectors  # which also stores the index in the run folder
-        rows = (f"{topic['unit']:>3}  {' '.join(topic['words'])}\n" for topic in run.topics())
+        topics = run.topics()
+        rows = (f"{x['unit']:>3}  {x['share']:>6.1%}  {' '.join(x['words'])}\n" for x in topics)
         run.files.keep("topics.txt", "".join(rows).encode())
         if self._config.figures:
             self._draw(run, curves, vectors)
         return {
             **{f"{split}_precision": curve for split, curve in curves.items()},
             "valid_half_match": metrics["valid"]["half_match"],
+            "topic_coherence": float(np.mean([topic["coherence"] for topic in topics])),
             "documents": {split: len(rows) for split, rows in self._corpus.rows.items()},
             "partial": any(metrics[split]["partial"] for split in splits),
         }
@@ -194,8 +223,10 @@ class DocumentModelling(Task):
     def _objectives(self) -> list[Objective]:
         config = self._config
         update = _optimizer(config, config.optimizer.weight_decay)
-        dtype = matmul_dtype(config.precision)
-        model = self._encoder.model.clone(dtype=dtype)
+        if isinstance(model := self._encoder.model, Projection):
+            loss = functools.partial(contrastive_loss, model, config.model.temperature)
+            return [Objective(loss, update)]
+        model = model.clone(dtype=(dtype := matmul_dtype(config.precision)))
         if isinstance(model, DocNADE):
             return [Objective(functools.partial(docnade_loss, model), update)]
         margin = config.adversary.margin

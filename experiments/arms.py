@@ -11,21 +11,30 @@ class Arm(NamedTuple):
     seeds: int = 3
     first_seed: int = 0
     baselines: bool = False  # whether TF-IDF and LSA are scored on its words
+    rivals: bool = False  # whether to record precision at 1 and 10 and, for `adm`, its rivals'
     diversity: bool = False  # whether to record `compare`'s metrics and the embedding's curves
     bzip2: bool = False  # whether to record the bits that bzip2 adds for the held-out text
     against: str = ""  # an earlier arm, whose run folder the paired bootstrap needs
 
 
-_INPUT_OF_BEST = (
-    "data.vocabulary= data.word_rule=english data.keep_headers=False data.idf_power=2.0 "
-    "model.centre=True"
-)
+COLLECTIONS = {
+    "banking77": "data.path=runs/texts/banking77 data.label_column=category",
+    "clinc150": "data.path=runs/texts/clinc150",
+    "thucnews": "data.path=runs/texts/thucnews",
+    "news20": "data.name=news20 data.keep_headers=False",
+    "stackoverflow": "data.path=runs/texts/stackoverflow.csv",
+    "10kgnad": "data.path=runs/texts/10kgnad.csv",
+}
 
 _SHAKESPEARE = (
     "data.path=runs/texts/shakespeare data.subwords=1000 model.embedding_size=256 "
     "model.layer_sizes=256 batch_size=32 optimizer.learning_rate=0.008 epochs=28 "
     "dropout.output=0.35 adversary.input_noise=0.1"
 )
+
+
+def _news20(model: str, changes: str = "", seeds: int = 3) -> Arm:
+    return Arm(f"news20_{model}", f"data.hold_out=rows {changes}".strip(), seeds)
 
 
 def _book(config: str, language: str, changes: str = "") -> Arm:
@@ -40,18 +49,26 @@ STUDIES = {
         "shakespeare": Arm("lm", _SHAKESPEARE, seeds=1, bzip2=True),
     },
     "documents": {
-        "adm": Arm("news20_adm", baselines=True),
-        "adm_ae": Arm("news20_adm_ae"),
-        "dae": Arm("news20_dae"),
-        "docnade": Arm("news20_docnade", seeds=1),
-        "docnade_tree": Arm("news20_docnade_tree"),
+        "adm": _news20("adm")._replace(baselines=True),
+        "adm_ae": _news20("adm_ae"),
+        "dae": _news20("dae"),
+        "docnade": _news20("docnade", seeds=1),
+        "docnade_tree": _news20("docnade_tree"),
+        "weighted": _news20("best:autoencoder"),
+        **{
+            f"weighted_{negatives}": _news20("best:autoencoder", f"adversary.negatives={negatives}")
+            for negatives in ("generator", "shuffled", "random")
+        },
+        "binary_shuffled": _news20("adm", "adversary.negatives=shuffled", seeds=1),
+        "binary_random": _news20("adm", "adversary.negatives=random", seeds=1),
+    },
+    "collections": {
+        **{name: Arm("adm", data, rivals=True) for name, data in COLLECTIONS.items()},
+        **{
+            f"{name}_autoencoder": Arm("adm:autoencoder", data, seeds=1, rivals=True)
+            for name, data in COLLECTIONS.items()
+        },
         "best": Arm("news20_best", baselines=True),
-        "docnade_as_best": Arm("news20_docnade_tree", _INPUT_OF_BEST, seeds=1),
-        "best_generator": Arm("news20_best", "adversary.negatives=generator"),
-        "best_shuffled": Arm("news20_best", "adversary.negatives=shuffled"),
-        "best_random": Arm("news20_best", "adversary.negatives=random"),
-        "binary_shuffled": Arm("news20_adm", "adversary.negatives=shuffled", seeds=1),
-        "binary_random": Arm("news20_adm", "adversary.negatives=random", seeds=1),
     },
     "translation": {
         "adversary": Arm("multi30k_tiny", seeds=1),

@@ -23,6 +23,7 @@ from sklearn.preprocessing import normalize
 import adv_core
 from adv_core.analysis.reporter import find_reporter
 from adv_lm.softmax_run import Geometry
+from experiments import rivals
 from experiments.arms import STUDIES, Arm
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
@@ -59,10 +60,8 @@ def record(study: str, line: dict[str, Any]) -> None:
 def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
     """Trains in a process of its own, and gives the results with the time and memory it took."""
     changes = [*arm.changes.split(), f"seed={seed}"]
-    if arm.config.startswith("news20") and (seed or arm.changes):
-        changes.append("figures=False")  # only a shipped config's seed 0 draws its plots
-    if arm.config.startswith("news20"):
-        changes.append("data.hold_out=rows")  # the split of the recorded runs
+    if arm.config.startswith(("news20", "adm")) and seed:
+        changes.append("figures=False")
     flags = [f"--config.{change}" for change in changes]
     command = [*_ADVTEXT, f"--config={arm.config}", *flags, f"--workdir={workdir}"]
     is_resumed = workdir.exists()
@@ -84,6 +83,9 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
     with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks
         if arm.diversity:
             results |= pool.submit(_diversity, workdir).result()
+        if arm.rivals:
+            is_first = seed == 0 and arm.config == "adm"
+            results |= pool.submit(rivals.scores, workdir, with_rivals=is_first).result()
         if arm.bzip2:
             results |= pool.submit(_bzip2, workdir).result()
     return line | results

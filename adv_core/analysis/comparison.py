@@ -18,6 +18,7 @@ from adv_core.config import flatten, with_overrides
 from adv_core.display import number, say
 from adv_core.errors import UserError
 from adv_core.own_files import COMPARISON, MANIFEST, is_comparison_folder
+from adv_core.resuming import with_settings
 from adv_core.storage import read_json, write_json
 from adv_core.task import find_task
 from adv_core.training import train
@@ -61,6 +62,8 @@ def compare(
         raise UserError(f"{folder / COMPARISON} is not advtext's. Choose another --workdir.")
     if seeds < 1:
         raise UserError(f"--seeds must be at least 1, not {seeds}.")
+    if not vary:
+        config = with_settings(config, task.adversary_settings(config))
     arms = _arms(config, vary or [task.adversary_switch(config)])
     for arm in arms.values():
         task.check_config(arm)

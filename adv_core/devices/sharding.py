@@ -32,6 +32,11 @@ def sum_over_devices(sums: Any) -> Any:
     return sums if lax.axis_size(AXIS) == 1 else lax.psum(sums, AXIS)
 
 
+def rows_of_all_devices(rows: Any) -> Any:
+    """Inside a loss, the whole batch's rows, in the order of `Batch.row_ids`."""
+    return rows if lax.axis_size(AXIS) == 1 else lax.all_gather(rows, AXIS, tiled=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Where rows go: evenly over the mesh, at most `micro_batch_size` at once on each device.

@@ -13,23 +13,23 @@ from adv_core.storage import replacing
 _FILE = "vocabulary.txt"
 
 
-def save_words(folder: Path, words: Iterable[str]) -> None:
+def save_words(folder: Path, words: Iterable[str], name: str = _FILE) -> None:
     """Writes words that hold no white space."""
-    with replacing(folder / _FILE) as draft:
+    with replacing(folder / name) as draft:
         draft.write_text("".join(f"{word}\n" for word in words), encoding="utf-8")
 
 
-def load_words(folder: Path) -> list[str]:
+def load_words(folder: Path, name: str = _FILE) -> list[str]:
     """Reads what `save_words` wrote."""
-    if not (folder / _FILE).exists():
-        raise UserError(f"The run in {folder} has lost its {_FILE}.")
-    content = (folder / _FILE).read_bytes()
+    if not (folder / name).exists():
+        raise UserError(f"The run in {folder} has lost its {name}.")
+    content = (folder / name).read_bytes()
     if not content.endswith(b"\n"):
-        raise damaged(folder / _FILE)
+        raise damaged(folder / name)
     try:
         return content.decode().split()
     except UnicodeError:
-        raise damaged(folder / _FILE) from None
+        raise damaged(folder / name) from None
 
 
 def damaged(path: Path) -> UserError:

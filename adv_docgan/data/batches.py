@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from scipy import sparse
 from adv_core.state import Batch
 
 _MAX_RESIDENT_BYTES = 1 << 28
+_MAX_STEPS_PER_DISPATCH = 50
+# A long document's view has about so many words, and then terms. A row has room for their spread.
+_VIEW_WORDS, _VIEW_TERMS, _VIEW_LENGTH = 1000, 100, 128
 _MAX_ROW_LENGTH = 512  # words; DocNADE sees a random part of a longer document at each visit
 
 
@@ -37,6 +41,7 @@ class BagBatches:
 
     Attributes:
       resident: what stays on the device: each word's frequency and mean value, and perhaps `bags`.
+      steps_per_dispatch: how many batches to send at once.
     """
 
     def __init__(self, bags: sparse.csr_array, batch_size: int, seed: int) -> None:
@@ -47,8 +52,14 @@ class BagBatches:
             "frequencies": np.float32(found_in / bags.shape[0]),
             "typical_values": np.float32(bags.sum(axis=0) / np.maximum(found_in, 1)),
         }
-        if math.prod(bags.shape) * bags.dtype.itemsize <= _MAX_RESIDENT_BYTES:
+        self.steps_per_dispatch = _MAX_STEPS_PER_DISPATCH
+        rows_that_fit = _MAX_RESIDENT_BYTES // (bags.shape[1] * bags.dtype.itemsize)
+        if bags.shape[0] <= rows_that_fit:
             self.resident["bags"] = bags.toarray()
+        else:
+            self.steps_per_dispatch = min(
+                1 + rows_that_fit // batch_size // 4, self.steps_per_dispatch
+            )
 
     def batch_at(self, step: int) -> Batch:
         """A step's batch, to be read with `documents_of`."""
@@ -63,6 +74,54 @@ def documents_of(batch: Batch) -> Array:
     return (
         batch.rows["bags"] if "bags" in batch.rows else batch.resident["bags"][batch.rows["rows"]]
     )
+
+
+class ViewBatches:
+    """Batches for the contrastive model: two random views of each document.
+
+    A view loses whole words with their n-grams, is weighed, and then loses single terms.
+
+    Args:
+      words: [N, W] counts.
+      weigh: from such counts to [N, V] inputs.
+      dropout: the shares of words and then of terms that a view loses, at least.
+      batch_size: in documents.
+      seed: the run's.
+    """
+
+    def __init__(
+        self,
+        words: sparse.csr_array,
+        weigh: Callable[[sparse.csr_array], sparse.csr_array],
+        dropout: tuple[float, float],
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        self._words, self._weigh, self._dropout = words, weigh, dropout
+        self._batch_size, self._seed = batch_size, seed
+        self._shuffled = Shuffled(words.shape[0], seed)
+
+    def batch_at(self, step: int) -> Batch:
+        """[B, 2, L] `terms`, and their `values`, which are 0 for padding."""
+        random = np.random.default_rng([self._seed, step, 1])
+        rows = self._shuffled.take(step * self._batch_size, self._batch_size)
+        words = _thinned(self._words[np.repeat(rows, 2)], self._dropout[0], _VIEW_WORDS, random)
+        views = _thinned(self._weigh(words), self._dropout[1], _VIEW_TERMS, random)
+        slots = views.indptr[:-1, None] + np.arange(_VIEW_LENGTH)
+        slots = np.where(slots < views.indptr[1:, None], slots, -1).reshape(len(rows), 2, -1)
+        terms, values = (np.append(x, 0)[slots] for x in (views.indices, views.data))
+        return Batch({"terms": terms.astype(np.int32), "values": values.astype(np.float32)})
+
+
+def _thinned(
+    rows: sparse.csr_array, rate: float, most: int, random: np.random.Generator
+) -> sparse.csr_array:
+    """Drops entries in place: at `rate`, or as many more as leave about `most` in a row."""
+    sizes = np.diff(rows.indptr)
+    keep = np.minimum(1 - rate, most / np.maximum(sizes, 1))
+    rows.data *= random.random(rows.nnz, np.float32) < np.repeat(keep, sizes)
+    rows.eliminate_zeros()
+    return rows
 
 
 class PackedBatches:

@@ -11,32 +11,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-import regex
 from scipy import sparse
 
 from adv_core.data.chunks import chunks
 from adv_core.data.splits import copy_key
 from adv_core.errors import UserError
 from adv_docgan.data.files import MAX_DOCUMENT_LENGTH, Document
+from adv_docgan.data.words import tokenise
 
-# Addresses, paths and hyphenated names stay whole, so that their parts (edu, com) do not count as
-# words. Unlike `re`, `regex` keeps combining marks inside a word.
-_WORD = regex.compile(r"\w+(?:[-.@/]\w+)*")
 _SNIPPET_LENGTH = 200
-
-
-def lower(text: str, word_rule: str) -> str:
-    """Lower case. Python's own would turn the Turkish İ into an i with a second dot."""
-    return (text if word_rule == "english" else text.replace("İ", "i")).lower()
-
-
-def tokenise(text: str, word_rule: str = "any") -> list[str]:
-    """The words of a text, in lower case.
-
-    >>> tokenise("Ask me@host.example: it's well-known in İzmir.")
-    ['ask', 'me@host.example', 'it', 's', 'well-known', 'in', 'izmir']
-    """
-    return _WORD.findall(lower(text, word_rule))
 
 
 @dataclasses.dataclass(frozen=True)

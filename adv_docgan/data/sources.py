@@ -12,8 +12,9 @@ from adv_core.data.text import normalise, read_lines
 from adv_core.errors import UserError
 from adv_docgan.data import news20
 from adv_docgan.data.builtin import sample_documents, sample_files
-from adv_docgan.data.collection import Collection, lower
+from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document, find_files, read_files
+from adv_docgan.data.words import lower
 
 Documents = Iterable[Document]
 

@@ -9,6 +9,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline
+from sklearn.utils import estimator_checks
 
 from adv_core import load_run
 from adv_docgan import AdversarialDocumentModel
@@ -64,3 +65,36 @@ def test_fitting_leaves_no_text_on_disk(workdir, tmp_path, empty_cache, monkeypa
     for path in filter(Path.is_file, tmp_path.rglob("*")):
         for encoding in ("utf-8", "utf-32-le"):
             assert "told in confidence".encode(encoding) not in path.read_bytes()
+
+
+# scikit-learn's other checks make up numeric input.
+@pytest.mark.parametrize(
+    "name",
+    [
+        "do_not_raise_errors_in_init_or_set_params",
+        "estimator_cloneable",
+        "estimator_repr",
+        "estimator_tags_renamed",
+        "get_params_invariance",
+        "mixin_order",
+        "no_attributes_set_in_init",
+        "parameters_default_constructible",
+        "set_params",
+        "transformers_unfitted",
+        "valid_tag_types",
+    ],
+)
+def test_it_passes_scikit_learns_own_check(name):
+    getattr(estimator_checks, f"check_{name}")(
+        "AdversarialDocumentModel", AdversarialDocumentModel()
+    )
+
+
+def test_a_texts_vector_depends_on_no_other_text_and_fitting_changes_no_setting():
+    model = AdversarialDocumentModel(4, max_steps=20, config="adm:tiny")
+    settings, vectors = model.get_params(), model.fit_transform(np.array(TEXTS), LABELS)
+    assert model.get_params() == settings
+    assert vectors.dtype == np.float32
+    assert_same_bits(model.transform(TEXTS[::-1])[::-1], vectors)
+    assert_same_bits(model.transform(TEXTS[5:6]), vectors[5:6])
+    assert model.transform([]).shape == (0, 4)

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
+from sklearn.preprocessing import normalize
 
 from adv_core import Objective, TrainState
 from adv_core.devices.sharding import Layout
@@ -14,8 +16,8 @@ from adv_core.noise import Noise
 from adv_core.state import Batch, ModelState
 from adv_core.step import make_step
 from adv_docgan import models
-from adv_docgan.data.batches import PackedBatches, Shuffled
-from adv_docgan.objectives import Game, docnade_loss
+from adv_docgan.data.batches import PackedBatches, Shuffled, ViewBatches
+from adv_docgan.objectives import Game, contrastive_loss, docnade_loss
 from tests.adv_lm.reference import float64, gradient
 from tests.support import assert_close, assert_same_bits
 
@@ -169,3 +171,49 @@ def test_packing_keeps_each_documents_words_together(seed):
         for start in set(starts[weights > 0])
     ]
     assert sorted(found) == sorted(row for row in counts.tolist() if any(row))
+
+
+@pytest.mark.parametrize(("devices", "rows", "size"), [(1, 256, 50), (8, 13, 4)])
+def test_a_contrastive_step_follows_its_definition(devices, rows, size, use_devices):
+    use_devices(devices)
+    random = np.random.default_rng(0)
+    terms, values = random.integers(900, size=(rows, 2, 30)), random.random((rows, 2, 30))
+    values[0, 1] = 0  # a view that lost everything
+    kernel, direction = np.float32(random.normal(size=(2, 900, size)))
+
+    def definition(kernel):
+        codes = np.einsum("bvl,bvlh->vbh", values, np.float64(kernel)[terms])
+        first, second = (normalize(view - codes.mean(axis=(0, 1))) for view in codes)
+        odds = np.exp(first @ second.T / 0.4)
+        return np.mean([-np.log(odds.diagonal() / odds.sum(axis)) for axis in (0, 1)])
+
+    loss = functools.partial(contrastive_loss, models.Projection(900, size), 0.4)
+    objectives, layout = [Objective(loss, optax.sgd(1.0))], Layout()
+    params = {"model": {"encoder": {"kernel": kernel}}}
+    batch = layout.shard(Batch({"terms": terms, "values": np.float32(values)}))
+    state = TrainState.create(jax.random.key(0), params, ModelState(), objectives)
+    state, report = make_step(objectives, layout)(state, batch)
+    assert np.divide(*report.metrics["loss"]) == pytest.approx(definition(kernel), rel=1e-5)
+    slope = np.sum((kernel - state.params["model"]["encoder"]["kernel"]) * direction)
+    ahead, behind = (definition(kernel + h * np.float64(direction)) for h in (1e-5, -1e-5))
+    assert slope == pytest.approx((ahead - behind) / 2e-5, rel=2e-3)
+
+
+def test_a_view_drops_whole_words_and_then_terms_and_a_long_one_fits_its_row():
+    words = sparse.csr_array(np.int32([[1] * 20 + [0] * 4980, [1] * 5000]))
+
+    def views(*dropout):
+        two_terms_a_word = functools.partial(sparse.kron, B=[[1.0, 1.0]], format="csr")
+        rows = ViewBatches(words, two_terms_a_word, dropout, 200, 0).batch_at(3).rows
+        kept = [t[v > 0] for t, v in zip(*(x.reshape(400, -1) for x in rows.values()), strict=True)]
+        return [x for x in kept if x.max(initial=0) < 40], [
+            x for x in kept if x.max(initial=0) >= 40
+        ]
+
+    short, _ = views(0.3, 0.0)
+    assert all(np.array_equal(x[::2] + 1, x[1::2]) for x in short)
+    short, long = views(0.3, 0.6)
+    assert np.mean([len(x) for x in short]) == pytest.approx(40 * 0.7 * 0.4, rel=0.05)
+    assert np.mean([len(x) for x in long]) == pytest.approx(100, rel=0.03)
+    assert np.mean(np.concatenate(long)) == pytest.approx(5000, rel=0.02)
+    assert words.nnz == 5020

@@ -6,14 +6,17 @@ import numpy as np
 import optax
 import pytest
 from scipy import sparse
+from sklearn.preprocessing import normalize
 
 from adv_core import UserError, load_config, load_run, train
 from adv_core.cli import main
 from adv_docgan import plots
+from adv_docgan.bag_of_words import Bags
 from adv_docgan.data import batches
+from adv_docgan.data.files import Document
 from adv_docgan.evaluation import half_match
 from adv_docgan.task import DocumentModelling
-from tests.adv_docgan.conftest import TOPICS, labelled_texts, write_csv
+from tests.adv_docgan.conftest import FILLER, TOPICS, labelled_texts, write_csv
 from tests.support import assert_close, assert_same_bits, logged
 
 CONFIGS = ["adm", "news20_adm", "news20_adm_ae", "news20_dae", "news20_best"]
@@ -24,7 +27,7 @@ def losses(run):
     return [value for line in logged(run.workdir) for key, value in line.items() if "loss" in key]
 
 
-@pytest.mark.parametrize("variant", ["", "tiny", "paper", "paper,tiny"])
+@pytest.mark.parametrize("variant", ["", "tiny", "autoencoder", "paper", "paper,tiny"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_variant_is_valid(name, variant):
     DocumentModelling.check_config(config := load_config(f"{name}:{variant}"))
@@ -50,13 +53,40 @@ def test_a_run_learns_the_topics_and_writes_its_figures(documents_run):
     assert len((documents_run.workdir / "topics.txt").read_text().splitlines()) == 50
 
 
-def test_vectors_are_the_flax_models_hidden_layer_less_the_origin(documents_run):
-    run, texts = documents_run, ["gale frost frost", "", "unheard"]
-    inputs = run.encoder.inputs(run.encoder.collect(texts)).toarray()
-    _, state = run.model.apply({"params": run.params["model"]}, inputs, capture_intermediates=True)
-    (summed,) = state["intermediates"]["encoder"]["__call__"]
-    assert_close(run.embed(texts), run.model.activate(summed) - run.index.origin)
+def test_vectors_are_the_flax_models_code_centred_and_rotated(documents_run):
+    run, texts = documents_run, ["gale frost frost", "", "unheard", "gambits"]
+    inputs = run.encoder.inputs(run.encoder.read(texts)).toarray()
+    codes = run.model.apply({"params": run.params["model"]}, np.arange(inputs.shape[1]), inputs)
+    assert_close(run.embed(texts), codes @ run.axes.rotation - run.index.origin)
+    assert_close(run.axes.rotation @ run.axes.rotation.T, np.eye(50))
     assert np.abs(run.corpus_vectors[run.corpus.rows["train"]].mean(axis=0)).max() < 1e-5
+
+
+def test_the_largest_topics_are_those_that_made_the_texts(documents_run):
+    topics = documents_run.topics(top=5)
+    shares = [topic["share"] for topic in topics]
+    assert sum(shares) == pytest.approx(1, abs=1e-4)
+    assert shares == sorted(shares, reverse=True)
+    for topic in topics[:2]:
+        (label,) = {document["label"] for document in topic["documents"]}
+        assert set(topic["words"]) <= set(TOPICS[label])
+    assert {word for topic in topics for word in topic["words"]} <= {"and", *FILLER}.union(
+        *TOPICS.values()
+    )
+
+
+def test_a_misspelt_query_is_found_by_its_ngrams(documents_run):
+    assert [hit["label"] for hit in documents_run.search("stalemates and gambitt", 3)] == [
+        "chess"
+    ] * 3
+
+
+def test_an_exported_word_points_where_a_document_of_that_word_does(documents_run, tmp_path):
+    documents_run.export(tmp_path / "words.txt")
+    lines = [line.split() for line in (tmp_path / "words.txt").read_text("utf-8").splitlines()[1:]]
+    exported = normalize(np.float32([line[1:] for line in lines]))
+    codes = documents_run.embed([line[0] for line in lines]) + documents_run.index.origin
+    assert_close(exported, normalize(codes), 1e-4)
 
 
 @pytest.mark.parametrize("name", ["adam", "sgd"])
@@ -78,6 +108,9 @@ def test_decay_takes_rate_times_decay_of_each_weight_and_spares_the_generator(
 def test_baselines_are_scored_beside_the_model(documents_run):
     figures = documents_run.evaluate(baselines=True)
     assert min(figures[f"{name}_precision"]["0.05"] for name in ("tfidf", "lsa")) > 0.9
+    given = [Document("hive swarm", "bees"), Document("rook pawn", "bees")]
+    figures = documents_run.evaluate(given, baselines=True)
+    assert [figures[f"{name}precision"]["0.0001"] for name in ("", "tfidf_", "lsa_")] == [0.5] * 3
 
 
 def test_a_moved_run_embeds_searches_and_lists_topics_with_no_corpus(
@@ -102,8 +135,9 @@ def test_a_moved_run_embeds_searches_and_lists_topics_with_no_corpus(
     hits = say("search", "--query=Gambit, PAWN and rook", "--top=3")
     assert [hit["label"] for hit in hits] == ["chess"] * 3
     assert hits == [hit | {"text": None} for hit in documents_run.search("gambit pawn and rook", 3)]
-    weights = np.abs(documents_run.params["model"]["encoder"]["kernel"][:, 7])
-    assert say("topics")[7]["words"][0] == documents_run.vocabulary[int(weights.argmax())]
+    for moved, topic in zip(say("topics"), documents_run.topics(), strict=True):
+        documents = [document | {"text": None} for document in topic["documents"]]
+        assert moved == topic | {"coherence": None, "documents": documents}
 
 
 @pytest.mark.parametrize(
@@ -134,6 +168,7 @@ def test_without_labels_it_selects_by_half_match_and_reports_no_precision(tiny_d
         ("news20_adm", "generator"),
         ("news20_docnade", "none"),
         ("news20_docnade_tree", "none"),
+        ("adm", "none"),
         ("adm", "random"),
         ("adm", "shuffled"),
     ],
@@ -148,12 +183,23 @@ def test_eight_devices_give_the_losses_of_one(
     assert losses(train(config, tmp_path / "eight")) == pytest.approx(expected, rel=1e-5)
 
 
-def test_bags_sent_from_the_host_train_like_resident_ones(
-    documents_run, tiny_documents, tmp_path, monkeypatch
-):
+def test_bags_sent_from_the_host_train_like_resident_ones(tiny_documents, tmp_path, monkeypatch):
+    config = tiny_documents(max_steps=60, model__kind="autoencoder", data__ngram_size=0)
+    resident = train(config, tmp_path / "resident")
     monkeypatch.setattr(batches, "_MAX_RESIDENT_BYTES", 0)
-    run = train(tiny_documents(max_steps=60), tmp_path)
-    assert losses(run) == pytest.approx(losses(documents_run)[:60], rel=1e-5)
+    assert losses(train(config, tmp_path / "sent")) == pytest.approx(losses(resident), rel=1e-5)
+
+    strengths = np.abs(resident.params["model"]["encoder"]["kernel"][:, 7])
+    assert resident.topics()[7]["words"][0] == resident.vocabulary[int(strengths.argmax())]
+
+
+def test_the_contrastive_model_resumes_with_the_same_bits_and_keeps_its_batch_whole(
+    documents_run, tiny_documents, tmp_path
+):
+    train(tiny_documents(max_steps=33, micro_batch_size=4), tmp_path)
+    run = train(tiny_documents(), tmp_path)
+    assert_same_bits(run.params, documents_run.params)
+    assert run.topics() == documents_run.topics()
 
 
 def test_the_gan_resumes_with_the_same_bits_from_the_middle_of_a_dispatch(tiny_documents, tmp_path):
@@ -200,5 +246,5 @@ def test_the_overlap_of_given_splits_is_reported_and_left_as_it_is(tiny_document
 
 def test_half_match_ranks_a_half_among_at_most_a_thousand():
     counts = sparse.csr_array(np.ones((5000, 2), np.int32))
-    score = half_match(counts, lambda halves: np.ones((halves.shape[0], 2)))
+    score = half_match(Bags(counts, None), lambda halves: np.ones((len(halves), 2)))
     assert score == pytest.approx(1 / 1000)  # all tie, and a tie counts against the match

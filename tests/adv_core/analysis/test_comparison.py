@@ -59,6 +59,11 @@ def test_by_default_only_the_adversary_changes(name, adversary, switch):
     assert find_task(config.task).adversary_switch(config) == switch
 
 
+def test_both_arms_of_the_default_document_model_are_autoencoders():
+    config = load_config("adm")
+    assert find_task(config.task).adversary_settings(config) == {"model.kind": "autoencoder"}
+
+
 def test_a_comparison_pairs_its_runs_reuses_them_and_has_a_report(corpus, tmp_path, capsys):
     flags = ["compare", "--config=lm:tiny", f"--config.data.path={corpus}", f"--workdir={tmp_path}"]
     main([*flags, "--config.max_steps=0", "--seeds=1"])

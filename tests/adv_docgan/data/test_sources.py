@@ -5,15 +5,17 @@ import pytest
 import tensorflow_datasets as tfds
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.feature_extraction.text import CountVectorizer
 
 from adv_core import UserError, load_config, load_run, train
 from adv_core.data import notes
 from adv_docgan.bag_of_words import BagOfWords, choose_vocabulary
 from adv_docgan.data import builders, news20
-from adv_docgan.data.collection import Collection, tokenise
+from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document
 from adv_docgan.data.sources import given_words, load_collection
 from adv_docgan.data.splits import split_rows
+from adv_docgan.data.words import tokenise
 from tests.adv_docgan.conftest import labelled_texts
 
 ROWS = labelled_texts(30)
@@ -94,17 +96,17 @@ def test_words_of_any_script_stay_whole():
 def test_the_vocabulary_and_its_weights_come_from_training_documents_only():
     collection = collect(["the gale gale gale frost 12", "frost haze", "?", "unseen unseen gale"])
     train = np.arange(3)
-    english = data(idf_power=2.0, word_rule="english")
-    assert choose_vocabulary(collection, train, english) == ["frost", "gale", "haze"]
-    assert set(choose_vocabulary(collection, train, data())) == {
+    english = data(idf_power=2.0, word_rule="english", ngram_size=0)
+    assert choose_vocabulary(collection, train, english) == (["frost", "gale", "haze"], [])
+    assert set(choose_vocabulary(collection, train, data())[0]) == {
         "the",
         "gale",
         "frost",
         "12",
         "haze",
     }
-    bag = BagOfWords.fit(["gale", "frost", "absent"], collection, train, 2.0)
-    counts = bag.counts(collection)
+    bag = BagOfWords.fit(["gale", "frost", "absent"], [], collection, train, 2.0)
+    counts = bag.read(collection).terms()
     weights = np.log1p([3, 1, 0]) * np.log([4 / 1, 4 / 2, 4]) ** 2
     np.testing.assert_allclose(
         bag.weigh(counts, "tfidf").toarray()[[0, 2]],
@@ -117,7 +119,10 @@ def test_the_vocabulary_and_its_weights_come_from_training_documents_only():
 
 def test_the_words_kept_are_those_with_most_weight_rather_than_the_commonest():
     collection = collect([*["notice gale"] * 3, *["notice frost"] * 2, *["notice haze haze"] * 4])
-    assert choose_vocabulary(collection, np.arange(9), data(max_vocabulary=2)) == ["haze", "gale"]
+    assert choose_vocabulary(collection, np.arange(9), data(max_vocabulary=2))[0] == [
+        "haze",
+        "gale",
+    ]
 
 
 def test_a_note_on_the_reading_is_shown_again_when_the_data_comes_from_the_cache(tmp_path, capsys):
@@ -131,7 +136,39 @@ def test_a_note_on_the_reading_is_shown_again_when_the_data_comes_from_the_cache
 def test_no_list_decides_which_words_count():
     collection = collect(["It is not up", "top it up", "雨 和 风", "风 大"])
     expected = {"it", "is", "not", "up", "top", "雨", "和", "风", "大"}
-    assert set(choose_vocabulary(collection, np.arange(4), data())) == expected
+    assert set(choose_vocabulary(collection, np.arange(4), data())[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("下雨。风", "下 雨 下雨 风"),
+        ("コーヒー", "コ ー ヒ ー コー ーヒ ヒー コーヒー"),
+        ("น้ำใจ", "น้ำ ใ จ น้ำใ ใจ น้ำใจ"),
+        ("비가 온다", "비가 온다"),
+    ],
+)
+def test_a_script_without_spaces_is_read_as_characters_and_their_pairs(text, words):
+    assert tokenise(text) == words.split()
+    assert tokenise("下雨", "english") == ["下雨"]  # as the vocabularies of stored runs have it
+
+
+def test_terms_are_counted_as_scikit_learn_counts_words_and_ngrams():
+    texts = ["banana card cards", "cards to me", "a bandana", "", "carded banana"]
+    collection, train = collect(texts), np.arange(4)
+    words, ngrams = choose_vocabulary(collection, train, data(ngram_size=4))
+    bag = BagOfWords.fit(words, ngrams, collection, train, 1.0)
+    spaced = [ngram.replace("<", " ").replace(">", " ") for ngram in ngrams]
+    expected = [
+        CountVectorizer(vocabulary=words, token_pattern=r"\w+").transform(texts).toarray(),
+        CountVectorizer(vocabulary=spaced, analyzer="char_wb", ngram_range=(4, 4))
+        .transform(texts)
+        .toarray(),
+    ]
+    assert {"<car", "ards", "ana>"} <= set(ngrams)
+    assert not {"carded", "rded"} & {*words, *ngrams}
+    np.testing.assert_array_equal(bag.read(collection).terms().toarray(), np.hstack(expected))
+    assert len(choose_vocabulary(collection, train, data(ngram_size=4, max_vocabulary=1))[0]) == 1
 
 
 def test_a_turkish_capital_i_keeps_its_word():
