@@ -77,6 +77,11 @@ class Task(abc.ABC):
         return {}
 
     @staticmethod
+    def automatic_settings(config: ConfigDict) -> dict[str, Any]:
+        """What those of the `parent_keys` that depend on other keys stand for."""
+        return {}
+
+    @staticmethod
     def ignored_keys(config: ConfigDict) -> set[str]:
         """The keys that have no effect under this config, and so cannot be compared."""
         return set()

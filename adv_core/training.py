@@ -82,7 +82,7 @@ def _finished_run(
     """The stored run, once its inputs have proved to be those of `config`."""
     manifest, run = folder.manifest(), open_run(folder, data_dir)
     assert manifest is not None
-    config = resuming.with_settings(config, resuming.inherited_settings(manifest))
+    config = _inherit(config, resuming.inherited_settings(manifest))
     parent = _parent_of_begun_run(config, manifest, only_if_moved=as_stored)
     task, now = _read_inputs(config, data_dir, folder.path, parent)
     resuming.check_data(manifest, now, folder)

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from adv_core.config import flatten
 from adv_core.errors import UserError
 from adv_core.loading import load_run
+from adv_core.resuming import with_settings
 from adv_core.run import Run
 from adv_core.state import ModelState, Params, shape_mismatch
 from adv_core.storage import digest
@@ -31,15 +32,19 @@ def load_parent(config: ConfigDict) -> Run:
 
 def parent_settings(config: ConfigDict, parent: Run) -> dict[str, Any]:
     """The keys that a run takes from its parent: the model's sizes, and the like."""
-    keys = find_task(config.task).parent_keys
+    task = find_task(config.task)
+    keys = task.parent_keys
     # Under another split of the same data, the parent would have trained on the held-out examples.
     if (config.data.path, config.data.name) == (parent.config.data.path, parent.config.data.name):
         keys += ("data.hold_out",)
-    return {
+    settings = {
         key: value
         for key, value in flatten(parent.config).items()
         if any(key == name or key.startswith(f"{name}.") for name in keys)
     }
+    if automatic := task.automatic_settings(parent.config):
+        task.check_config(with_settings(config, settings := settings | automatic))
+    return settings
 
 
 def parent_digest(parent: Run) -> str:

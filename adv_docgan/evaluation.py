@@ -106,10 +106,12 @@ def baselines(training: Bags, size: int, centre: bool, seed: int) -> dict[str, E
 
     weights = TfidfTransformer(sublinear_tf=True)
     inputs = weights.fit_transform(training.terms())
-    svd = TruncatedSVD(min(size, *inputs.shape), random_state=seed).fit(inputs)
-    origin = svd.transform(inputs).mean(axis=0) if centre else 0
 
     def tfidf(bags: Bags) -> Any:
         return weights.transform(bags.terms())
 
+    if inputs.shape[1] < 2:
+        return {"tfidf": tfidf}
+    svd = TruncatedSVD(min(size, *inputs.shape), random_state=seed).fit(inputs)
+    origin = svd.transform(inputs).mean(axis=0) if centre else 0
     return {"tfidf": tfidf, "lsa": lambda bags: svd.transform(tfidf(bags)) - origin}

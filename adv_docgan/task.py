@@ -106,9 +106,15 @@ class DocumentModelling(Task):
     @staticmethod
     def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         kept = {"data.hold_out": "rows", "data.word_rule": "english", "data.ngram_size": 0}
-        if settings.get("data.weighting") == "tfidf" and settings["optimizer.schedule"] == "linear":
+        if settings.get("model.centre"):  # as only those two configs had it
             kept |= {key: settings[key] for key in _RECIPE_KEYS if key in settings}
+        if settings.get("optimizer.schedule") == "constant":
+            kept.pop("steps", None)  # which may then change
         return kept
+
+    @staticmethod
+    def automatic_settings(config: ConfigDict) -> dict[str, Any]:
+        return {"model.kind": model_kind(config)}
 
     @staticmethod
     def ignored_keys(config: ConfigDict) -> set[str]:

@@ -12,7 +12,7 @@ from adv_core.analysis.plots import line_plot
 from experiments.run import QUANTILES, RESULTS, recorded_curves, recorded_pairs
 
 _ARMS = {
-    "best": "Autoencoder of term weights (news20_best)",
+    "best": "The contrastive model (news20_best)",
     "docnade_tree": "DocNADE (news20_docnade_tree)",
     "adm": "Glover's GAN (news20_adm)",
     "dae": "Its autoencoder alone (news20_dae)",
@@ -23,7 +23,7 @@ def retrieval_plot() -> Image:
     """Test precision on 20 Newsgroups, as the mean over each arm's seeds."""
     lines = {}
     for arm, name in _ARMS.items():
-        curves = recorded_curves("documents", arm, "test")
+        curves = recorded_curves("collections" if arm == "best" else "documents", arm, "test")
         lines[name] = [*map(float, curves[0])], [mean(c[f] for c in curves) for f in curves[0]]
     return line_plot(lines, "Share of 20 Newsgroups retrieved", "Precision", xscale="log", ylim=0)
 

@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/results.md and docs/performance.md from docs/results.
+"""Rewrites the tables of the manual from docs/results.
 
 python -m experiments.tables
 """
@@ -13,12 +13,15 @@ from adv_core.analysis.comparison import paired_difference
 from adv_core.display import number
 from adv_docgan.report import PRECISION
 from benchmarks import table
+from experiments.arms import COLLECTIONS
 from experiments.run import RESULTS, recorded, recorded_curves, recorded_pairs
 
-PAGES = [RESULTS.with_name(name) for name in ("results.md", "performance.md")]
+PAGES = [RESULTS.with_name(name) for name in ("results.md", "performance.md", "pods.md")]
 
 _FRACTIONS = ("0.0002", "0.01", "0.2")
 _PAPER_FRACTIONS = ("0.0001", "0.0002", "0.0005", "0.002", "0.01", "0.05", "0.2")
+# Two thirds of an H100's nominal memory bandwidth, of NVLink in a host, and of 8 × 400 Gb/s between.
+_MEMORY_BYTES_PER_SECOND, _LINK_BYTES_PER_SECOND = 2.2e12, {8: 300e9, 32: 270e9}
 _CONFIRMATION_METRICS = {
     "test perplexity": "test_perplexity",
     "validation perplexity": "valid_perplexity",
@@ -36,7 +39,11 @@ def refreshed(page: str) -> str:
         "confirmation": _confirmation(),
         "multi30k": _multi30k(),
         "paper": _paper(),
+        "collections": _collections(),
+        "coherence": _coherence(),
         "best": _best(),
+        "h100": _h100(),
+        "scaling": _scaling(),
         "negatives": _negatives(),
     }
     made |= table.tables(json.loads((RESULTS / "benchmark.json").read_bytes()))
@@ -94,25 +101,84 @@ def _paper() -> str:
     return _precision_table("config", rows)
 
 
+def _collections() -> str:
+    def cell(arm: str, kind: str) -> str:
+        lines = [line["nearest"] for line in recorded("collections") if line["arm"] == arm]
+        pairs = [line[kind] for line in lines if kind in line]
+        return " / ".join(map(_mean_and_deviation, zip(*pairs, strict=True)))
+
+    rows = []
+    for name in COLLECTIONS:
+        rivals = (cell(name, kind) for kind in ("tfidf", "lsa", "pretrained"))
+        rows.append([name, cell(name, "ours"), cell(f"{name}_autoencoder", "ours"), *rivals])
+    header = ["collection", "`adm`", "`adm:autoencoder`", "TF-IDF", "LSA", "all-MiniLM-L6-v2"]
+    return table.markdown(header, rows)
+
+
+def _coherence() -> str:
+    (found,) = (line["coherence"] for line in recorded("collections") if "coherence" in line)
+    names = {"ours": "`adm`", "nmf": "NMF", "lda": "LDA"}
+    rows = (
+        [name, *(_mean_and_deviation([statistics.mean(found[key][:count])]) for count in (50, 20))]
+        for key, name in names.items()
+    )
+    return table.markdown(["model", "all 50 topics", "the 20 largest"], rows)
+
+
 def _best() -> str:
     sources = {
-        "`news20_best`": ("best", "test"),
-        "DocNADE, same input": ("docnade_as_best", "test"),
-        "LSA, same input": ("best", "lsa"),
-        "TF-IDF, same input": ("best", "tfidf"),
-        "LSA, Glover's input": ("adm", "lsa"),
-        "TF-IDF, Glover's input": ("adm", "tfidf"),
+        "`news20_best`": ("best", "test", "collections"),
+        "`adm`": ("news20", "test", "collections"),
+        "`news20_best:autoencoder`": ("weighted", "test", "documents"),
+        "LSA, `news20_best`'s input": ("best", "lsa", "collections"),
+        "TF-IDF, `news20_best`'s input": ("best", "tfidf", "collections"),
+        "LSA, Glover's input": ("adm", "lsa", "documents"),
+        "TF-IDF, Glover's input": ("adm", "tfidf", "documents"),
     }
     rows = ([name, *_precision_cells(*source)] for name, source in sources.items())
     return _precision_table("model", rows)
 
 
+def _h100() -> str:
+    rows = (
+        [
+            f"`{line['case']}`",
+            f"{line['launches']:,}",
+            *_gigabytes(line, "bytes_moved", "temporary_bytes"),
+        ]
+        for line in recorded("h100")
+        if "devices" not in line
+    )
+    return table.markdown(["case", "launches", "GB moved", "GB temporary"], rows)
+
+
+def _scaling() -> str:
+    def row(line: dict[str, Any]) -> list[str]:
+        exchanged, overlapped = line["bytes_exchanged"], line["bytes_overlapped"]
+        busy = line["bytes_moved"] / _MEMORY_BYTES_PER_SECOND
+        waiting = 2 * (exchanged - overlapped) / _LINK_BYTES_PER_SECOND[line["devices"]]
+        hidden = 2 * overlapped / _LINK_BYTES_PER_SECOND[line["devices"]]
+        alone = next(x for x in recorded("h100") if x["case"] == line["case"])["bytes_moved"]
+        speed_up = alone / _MEMORY_BYTES_PER_SECOND / (max(busy, hidden) + waiting)
+        shares = f"{overlapped / exchanged:.0%}", f"{line['padding_rows']:.0%}"
+        sizes = _gigabytes(line, "bytes_moved", "bytes_exchanged")
+        return [f"`{line['case']}`", str(line["devices"]), *sizes, *shares, f"{speed_up:.1f}×"]
+
+    header = ["config", "devices", "GB moved on each", "GB exchanged", "overlapped", "padding rows"]
+    lines = (line for line in recorded("h100") if "devices" in line)
+    return table.markdown([*header, "estimated speed"], map(row, lines))
+
+
+def _gigabytes(line: dict[str, Any], *keys: str) -> list[str]:
+    return [f"{line[key] / 1e9:.2f}" for key in keys]
+
+
 def _negatives() -> str:
     arms = {
-        "best, generator": "best_generator",
-        "best, none": "best",
-        "best, shuffled": "best_shuffled",
-        "best, random": "best_random",
+        "weighted, generator": "weighted_generator",
+        "weighted, none": "weighted",
+        "weighted, shuffled": "weighted_shuffled",
+        "weighted, random": "weighted_random",
         "binary, generator": "adm",
         "binary, none": "dae",
         "binary, shuffled": "binary_shuffled",
@@ -122,9 +188,9 @@ def _negatives() -> str:
     return _precision_table("model, negatives", rows)
 
 
-def _precision_cells(arm: str, kind: str) -> list[str]:
+def _precision_cells(arm: str, kind: str, study: str = "documents") -> list[str]:
     """The number of seeds, and the precision at each fraction. `kind` is a split or a baseline."""
-    curves = recorded_curves("documents", arm, kind)
+    curves = recorded_curves(study, arm, kind)
     if not curves:
         return ["not run", *("" for _ in _FRACTIONS)]
     return [str(len(curves)), *(_mean_and_deviation([c[f] for c in curves]) for f in _FRACTIONS)]

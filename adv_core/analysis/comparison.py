@@ -22,6 +22,7 @@ from adv_core.resuming import with_settings
 from adv_core.storage import read_json, write_json
 from adv_core.task import find_task
 from adv_core.training import train
+from adv_core.warm_start import load_parent, parent_settings
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.mirror import is_in_bucket
 
@@ -78,8 +79,10 @@ def compare(
             check_limits(stored, arm, {"max_steps"} | task.resumable_keys(arm))
             if (manifest := stored.manifest()) and stored.checkpoints.steps():
                 inputs.add_run(arm, manifest, stored.name)
-    for arm in arms.values():
+    for name, arm in arms.items():
         inputs.add_parent(arm)
+        if arm.init_from and not any(stored.manifest() for stored in runs[name]):
+            parent_settings(arm, load_parent(arm))  # it refuses a parent that the arm cannot use
     metrics: dict[str, list[dict[str, float]]] = {name: [] for name in arms}
     is_partial, reporter = False, find_reporter(config.task)
     for index, (name, arm) in itertools.product(range(seeds), arms.items()):

@@ -55,14 +55,19 @@ class SharedInputs:
 def as_their_runs_began(
     arms: Mapping[str, ConfigDict], runs: Mapping[str, Sequence[RunFolder]]
 ) -> dict[str, ConfigDict]:
-    """The arms. If any run is of format version 1, new runs get its split and word rule too."""
+    """The arms. If any run is of format version 1, new runs get the settings that it keeps."""
     manifests = (run.manifest() for own in runs.values() for run in own)
-    if not any(manifest and manifest.first_version == 1 for manifest in manifests):
+    old = next((one for one in manifests if one and one.first_version == 1), None)
+    if old is None:
         return dict(arms)
-    return {
-        name: with_settings(arm, find_task(arm.task).version_1_settings(flatten(arm)))
-        for name, arm in arms.items()
-    }
+    first, *others = map(flatten, arms.values())
+    varied = [key for key in first if any(other[key] != first[key] for other in others)]
+
+    def as_begun(arm: ConfigDict) -> ConfigDict:
+        settings = old.settings | {key: flatten(arm)[key] for key in varied}
+        return with_settings(arm, find_task(arm.task).version_1_settings(settings))
+
+    return {name: as_begun(arm) for name, arm in arms.items()}
 
 
 def check_limits(run: RunFolder, arm: ConfigDict, keys: set[str]) -> None:

@@ -22,7 +22,7 @@ import platformdirs
 from adv_core.errors import UserError
 from adv_core.storage import digest
 
-_VERSION = 3  # raise it when the same inputs would give another entry
+_VERSION = 4  # raise it when the same inputs would give another entry
 _SEAL, _DRAFT_PREFIX = ".checksums.json", ".draft-"
 _DRAFT_LIFETIME = 2 * 24 * 3600  # seconds; an older draft was left by a killed process
 

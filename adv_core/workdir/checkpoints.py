@@ -95,7 +95,7 @@ class Checkpoints:
         if not self._is_sound(step, part if self._bucket else ""):
             raise UserError(
                 f"The checkpoint {self._path(step)} is damaged or missing. Restore it from a copy, "
-                "or remove the run's results.json and train again, to go on from another."
+                "or remove any results.json of the run and train again, to go on from another."
             )
         return self._read(step, part)
 

@@ -10,6 +10,7 @@ from sklearn.preprocessing import normalize
 
 from adv_core import UserError, load_config, load_run, train
 from adv_core.cli import main
+from adv_core.config import flatten
 from adv_docgan import plots
 from adv_docgan.bag_of_words import Bags
 from adv_docgan.data import batches
@@ -200,6 +201,26 @@ def test_the_contrastive_model_resumes_with_the_same_bits_and_keeps_its_batch_wh
     run = train(tiny_documents(), tmp_path)
     assert_same_bits(run.params, documents_run.params)
     assert run.topics() == documents_run.topics()
+
+
+def test_init_from_brings_the_kind_of_model_that_its_run_has(
+    documents_run, tiny_documents, tmp_path
+):
+    parent = train(
+        tiny_documents(max_steps=1, adversary__negatives="shuffled"), tmp_path / "parent"
+    )
+    child = train(tiny_documents(max_steps=0, init_from=str(parent.workdir)), tmp_path / "child")
+    assert_same_bits(child.params, parent.params)
+    keys = {"init_from": str(documents_run.workdir), "adversary__negatives": "shuffled"}
+    with pytest.raises(UserError, match="contrastive has no adversary"):
+        train(tiny_documents(**keys), tmp_path / "refused")
+
+
+@pytest.mark.parametrize("name", ["adm", "news20_best"])
+def test_a_version_1_run_is_still_the_autoencoder_when_its_command_is_repeated(name):
+    stored = flatten(load_config(f"{name}:autoencoder")) | {"data.hold_out": "rows"}
+    stored |= {"data.word_rule": "english"}
+    assert flatten(load_config(name)) | DocumentModelling.version_1_settings(stored) == stored
 
 
 def test_the_gan_resumes_with_the_same_bits_from_the_middle_of_a_dispatch(tiny_documents, tmp_path):
