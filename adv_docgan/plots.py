@@ -3,10 +3,10 @@
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
 
@@ -14,7 +14,8 @@ from adv_core.analysis.page import Image
 from adv_core.analysis.plots import COLOURS, add_legend, image_of, line_plot
 
 _STYLES = [{"marker": m, "color": c} for m, c in itertools.product("o^x", COLOURS)]
-_MAX_MAPPED = 2000
+_NUMBER_BOX = {"boxstyle": "round,pad=0.15", "color": "white", "alpha": 0.75}
+_MAX_MAPPED, _MAX_LABELS = 2000, 99
 
 
 def precision_plot(curves: Mapping[str, Mapping[str, float]]) -> Image:
@@ -25,24 +26,33 @@ def precision_plot(curves: Mapping[str, Mapping[str, float]]) -> Image:
 
 
 def document_map(vectors: np.ndarray, labels: Sequence[str], seed: int) -> Image:
-    """A t-SNE map of at least two documents' directions, with the commonest labels told apart."""
+    """A t-SNE map of at least two documents' directions, with the commonest labels told apart.
+
+    If there are more labels than styles, each also has a number where its documents are densest.
+    """
     rows = np.random.default_rng(seed).permutation(len(vectors))[:_MAX_MAPPED]
-    vectors, labels = vectors[rows], [labels[row] for row in rows]
+    vectors, names = vectors[rows], np.array(labels, object)[rows]
     tsne = TSNE(perplexity=min(30, (len(vectors) - 1) / 3), init="random", random_state=seed)
     points = tsne.fit_transform(normalize(vectors))
-    named = sorted(label for label, _ in Counter(filter(None, labels)).most_common(len(_STYLES)))
-    figure = Figure(figsize=(9, 6), layout="constrained")
+    common = Counter(filter(None, names)).most_common(_MAX_LABELS)
+    named = sorted((label for label, _ in common), key=lambda label: (label.casefold(), label))
+    is_numbered = len(named) > len(_STYLES)
+    figure = Figure(
+        figsize=(10, 7.5 + len(named) / 18) if is_numbered else (9, 6), layout="constrained"
+    )
     axes = figure.subplots()
-
-    def draw(chosen: list[bool], **style: Any) -> Any:
-        return axes.scatter(points[chosen, 0], points[chosen, 1], s=10, **style)
-
-    draw([label not in named for label in labels], color="0.6")
-    handles = [
-        draw([label == name for label in labels], **style)
-        for name, style in zip(named, _STYLES, strict=False)
-    ]
     axes.set(xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
-    if named:
+    axes.scatter(*points[[name not in named for name in names]].T, s=10, color="0.6")
+    handles = []
+    for number, (name, style) in enumerate(zip(named, itertools.cycle(_STYLES)), start=1):
+        own = points[[name == other for other in names]]
+        handles.append(axes.scatter(*own.T, s=10, **style))
+        if is_numbered:
+            densest = own[np.sqrt(cdist(own, own)).sum(axis=1).argmin()]
+            axes.annotate(str(number), densest, fontsize=8, ha="center", bbox=_NUMBER_BOX)
+    if is_numbered:
+        key = [f"{number}.\N{NO-BREAK SPACE}{name}" for number, name in enumerate(named, start=1)]
+        add_legend(figure, handles, key, loc="outside lower center", ncols=3, fontsize=7.5)
+    elif named:
         add_legend(figure, handles, named, loc="outside right upper", markerscale=2)
     return image_of(figure, "A t-SNE map of the documents")

@@ -51,9 +51,9 @@ def _topics(run: Any) -> list[str | Table]:
     for topic in run.topics():
         typical = topic["documents"][0]
         shown = typical["text"] or typical["source"]
-        about = f"{topic['share']:.1%}", " ".join(topic["words"])
-        rows.append([topic["unit"], *about, shown, typical["label"] or ""])
-    table = Table(["topic", "share", "words", "most typical document", "its label"], rows)
+        shown += f"\n({typical['label']})" if typical["label"] else ""
+        rows.append([topic["unit"], f"{topic['share']:.1%}", " ".join(topic["words"]), shown])
+    table = Table(["topic", "share", "words", "most typical document"], rows)
     if (coherence := run.results.get("topic_coherence")) is None:
         return [table]
     return [f"The topics' mean coherence (NPMI, from −1 to 1) is {coherence:.3f}.", table]

@@ -20,7 +20,7 @@ PAGES = [RESULTS.with_name(name) for name in ("results.md", "performance.md", "p
 
 _FRACTIONS = ("0.0002", "0.01", "0.2")
 _PAPER_FRACTIONS = ("0.0001", "0.0002", "0.0005", "0.002", "0.01", "0.05", "0.2")
-# Two thirds of an H100's nominal memory bandwidth, of NVLink in a host, and of 8 × 400 Gb/s between.
+# Two thirds of the nominal rates: an H100's memory, NVLink, and 8 × 400 Gb/s between hosts.
 _MEMORY_BYTES_PER_SECOND, _LINK_BYTES_PER_SECOND = 2.2e12, {8: 300e9, 32: 270e9}
 _CONFIRMATION_METRICS = {
     "test perplexity": "test_perplexity",

@@ -12,6 +12,8 @@ _UNSPACED = regex.compile(
     r"([\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]+)"
 )
 _CHARACTER = regex.compile(r"\X")  # with its marks
+# What an apostrophe leaves of "didn't" or "we'll".
+_FRAGMENT = regex.compile(r"(are|could|did|do|does|had|has|have|is|should|was|were|would)n|ll|ve")
 _MAX_SPELLED_LENGTH = 40  # a longer word is an address or encoded data
 
 
@@ -60,5 +62,5 @@ def is_unspaced(word: str) -> bool:
 
 
 def is_plain(word: str) -> bool:
-    """Whether a word can name a topic: two letters or more, and no digit or punctuation."""
-    return len(word) > 1 and bool(_LETTERS.fullmatch(word))
+    """Whether a word can name a topic: it is whole, and two or more letters alone."""
+    return len(word) > 1 and bool(_LETTERS.fullmatch(word)) and not _FRAGMENT.fullmatch(word)

@@ -255,6 +255,11 @@ def test_labels_are_drawn_as_typed(monkeypatch):
     plots.document_map(np.random.default_rng(0).normal(size=(12, 3)), labels * 4, 0)
     assert [text.get_text() for text in drawn[0].legends[0].get_texts()] == labels
 
+    many = [f"L{number:02}" for number in range(30)]
+    plots.document_map(np.random.default_rng(0).normal(size=(30, 3)), many, 0)
+    assert drawn[1].legends[0].get_texts()[-1].get_text() == "30.\N{NO-BREAK SPACE}L29"
+    assert len(drawn[1].axes[0].texts) == 30
+
 
 def test_the_overlap_of_given_splits_is_reported_and_left_as_it_is(tiny_documents, tmp_path):
     rows = labelled_texts(60)

@@ -36,7 +36,7 @@ def test_coherence_is_npmi_over_documents():
 
 
 def test_a_topic_is_named_by_plain_words_that_are_particular_to_it():
-    words = ["the", "hive", "rook", "a@b.example", "7"]
+    words = ["the", "hive", "rook", "a@b.example", "didn"]
     counts = sparse.csr_array([[1, 1, 0, 1, 1]] * 6 + [[1, 0, 1, 0, 0]] * 3)
     axes = topics.find_axes(np.array([[0.6, 0.8]] * 6 + [[-0.8, 0.6]] * 3), counts, words)
     assert [words[word] for word in axes.words[:, 0]] == ["hive", "rook"]
