@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,7 +14,9 @@ from sklearn.preprocessing import normalize
 from adv_core.analysis.page import Image
 from adv_core.analysis.plots import COLOURS, add_legend, image_of, line_plot
 
-_STYLES = [{"marker": m, "color": c} for m, c in itertools.product("o^x", COLOURS)]
+_STYLES: list[dict[str, Any]] = [
+    {"marker": m, "color": c} for m, c in itertools.product("o^x", COLOURS)
+]
 _NUMBER_BOX = {"boxstyle": "round,pad=0.15", "color": "white", "alpha": 0.75}
 _MAX_MAPPED, _MAX_LABELS = 2000, 99
 
@@ -42,11 +45,12 @@ def document_map(vectors: np.ndarray, labels: Sequence[str], seed: int) -> Image
     )
     axes = figure.subplots()
     axes.set(xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
-    axes.scatter(*points[[name not in named for name in names]].T, s=10, color="0.6")
+    others = points[[name not in named for name in names]]
+    axes.scatter(others[:, 0], others[:, 1], s=10, color="0.6")
     handles = []
     for number, (name, style) in enumerate(zip(named, itertools.cycle(_STYLES)), start=1):
         own = points[[name == other for other in names]]
-        handles.append(axes.scatter(*own.T, s=10, **style))
+        handles.append(axes.scatter(own[:, 0], own[:, 1], s=10, **style))
         if is_numbered:
             densest = own[np.sqrt(cdist(own, own)).sum(axis=1).argmin()]
             axes.annotate(str(number), densest, fontsize=8, ha="center", bbox=_NUMBER_BOX)

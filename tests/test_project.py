@@ -47,6 +47,7 @@ def test_every_relative_link_and_anchor_resolves(page):
         assert not anchor or anchor in anchors(target), link
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [True, False], ids=["named corpora", "own files"])
 def test_the_manuals_commands_run_at_tiny(named, request, corpus, tmp_path, monkeypatch, capsys):
     script = "".join(block for page in PAGES for block in blocks(page, "bash"))

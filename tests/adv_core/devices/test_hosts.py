@@ -87,7 +87,7 @@ def losses(workdir):
 
 
 @pytest.mark.parametrize(
-    "model", [pytest.param(m, marks=[pytest.mark.slow] * (m != "lm")) for m in MODELS]
+    "model", [pytest.param(m, marks=[pytest.mark.slow] * (m != "adm")) for m in MODELS]
 )
 def test_a_run_moves_from_eight_devices_to_one_to_two_hosts_and_no_loss_changes(
     model, tmp_path, use_devices
@@ -111,6 +111,7 @@ def test_a_run_moves_from_eight_devices_to_one_to_two_hosts_and_no_loss_changes(
     assert not (tmp_path / "1" / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_sharded_state_gives_each_device_an_eighth_of_every_matrix(
     tmp_path, use_devices, monkeypatch
 ):

@@ -75,7 +75,7 @@ def test_a_run_that_falls_back_ends_as_an_unbroken_one(quick, quick_run, halfway
 def test_damaged_weights_are_never_loaded_and_the_run_can_go_on(quick, quick_run, tmp_path, capsys):
     workdir = shutil.copytree(quick_run.workdir, tmp_path / "run")
     flip_a_bit(workdir / "checkpoints" / str(quick_run.step))
-    with pytest.raises(UserError, match=r"is damaged .* remove the run's results\.json"):
+    with pytest.raises(UserError, match=r"is damaged .* remove any results\.json"):
         load_run(workdir)
     (workdir / "results.json").unlink()
     assert train(quick(), workdir).results["step"] == quick_run.results["step"]

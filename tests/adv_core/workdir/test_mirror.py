@@ -72,7 +72,7 @@ def test_a_run_in_a_bucket_survives_a_cut_upload(
         with pytest.raises(UserError, match="Cannot write gs://runs/a: the line dropped"):
             train(quick(), "gs://runs/a")
     before = dict(bucket.store)
-    main(["topics", "--workdir=gs://runs/a"])
+    main(["export", "--workdir=gs://runs/a", "--output=-"])
     assert bucket.store == before  # it might be a live run's upload
     train(quick(), "gs://runs/a")
     assert "Resuming from step 40." in capsys.readouterr().err

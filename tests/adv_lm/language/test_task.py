@@ -105,7 +105,7 @@ def test_the_linear_schedule_warms_up_and_falls_towards_zero():
     assert rates == [4, 6, 4, 2]
 
 
-@pytest.mark.parametrize("name", ["ptb_awd", "wt2_mos"])
+@pytest.mark.parametrize("name", [pytest.param("ptb_awd", marks=pytest.mark.slow), "wt2_mos"])
 def test_devices_and_micro_batches_change_no_loss(name, tiny, tmp_path, use_devices):
     def losses(devices, micro_batch_size):
         use_devices(devices)
@@ -120,6 +120,7 @@ def test_devices_and_micro_batches_change_no_loss(name, tiny, tmp_path, use_devi
     assert losses(2, 3) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_eight_devices_each_compute_an_eighth_of_the_head_with_no_collective_in_a_loop(
     tiny, use_devices, tmp_path
 ):

@@ -162,6 +162,7 @@ def test_a_run_stopped_while_averaging_ends_with_the_same_bits(tiny, translator,
     assert_same_bits(resumed.params, translator.params)
 
 
+@pytest.mark.slow
 def test_devices_and_micro_batches_change_no_loss(tiny, translator, tmp_path, use_devices):
     use_devices(8)
     train(tiny(max_steps=10, micro_batch_size=64), tmp_path)
