@@ -68,7 +68,7 @@ def test_a_mixture_on_bytes_trains_alike_on_eight_devices(tiny, tmp_path, use_de
 def test_compare_and_both_ways_to_adapt_work_with_it(tiny, tmp_path):
     config = tiny("gpt", dynamic__enabled=True, cache__enabled=True)
     arms = compare(config, str(tmp_path), 1, [], None)["arms"]
-    assert list(arms) == ["adversary.margin=0", "adversary.margin=0.05"]
+    assert list(arms) == ["adversary.margin=0.0", "adversary.margin=0.05"]
     metrics = {name: x["mean"] for name, x in arms["adversary.margin=0.05"]["figures"].items()}
     assert metrics["adversary_drop"] == pytest.approx(0.05)
     for method in ("dynamic", "cache", "dynamic_cache"):

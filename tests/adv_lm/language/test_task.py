@@ -1,6 +1,6 @@
 import json
-import os
 import re
+import subprocess
 import sys
 
 import jax
@@ -169,10 +169,12 @@ def test_variable_windows_compile_once_for_each_padded_length(tiny):
 def test_published_configs_learn_at_full_size_on_their_real_corpus(name, real_data, tmp_path):
     flags = [f"--config={name}", f"--workdir={tmp_path}", f"--data_dir={real_data}"]
     flags += ["--config.max_steps=30", "--config.max_eval_batches=1", "--config.log_every=1"]
-    _, status, usage = os.wait4(os.posix_spawn(COMMAND[0], [*COMMAND, *flags], os.environ), 0)
-    assert status == 0
+    # A process's peak starts from its parent's, so a small one stands in between.
+    program = "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True)"
+    program += "; print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    peak = subprocess.check_output([sys.executable, "-c", program, *COMMAND, *flags]).split()[-1]
     losses = [line["loss"] for line in logged(tmp_path)]
-    gibibytes = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    gibibytes = int(peak) / (2**30 if sys.platform == "darwin" else 2**20)
     print(f"{name}: peak {gibibytes:.2f} GiB; losses", *(f"{loss:.2f}" for loss in losses))
     assert json.loads((tmp_path / "results.json").read_text())["parameters"] == PUBLISHED[name][1]
     assert np.mean(losses[-5:]) < np.mean(losses[:5]) - 0.5
