@@ -159,11 +159,11 @@ class Trainer:
         self._check_end(phase, state)
 
     def _cure_for_memory(self, phase: Phase) -> str:
+        if not phase.is_divisible:
+            return "Choose a smaller batch_size or model."
         layout = phase.layout(self._config)
         rows = math.ceil(self._config.batch_size // phase.row_size / layout.mesh.size)
         rows = math.ceil(rows / layout.micro_batches(max(1, rows)))
-        if not phase.is_divisible:
-            return "Choose a smaller batch_size or model."
         if rows > 1:
             size = math.ceil(rows / 2) * phase.row_size
             return f"Repeat the command with --config.micro_batch_size={size}, or less."

@@ -68,7 +68,7 @@ def recall_at_fractions(
 
 def cosines(queries: Any, database: Any) -> Iterator[tuple[slice, np.ndarray]]:
     """Chunks of the queries, each with its [C, N] cosines to the database, in float64."""
-    queries, database = _unit_rows(queries), _unit_rows(database)
+    queries, database = unit_rows(queries), unit_rows(database)
     if queries.shape[1] != database.shape[1]:
         raise ValueError(f"queries {queries.shape} and database {database.shape} differ in width")
     size = max(8, _COSINES_PER_CHUNK // database.shape[0])
@@ -128,7 +128,8 @@ def _nearest(cosines_CN: np.ndarray, count: int) -> np.ndarray:
     return nearest
 
 
-def _unit_rows(vectors: Any) -> Any:
+def unit_rows(vectors: Any) -> Any:
+    """Each row at length 1, in float64. A zero row stays zero."""
     is_sparse = sparse.issparse(vectors)
     vectors = (sparse.csr_array if is_sparse else np.asarray)(vectors, dtype=np.float64)
     if vectors.ndim != 2 or vectors.shape[0] == 0:

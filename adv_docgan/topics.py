@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse, special
 
 from adv_docgan.data.words import is_plain
+from adv_docgan.retrieval import unit_rows
 
 COHERENCE_WORDS = 10
 
@@ -40,7 +41,7 @@ def sparse_rotation(vectors_NH: np.ndarray) -> np.ndarray:
 
     Each axis points towards its documents, and those with the largest share come first.
     """
-    units_NH = _unit_rows(vectors_NH)
+    units_NH = unit_rows(vectors_NH)
     sample_NH = units_NH[:: math.ceil(len(units_NH) / _MAX_ROTATED)]
     rotation_HH = np.linalg.eigh(sample_NH.T @ sample_NH)[1]
     for _ in range(_ROTATION_STEPS):
@@ -60,7 +61,7 @@ def memberships(vectors_NH: np.ndarray) -> np.ndarray:
     >>> memberships(np.array([[3.0, 4.0, -9.0]])).round(2).tolist()
     [[0.36, 0.64, 0.0]]
     """
-    return _unit_rows(np.maximum(vectors_NH, 0)) ** 2
+    return unit_rows(np.maximum(vectors_NH, 0)) ** 2
 
 
 def shares(vectors_NH: np.ndarray) -> np.ndarray:
@@ -70,7 +71,7 @@ def shares(vectors_NH: np.ndarray) -> np.ndarray:
 
 def typical_documents(vectors_NH: np.ndarray, count: int) -> np.ndarray:
     """[H, count] the rows that have the largest cosine with each axis."""
-    return np.argsort(-_unit_rows(vectors_NH).T, kind="stable")[:, :count]
+    return np.argsort(-unit_rows(vectors_NH).T, kind="stable")[:, :count]
 
 
 def word_scores(vectors_NH: np.ndarray, counts_NW: sparse.csr_array) -> np.ndarray:
@@ -106,11 +107,6 @@ def _npmi(both: float, first: float, second: float) -> float:
     if both in (0, 1):
         return 2 * both - 1
     return np.log(both / (first * second)) / -np.log(both)
-
-
-def _unit_rows(x: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(x := np.asarray(x, np.float64), axis=1, keepdims=True)
-    return x / np.where(lengths > 0, lengths, 1)
 
 
 def _summing_to_one(x: np.ndarray) -> np.ndarray:

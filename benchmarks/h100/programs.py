@@ -26,7 +26,6 @@ from benchmarks.workloads import HEAD_TOKENS
 
 LOSSES = {"loss": "ours", "optax_loss": "optax"}
 
-_GPT2 = {"model.pretrained": "", "model.embedding_size": 768, "model.layers": 12, "model.heads": 12}
 _GPT2_TOKENS, _SUBWORDS_OF_A_BOOK, _GLOVERS_WORDS = 50_257, 1300, 2000
 
 
@@ -92,7 +91,7 @@ def _task_on_made_up_data(config: ConfigDict, folder: Path) -> Task:
     if config.task == "lstm":
         vocab_size = _GPT2_TOKENS if config.model.pretrained else _SUBWORDS_OF_A_BOOK
         vocab_size = PUBLISHED[data.name].vocab_size if data.name in PUBLISHED else vocab_size
-        config.update_from_flattened_dict(_GPT2 if config.model.pretrained else {})
+        config.model.pretrained = ""  # the config has GPT-2's sizes
         config.window.variable = False
     elif config.task == "translation":
         vocab_size, lines = (
