@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from adv_core.devices.dense import dense_matmul
+from adv_core.devices.backend import matmul
 from adv_core.devices.sharding import sum_over_devices
 
 NOISE_SIZE = 50
@@ -165,4 +165,4 @@ class _Dense(nn.Module):
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
         bias = self.param("bias", nn.initializers.zeros, (self.size,))
-        return dense_matmul(x, kernel, self.dtype, jnp.float32) + bias
+        return matmul(x, kernel, self.dtype) + bias
