@@ -97,7 +97,8 @@ class TrainingWindows:
         """A step's window, with its real `length`, and whether to `reset` the carried state."""
         epoch = self.epoch_at(step)
         index, (edges, offsets_B1) = step - self.first_step(epoch), self._plan(epoch)
-        length = int(edges[index + 1] - edges[index])
+        drawn = int(edges[index + 1] - edges[index])
+        length = min(drawn, self._height - int(edges[index]))
         times_T = np.arange(next(n for n in self._padded_lengths if n >= length))
         positions_BT = (edges[index] + offsets_B1 + times_T) % self._height
         positions_BT += self._height * np.arange(self._columns)[:, None]
@@ -105,11 +106,12 @@ class TrainingWindows:
         return Batch(
             rows=window_at(self._stream, positions_BT, is_real_BT),
             shared={"length": np.int32(length), "reset": np.bool(index == 0)},
-            rate_scale=length / self._length,
+            # The published code scales by the drawn length, though an epoch's end cuts it short.
+            rate_scale=(drawn if self.variable else length) / self._length,
         )
 
     def _draw_plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """Where an epoch's windows start and end, and how far each column is rotated."""
+        """Where an epoch's windows start and would end, and how far each column is rotated."""
         random = np.random.default_rng([self._seed, epoch])
         offsets_B1 = random.integers(self._height, size=(self._columns, 1))
         if not self._shuffle:  # drawn all the same, so that the lengths do not depend on shuffling
@@ -119,4 +121,4 @@ class TrainingWindows:
             means = np.where(random.random(len(lengths)) < _SHORT_CHANCE, lengths / 2, lengths)
             lengths = random.normal(means, self._length * _SPREAD).astype(int)
         edges = np.cumsum(lengths.clip(SHORTEST_WINDOW, self.longest))
-        return np.array([0, *edges[edges < self._height], self._height]), offsets_B1
+        return np.array([0, *edges[: np.searchsorted(edges, self._height) + 1]]), offsets_B1

@@ -56,6 +56,17 @@ def test_window_lengths_follow_the_published_mixture_in_six_shapes():
     assert [batch.rate_scale for batch in batches] == list(lengths / 70)
 
 
+def test_the_last_window_keeps_its_drawn_rate_only_where_lengths_vary():
+    def last_batches(variable):
+        windows = TrainingWindows(counting(2107), 1, 70, variable, False, 0)
+        return [windows.batch_at(windows.first_step(epoch) - 1) for epoch in range(1, 201)]
+
+    cut = last_batches(True)
+    assert np.mean([batch.shared["length"] for batch in cut]) == pytest.approx(35, abs=5)
+    assert np.mean([batch.rate_scale for batch in cut]) == pytest.approx(1, abs=0.04)
+    assert {batch.rate_scale for batch in last_batches(False)} == {7 / 70}
+
+
 def test_a_batch_depends_only_on_the_seed_and_the_step():
     def targets(seed, steps):
         windows = TrainingWindows(counting(500), 3, 20, True, True, seed)
