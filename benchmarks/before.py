@@ -17,7 +17,10 @@ from benchmarks.cases import Case, Outcome
 _PROGRAM = """
 import sys
 from benchmarks import cases, ours, workloads
-run = ours.start(workloads.prepare(cases.Case{case}, {is_tiny}, False), "ours")
+case = cases.Case{case}
+if case[:2] not in [known[:2] for known in cases.CASES.values()]:
+    sys.exit()
+run = ours.start(workloads.prepare(case, {is_tiny}, False), "ours")
 print(flush=True)
 for _ in sys.stdin:
     print(run().examples, flush=True)
