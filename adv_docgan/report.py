@@ -19,7 +19,9 @@ PRECISION = {
 class DocumentReporter(Reporter):
     """Adds Glover's published curves, the retrieval curves, and each run's map and topics."""
 
-    headline = ("valid_precision.0.0002", "test_precision.0.0002", "valid_half_match")
+    headline = ("valid_precision.0.0002", "valid_half_match")
+    higher_is_better = True
+    phrases: ClassVar = {"precision.": "precision at fraction "}
     curves: ClassVar = {
         "valid_precision": "Validation precision",
         "valid_half_match": "Validation half match",

@@ -1,7 +1,7 @@
 """The adversary's and the output embedding's part of a comparison or a report."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,6 +16,21 @@ from adv_lm.softmax_run import SoftmaxRun
 class SoftmaxReporter(Reporter):
     """Adds how hard the adversary acted, and the diversity of the output embedding."""
 
+    phrases: ClassVar = {
+        SHARE: "share of tokens that the adversary acts on",
+        DROP: "nats that it takes off the target's logit",
+        "diversity.": "",
+        "mean_norm": "mean length of an embedding",
+        "mean_cosine": "mean cosine between embeddings",
+        "mean_context_norm": "mean length of a context vector",
+        "raw.": "",
+        "normalised.": "normalised ",
+        "nearest_distance.": "distance to the nearest word, ",
+        "p10": "10th percentile",
+        "p90": "90th percentile",
+        "dominating_words.": "dominating words at ε = ",
+    }
+
     def metrics(self, run: SoftmaxRun) -> dict[str, float]:
         diversity = run.diversity()
         del diversity["contexts"], diversity["spectrum"]
@@ -28,10 +43,14 @@ class SoftmaxReporter(Reporter):
         if any(effects.values()):
             advice = {k: Adversary.of(run.config).advice(effects[k]) for k, run in runs.items()}
             warnings = [f"{label}: {text}" for label, text in advice.items() if text]
-            table = Table.of_columns("mean over training", effects)
+            named = {label: self.in_plain_names(effect) for label, effect in effects.items()}
+            table = Table.of_columns("mean over training", named)
             yield Section("How hard the adversary acted", [table, *warnings])
 
-        metrics = {label: flatten(run.embedding_metrics()) for label, run in runs.items()}
+        metrics = {
+            label: self.in_plain_names(flatten(run.embedding_metrics()))
+            for label, run in runs.items()
+        }
         parts: list[Any] = [Table.of_columns("metric", metrics)]
         shares = np.linspace(0, 1, 201)[1:-1]
         for kind in ("raw", "normalised"):

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from adv_core.analysis.comparison import paired_difference
+from adv_core.analysis.verdict import paired_difference
 from adv_core.display import number
 from adv_docgan.report import PRECISION
 from benchmarks import table

@@ -466,15 +466,14 @@ def test_the_other_commands_print_text_or_write_their_files(advtext):
     assert Path("vectors.ids.txt").exists()
 
 
-def test_a_comparison_prints_and_writes_its_keys(advtext, tmp_path, monkeypatch):
+def test_a_comparison_writes_its_keys(advtext, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (printed,) = advtext(
+    assert advtext(
         f"compare --config=adm:tiny --config.data.path={write_data('adm', tmp_path).name} "
         "--config.max_steps=0 --config.figures=False --seeds=2 --vary=model.centre=False,True"
     )
     workdir = Path("runs", "adm-tiny-compare")
     comparison = json.loads((workdir / "comparison.json").read_bytes())
-    assert comparison == json.loads(printed)
     assert_has_keys(comparison, "seeds partial arms")
     arm = comparison["arms"]["model.centre=True"]
     assert arm["runs"] == ["model.centre=True/seed-0", "model.centre=True/seed-1"]

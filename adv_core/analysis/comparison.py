@@ -1,21 +1,19 @@
-"""Paired runs over seeds, and what their differences say."""
+"""Training paired runs over seeds, and storing their differences."""
 
 import itertools
-import math
 import re
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from ml_collections import ConfigDict
-from scipy import stats
 
 from adv_core.analysis.pairing import SharedInputs, as_their_runs_began, check_limits
 from adv_core.analysis.reporter import find_reporter
+from adv_core.analysis.verdict import paired_difference
 from adv_core.config import flatten, with_overrides
-from adv_core.display import number, say
+from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.own_files import COMPARISON, MANIFEST, is_comparison_folder
 from adv_core.resuming import with_settings
@@ -27,21 +25,6 @@ from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.mirror import is_in_bucket
 
 _MAX_NAME_LENGTH = 200  # bytes; a file system takes 255
-
-
-def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> dict[str, Any]:
-    """The mean of the differences and, from two pairs on, its 95% interval by Student's t.
-
-    >>> paired_difference([5.0], [3.0])
-    {'difference': 2.0, 'interval': None, 'includes_zero': None}
-    """
-    differences = [value - base for value, base in zip(values, baseline, strict=True)]
-    mean, pairs = sum(differences) / len(differences), len(differences)
-    if pairs < 2 or not math.isfinite(mean):
-        return {"difference": mean, "interval": None, "includes_zero": None}
-    half = float(stats.t.ppf(0.975, pairs - 1)) * statistics.stdev(differences) / math.sqrt(pairs)
-    interval = [mean - half, mean + half]
-    return {"difference": mean, "interval": interval, "includes_zero": abs(mean) <= half}
 
 
 def compare(
@@ -100,41 +83,17 @@ def compare(
     comparison = {
         "seeds": list(numbers),
         "partial": is_partial,
+        "varies_adversary": not vary,
+        "varies_data": inputs.has_several_datasets(),
         "arms": {name: {"runs": subfolders[name], "figures": summaries[name]} for name in arms},
     }
     write_json(folder / COMPARISON, comparison)
-    say("\n".join(verdicts(comparison, reporter.comparable(comparison))))
     return comparison
 
 
 def read_comparison(folder: Path) -> dict[str, Any] | None:
     """What `compare` stored in a folder; None if it stored nothing there."""
     return read_json(folder / COMPARISON) if is_comparison_folder(folder) else None
-
-
-def verdicts(comparison: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
-    """A sentence on each of these metrics, for each arm but the first."""
-    baseline, *others = arms = comparison["arms"]
-    return [
-        f"{key}, {name} against {baseline}: {_in_words(paired)}."
-        for name, key in itertools.product(others, keys)
-        if "difference" in (paired := arms[name]["figures"].get(key, {}))
-    ]
-
-
-def _in_words(paired: Mapping[str, Any]) -> str:
-    """A `paired_difference`, as a phrase.
-
-    >>> _in_words(paired_difference([5.0, 2.0], [3.0, 3.0]))
-    '+0.5 (95% interval -18.56 to 19.56, which includes zero: no difference is shown)'
-    """
-    change = number(paired["difference"])
-    if paired["difference"] > 0:
-        change = f"+{change}"
-    if paired["interval"] is None:
-        return f"{change} (no interval: that takes finite metrics from two seeds or more)"
-    verdict = ", which includes zero: no difference is shown" if paired["includes_zero"] else ""
-    return f"{change} (95% interval {' to '.join(map(number, paired['interval']))}{verdict})"
 
 
 def _arms(config: ConfigDict, vary: Sequence[str]) -> dict[str, ConfigDict]:

@@ -12,8 +12,8 @@ from adv_core.analysis import comparison
 from adv_core.analysis.page import Image, Section, Table, render
 from adv_core.analysis.plots import line_plot
 from adv_core.analysis.reporter import Reporter, find_reporter, result_metrics
+from adv_core.analysis.verdict import answer
 from adv_core.config import flatten
-from adv_core.display import number
 from adv_core.errors import UserError
 from adv_core.loading import load_run
 from adv_core.own_files import REPORT
@@ -46,7 +46,7 @@ def write_report(workdirs: Sequence[str], data_dir: str | None) -> str:
     if path.is_file() and f"<title>{_TITLE}".encode() not in path.read_bytes():
         raise UserError(f"{path} is not a report of advtext's. Move it.")
     reporter = find_reporter(first.config.task)
-    sections = [_differences(compared, reporter.comparable(compared))] if compared else []
+    sections = [_comparison(compared, reporter)] if compared else []
     sections += [_results(runs, reporter), _curves(runs, reporter)]
     sections += [*reporter.sections(runs), _settings(runs)]
     with writing(path) as file:
@@ -81,30 +81,9 @@ def _with_short_names(arms: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(names, arms.values(), strict=True))
 
 
-def _differences(compared: dict[str, Any], headline: Sequence[str]) -> Section:
-    (baseline, first), *others = compared["arms"].items()
-    seeds = compared["seeds"]
-    parts: list[Any] = [
-        "\n".join(comparison.verdicts(compared, headline)),
-        f"Means over the seeds {', '.join(map(str, seeds))}. Runs of one seed share their data "
-        "order and initial weights. One interval in twenty leaves out zero by chance alone. The "
-        f"later sections show seed {seeds[0]}.",
-    ]
-    for name, arm in others:
-        rows = [
-            [
-                key,
-                first["figures"][key]["mean"],
-                metric["mean"],
-                metric["difference"],
-                " to ".join(map(number, metric["interval"] or [])),
-                "includes zero" if metric["includes_zero"] else "",
-            ]
-            for key, metric in arm["figures"].items()
-            if "difference" in metric
-        ]
-        parts.append(Table(["metric", baseline, name, "difference", "95% interval", ""], rows))
-    return Section("Comparison", parts)
+def _comparison(compared: Mapping[str, Any], reporter: Reporter) -> Section:
+    last = f"The later sections show seed {compared['seeds'][0]}."
+    return Section("Comparison", [*answer(compared, reporter), last])
 
 
 def _results(runs: Mapping[str, Run], reporter: Reporter) -> Section:

@@ -13,12 +13,16 @@ class Reporter:
     """Describes the runs of one task. A task may name a subclass as its `reporter_class`.
 
     Attributes:
-      headline: the `metrics` that a comparison sums up in words.
+      headline: validation `metrics`. A comparison's verdict is on the first that its arms share.
+      higher_is_better: whether that holds for them.
+      phrases: plain words for parts of the metrics' keys, replaced in this order.
       training_loss: the logged metric to plot as the training loss.
       curves: a title for each logged validation metric to plot.
     """
 
-    headline: ClassVar[tuple[str, ...]] = ()
+    headline: ClassVar[tuple[str, ...]] = ("valid_loss",)
+    higher_is_better: ClassVar[bool] = False
+    phrases: ClassVar[Mapping[str, str]] = {}
     training_loss: ClassVar[str] = "loss"
     curves: ClassVar[Mapping[str, str]] = {"valid_loss": "Validation loss"}
 
@@ -27,8 +31,22 @@ class Reporter:
         return result_metrics(run)
 
     def comparable(self, comparison: Mapping[str, Any]) -> Sequence[str]:
-        """Those of the `headline` metrics that mean the same in all arms of a comparison."""
-        return self.headline
+        """The metrics that mean the same in all arms of a comparison."""
+        return list(next(iter(comparison["arms"].values()))["figures"])
+
+    def plain_name(self, key: str) -> str:
+        """What a person calls a metric.
+
+        >>> Reporter().plain_name("valid_bits_per_byte")
+        'validation bits per byte'
+        """
+        for part, words in {**self.phrases, "valid_": "validation ", "_": " "}.items():
+            key = key.replace(part, words)
+        return key
+
+    def in_plain_names(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """The same values, under their `plain_name`."""
+        return {self.plain_name(key): value for key, value in metrics.items()}
 
     def published(self, run: Any) -> Table | None:
         """The papers' results on this run's corpus."""

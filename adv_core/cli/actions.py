@@ -17,6 +17,7 @@ from adv_core.data.cache import private_folder
 from adv_core.devices.signals import acknowledged_interrupts
 from adv_core.display import printing, say
 from adv_core.errors import UserError
+from adv_core.own_files import COMPARISON
 from adv_core.storage import digest
 
 
@@ -56,18 +57,20 @@ def _config(invocation: Invocation, config: ConfigDict | None) -> str:
 
 
 @acknowledged_interrupts()
-def _compare(invocation: Invocation, config: ConfigDict) -> dict[str, Any]:
+def _compare(invocation: Invocation, config: ConfigDict) -> str:
     _, flags, overrides = invocation
     config = with_overrides(config, overrides)
     workdir = flags.get("workdir") or f"{_default_workdir(flags['config'])}-compare"
 
     from adv_core.analysis.comparison import compare
+    from adv_core.analysis.reporter import find_reporter
+    from adv_core.analysis.verdict import answer, as_plain_text
 
     _keep_compiled_programs()
     seeds, vary = flags.get("seeds", 3), flags.get("vary", [])
     comparison = compare(config, workdir, seeds, vary, flags.get("data_dir"))
-    say(f"The comparison is in {workdir}, for `advtext report`.")
-    return comparison
+    say(f"The comparison is in {Path(workdir, COMPARISON)}. `advtext report` draws it.")
+    return as_plain_text(answer(comparison, find_reporter(config.task)))
 
 
 def _report(invocation: Invocation, _: ConfigDict | None) -> str:

@@ -96,7 +96,7 @@ CONFIG_COMMANDS = (
     ),
     Command(
         "compare",
-        "train paired runs over seeds, and print their difference with its interval",
+        "train paired runs over seeds, and say whether the adversary or a setting helps",
         "--config=lm --seeds=3 --vary=adversary.alpha=0,0.002,0.01",
         [
             _CONFIG.as_required(),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from adv_lm.language.evaluation import BATCH_LENGTH
 from adv_lm.softmax_report import SoftmaxReporter
 
 _FREQUENCY_BANDS = {"top_100": (0, 100), "next_900": (100, 1000), "rest": (1000, math.inf)}
-_TOKENS_TO_RANK_BY = 10_000_000
 
 # The papers' perplexities: validation / test, plain and with dynamic evaluation.
 PERPLEXITIES = {
@@ -35,7 +34,15 @@ PERPLEXITIES = {
 class LanguageModelReporter(SoftmaxReporter):
     """Adds perplexity by word frequency, the published perplexities, and samples."""
 
-    headline = ("valid_bits_per_byte", "test_bits_per_byte", "valid_perplexity", "test_perplexity")
+    headline = ("valid_bits_per_byte", "valid_perplexity")
+    phrases: ClassVar = SoftmaxReporter.phrases | {
+        "vocab_size": "size of the vocabulary",
+        "unknown_share": "share of unknown words",
+        "dynamic_cache": "dynamic and cache",
+        "_by_frequency.top_100": ", 100 commonest tokens",
+        "_by_frequency.next_900": ", next 900",
+        "_by_frequency.rest": ", rarer ones",
+    }
     training_loss = "cross_entropy"
 
     def metrics(self, run: Any) -> dict[str, float]:
@@ -59,7 +66,8 @@ class LanguageModelReporter(SoftmaxReporter):
         sizes = {
             arm["figures"].get("vocab_size", {}).get("mean") for arm in comparison["arms"].values()
         }
-        return [key for key in self.headline if len(sizes) == 1 or "perplexity" not in key]
+        keys = super().comparable(comparison)
+        return [key for key in keys if len(sizes) == 1 or "perplexity" not in key]
 
     def published(self, run: Any) -> Table | None:
         if run.config.data.tokenizer != "words":  # the papers' perplexities are of words
@@ -77,6 +85,5 @@ def _frequency_ranks(run: Any) -> np.ndarray:
     """[V] each token's rank in the training text. Words are already in that order."""
     if run.config.data.tokenizer == "words":
         return np.arange(len(run.vocabulary))
-    train = run.dataset.stream("train", run.vocabulary).head(_TOKENS_TO_RANK_BY)
-    counts_V = np.bincount(train[:], minlength=len(run.vocabulary))
+    counts_V = run.dataset.stream("train", run.vocabulary).counts(len(run.vocabulary))
     return np.argsort(np.argsort(-counts_V, kind="stable"))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from adv_core.analysis.page import Section, Table
 from adv_core.analysis.reporter import corpus_name
@@ -21,7 +21,9 @@ BLEU = {
 class TranslationReporter(SoftmaxReporter):
     """Adds the published BLEU scores, and some translations."""
 
-    headline = ("valid_bleu", "test_bleu")
+    headline = ("valid_bleu",)
+    higher_is_better = True
+    phrases: ClassVar = SoftmaxReporter.phrases | {"bleu": "BLEU", "chrf": "chrF"}
 
     def published(self, run: Any) -> Table | None:
         rows = BLEU.get((corpus_name(run), run.config.data.target))

@@ -49,6 +49,14 @@ class Stream:
         """The first tokens; all of them for None."""
         return dataclasses.replace(self, raw=self.raw[:tokens])
 
+    def counts(self, vocab_size: int) -> np.ndarray:
+        """[V] how often each id occurs."""
+        starts = range(0, len(self), _TOKENS_PER_PASS)
+        pieces = (self[start : start + _TOKENS_PER_PASS] for start in starts)
+        return sum(
+            (np.bincount(x, minlength=vocab_size) for x in pieces), np.zeros(vocab_size, int)
+        )
+
 
 class Lines(NamedTuple):
     """What holding out needs to know of each line of a text."""

@@ -6,10 +6,9 @@ import shutil
 from html.parser import HTMLParser
 
 import pytest
-from scipy import stats
 
 from adv_core import load_config, load_run
-from adv_core.analysis.comparison import _arms, paired_difference
+from adv_core.analysis.comparison import _arms
 from adv_core.cli import main
 from adv_core.task import find_task
 from tests.stored_runs import FOLDER
@@ -28,13 +27,6 @@ class Page(HTMLParser):
 
     def handle_data(self, text):
         self.texts.append(text)
-
-
-def test_the_interval_is_students_on_the_paired_differences():
-    values, baseline = [91.2, 88.1, 95.0, 90.3], [92.0, 89.5, 95.4, 92.1]
-    found, peer = paired_difference(values, baseline), stats.ttest_rel(values, baseline)
-    assert found["interval"] == pytest.approx(tuple(peer.confidence_interval()))
-    assert found["includes_zero"] is bool(peer.pvalue > 0.05) is False
 
 
 def test_arms_are_every_combination_and_a_list_is_one_value():
@@ -67,20 +59,22 @@ def test_both_arms_of_the_default_document_model_are_autoencoders():
 def test_a_comparison_pairs_its_runs_reuses_them_and_has_a_report(corpus, tmp_path, capsys):
     flags = ["compare", "--config=lm:tiny", f"--config.data.path={corpus}", f"--workdir={tmp_path}"]
     main([*flags, "--config.max_steps=0", "--seeds=1"])
-    assert "no interval" in capsys.readouterr().err
+    assert capsys.readouterr().out.startswith("We cannot tell what the adversary does: ")
     off, on = sorted(tmp_path.glob("*/seed-0"), key=lambda p: load_run(p).config.adversary.alpha)
     assert_same_bits(load_run(off).params, load_run(on).params)
 
     main([*flags, "--config.max_steps=5", "--seeds=2"])
-    out, said = capsys.readouterr()
+    out = capsys.readouterr().out
     ours, theirs = (
         [load_run(arm.parent / f"seed-{n}").results["test_perplexity"] for n in range(2)]
         for arm in (on, off)
     )
-    figure = json.loads(out)["arms"][on.parent.name]["figures"]["test_perplexity"]
+    stored = json.loads((tmp_path / "comparison.json").read_bytes())
+    figure = stored["arms"][on.parent.name]["figures"]["test_perplexity"]
     assert figure["values"] == ours != theirs
     assert figure["difference"] == pytest.approx((sum(ours) - sum(theirs)) / 2)
-    assert re.search(r"test_perplexity, .* against adversary.alpha=0.0: .*95% interval", said)
+    assert re.match(r".*adversary.*: validation bits per byte changes .*95% interval", out)
+    assert not set("{_") & set(out)
 
     before = snapshot(on.parent), snapshot(off.parent)
     main([*flags, "--config.max_steps=5", "--seeds=2"])
@@ -90,9 +84,9 @@ def test_a_comparison_pairs_its_runs_reuses_them_and_has_a_report(corpus, tmp_pa
     assert "cannot lower that to 4" in capsys.readouterr().err
     assert (snapshot(on.parent), snapshot(off.parent)) == before
     main(["report", f"--workdir={tmp_path}"])
-    assert {"Comparison", "diversity.mean_cosine", "Samples"} <= set(
-        Page(tmp_path / "report.html").texts
-    )
+    texts = [text for text in Page(tmp_path / "report.html").texts if text.strip()]
+    assert texts[texts.index("Comparison") + 1] == out.splitlines()[0]
+    assert {"mean cosine between embeddings", "Samples"} <= set(texts)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_the_example_works_with_every_command(tmp_path, corpus, capsys):
     (tmp_path / "lines.txt").write_text("our guide counts\n")
     assert json.loads(advtext("score --workdir=run --input=lines.txt"))["tokens"] == 4
     compare = f"compare --workdir=pairs {keys} --config.max_steps=1"
-    assert "test_perplexity" in advtext(f"{compare} --seeds=1")
+    assert "validation bits per byte" in advtext(f"{compare} --seeds=1")
 
     generate = "generate --workdir=run --length=5"
     command = [*COMMAND, *generate.split()]
