@@ -85,6 +85,7 @@ def default_config() -> ConfigDict:
             "clip_norm": 0.25,
             "weight_decay": 1.2e-6,
         },
+        sampled_softmax={"share": 0.0, "words": 1024},
         averaging={"start": "epoch", "epoch": 200, "interval": 5, "patience": 50},
         finetune={
             "rounds": 0,
@@ -142,11 +143,12 @@ def _shrink(config: ConfigDict) -> None:
     config.data.max_vocabulary = None if config.model.pretrained else 1000
     config.window.length = 12
     config.optimizer.warmup_steps = min(config.optimizer.warmup_steps, 5)
-    if config.optimizer.name == "adamw" and not config.model.pretrained:
+    if config.optimizer.name != "sgd" and not config.model.pretrained:
         # So that it learns something in its few steps.
         config.optimizer.learning_rate = 0.02 if config.model.body == "transformer" else 0.06
     config.averaging.update(epoch=1, interval=1)
     config.finetune.rounds = min(config.finetune.rounds, 1)
+    config.sampled_softmax.words = 200
     config.dynamic.tune_tokens = 200
 
 
@@ -175,8 +177,10 @@ _RULES: dict[str, Rule] = {
     "data.max_train_tokens": optional(POSITIVE),
     "window.length": (lambda n: n >= SHORTEST_WINDOW, f"at least {SHORTEST_WINDOW}"),
     "model.layer_sizes": _SIZES,
-    "optimizer.name": one_of("sgd", "adamw"),
+    "optimizer.name": one_of("sgd", "adamw", "muon"),
     "optimizer.schedule": one_of("constant", "linear"),
+    "sampled_softmax.share": (lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "sampled_softmax.words": (lambda n: n >= 2, "at least 2"),
     "averaging.start": one_of("epoch", "nonmonotone", "never"),
     "finetune.last_latent_dropout": optional(RATE),
     "finetune.stop": one_of("patience", "nonmonotone"),

@@ -16,11 +16,15 @@ from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm import losses
 from adv_lm.adversary import Adversary, effect
 from adv_lm.language.model import Features, LanguageModel
+from adv_lm.language.sampled_softmax import sampled_cross_entropy
+from adv_lm.optimizers import adaptive_optimizer
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingLoss:
     """The adversarial cross-entropy and both activation penalties, summed over a batch's tokens.
+
+    A batch that has `negatives` gets the sampled softmax.
 
     Attributes:
       model: the model, with its dropout rates and input noise.
@@ -47,20 +51,33 @@ class TrainingLoss:
             params, batch.rows["inputs"], state, length, Noise(key, batch.row_ids)
         )
         radius = self.adversary.radius(features.hidden, params["embedding"], targets_BT[..., None])
-        cross_entropy = losses.adversarial_mos_cross_entropy_sum(
-            features.hidden.astype(self.model.dtype),
-            features.prior_logits,
-            params["embedding"].astype(self.model.dtype),
-            targets_BT,
-            radius,
-            weights_BT,
-            bias=params.get("output_bias"),
-            chunk_size=self.chunk_size,
-        )
+        cross_entropy = self._cross_entropy(params, features, radius, batch)
         total = cross_entropy + self._penalties(features, weights_BT, length)
         weights_BTK = weights_BT[..., None] * jax.nn.softmax(features.prior_logits)
         metrics = {"cross_entropy": cross_entropy, **effect(features.hidden, radius, weights_BTK)}
         return total, Aux(weights_BT.sum(), ModelState(rows=features.state), metrics)
+
+    def _cross_entropy(
+        self, params: Params, features: Features, radius: Array | float, batch: Batch
+    ) -> Array:
+        hidden, prior_logits, dtype = features.hidden, features.prior_logits, self.model.dtype
+        embedding, bias = params["embedding"], params.get("output_bias")
+        targets_BT, weights_BT = batch.rows["targets"], batch.rows["weights"]
+        if negatives := batch.shared.get("negatives"):
+            losses_BT = sampled_cross_entropy(
+                hidden, prior_logits, embedding, targets_BT, radius, negatives, bias, dtype
+            )
+            return jnp.sum(weights_BT * losses_BT)
+        return losses.adversarial_mos_cross_entropy_sum(
+            hidden.astype(dtype),
+            prior_logits,
+            embedding.astype(dtype),
+            targets_BT,
+            radius,
+            weights_BT,
+            bias=bias,
+            chunk_size=self.chunk_size,
+        )
 
     def _penalties(self, features: Features, weights_BT: Array, length: Array) -> Array:
         size_BT = jnp.mean(features.dropped_last_layer**2, axis=-1)
@@ -74,7 +91,7 @@ class TrainingLoss:
 def make_optimizer(
     settings: ConfigDict, learning_rate: float, decay_steps: int | None
 ) -> optax.GradientTransformation:
-    """Clipping, then SGD or AdamW with weight decay. The rate falls to 0 at any `decay_steps`."""
+    """Clipping, then the optimiser with weight decay. The rate falls to 0 at any `decay_steps`."""
 
     def schedule(step: Array) -> Array:
         warm = jnp.minimum(1, (step + 1) / (settings.warmup_steps + 1))
@@ -84,7 +101,7 @@ def make_optimizer(
         update = [optax.add_decayed_weights(settings.weight_decay), optax.sgd(schedule)]
     else:
         update = [
-            optax.adamw(schedule, b2=0.99, weight_decay=settings.weight_decay, mask=_matrices)
+            adaptive_optimizer(settings.name, schedule, 0.99, settings.weight_decay, _matrices)
         ]
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), *update)
 

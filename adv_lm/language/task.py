@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
@@ -17,10 +18,10 @@ from adv_core.display import describe, say
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress
-from adv_core.state import ModelState, Objective, Params
+from adv_core.state import Batch, ModelState, Objective, Params
 from adv_core.workdir.folder import RunFolder
 from adv_lm.adversary import Adversary
-from adv_lm.language import checks
+from adv_lm.language import checks, sampled_softmax
 from adv_lm.language.body import Dropout
 from adv_lm.language.config import SHORTEST_WINDOW, check_config, default_config
 from adv_lm.language.data.corpora import PUBLISHED
@@ -66,7 +67,7 @@ class LanguageModelling(SoftmaxTask):
         self.model = LanguageModel.from_config(config, len(self.tokenizer))
         if config.model.body not in BUILT_IN:
             self._check_own_body(vocabulary_from)
-        train = text.stream("train", self.tokenizer).head(data.max_train_tokens)
+        self._train = train = text.stream("train", self.tokenizer).head(data.max_train_tokens)
         self._check_length(len(train), "tokens")
         self._valid = text.stream("valid", self.tokenizer)
         limit = self.model.max_length
@@ -107,7 +108,8 @@ class LanguageModelling(SoftmaxTask):
 
     @staticmethod
     def resumable_keys(config: ConfigDict) -> set[str]:
-        return {"epochs"} if config.optimizer.schedule == "constant" else set()
+        is_open_ended = config.optimizer.schedule == "constant" and not config.sampled_softmax.share
+        return {"epochs"} if is_open_ended else set()
 
     @staticmethod
     def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,14 +128,14 @@ class LanguageModelling(SoftmaxTask):
 
     @staticmethod
     def ignored_keys(config: ConfigDict) -> set[str]:
+        ignored = set() if config.sampled_softmax.share else {"sampled_softmax.words"}
         if config.model.body != "transformer":
-            return set()
+            return ignored
         sizes = ("embedding_size", "layers", "heads", "feed_forward") * bool(
             config.model.pretrained
         )
-        return {"model.layer_sizes", "dropout.recurrent", "window.variable"} | {
-            f"model.{size}" for size in sizes
-        }
+        ignored |= {"model.layer_sizes", "dropout.recurrent", "window.variable"}
+        return ignored | {f"model.{size}" for size in sizes}
 
     @staticmethod
     def reached(progress: Progress) -> dict[str, int]:
@@ -170,7 +172,10 @@ class LanguageModelling(SoftmaxTask):
         )
         decays = config.optimizer.schedule == "linear"
         decay_steps = self.windows.first_step(config.epochs) if decays else None
-        fit(self._phase("train", model, config.optimizer.learning_rate, decay_steps))
+        phase = self._phase("train", model, config.optimizer.learning_rate, decay_steps)
+        if config.sampled_softmax.share and config.sampled_softmax.words < model.vocab_size:
+            phase = dataclasses.replace(phase, batch_at=self._batches_with_negatives())
+        fit(phase)
 
         model = model.clone(input_noise=0.0)
         for number in range(1, finetune.rounds + 1):
@@ -236,6 +241,23 @@ class LanguageModelling(SoftmaxTask):
             loss_limit=self.loss_limit,
             advice=loss.adversary.advice,
         )
+
+    def _batches_with_negatives(self) -> Callable[[int], Batch]:
+        """They stop at an epoch's end, where a validation parts the two kinds of step."""
+        config, settings = self._config, self._config.sampled_softmax
+        counts_V = self._train.counts(self.model.vocab_size)
+        chances_V = sampled_softmax.inclusion_chances(counts_V, settings.words)
+        end = self.windows.first_step(int(round(settings.share * config.epochs, 6)))
+
+        def batch_at(step: int) -> Batch:
+            batch = self.windows.batch_at(step)
+            if step >= end:
+                return batch
+            random = np.random.default_rng([config.seed, step, 1])
+            negatives = sampled_softmax.draw(chances_V, random)
+            return batch._replace(shared=batch.shared | {"negatives": negatives})
+
+        return batch_at
 
     def _last_step(self, progress: Progress) -> int:
         epochs_left = self._config.epochs - len(progress.checks)

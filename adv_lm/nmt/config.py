@@ -57,6 +57,7 @@ def default_config() -> ConfigDict:
         model={"layers": 6, "width": 512, "feed_forward": 2048, "heads": 8, "pre_norm": False},
         adversary={"alpha": 0.005, "epsilon": 0.0, "margin": 0.0, "gate": True, "input_noise": 0.0},
         optimizer={
+            "name": "adamw",
             "learning_rate": 5e-4,
             "warmup_steps": 4000,
             "schedule": "inverse_sqrt",
@@ -132,6 +133,7 @@ _RULES: dict[str, Rule] = {
     "data.hold_out": one_of("distinct", "rows"),
     "data.max_length": (lambda n: 8 <= n <= 4096, "from 8 to 4096"),
     "model.width": (lambda n: n > 0 and n % 2 == 0, "an even number above 0"),
+    "optimizer.name": one_of("adamw", "muon"),
     "optimizer.schedule": one_of("inverse_sqrt", "linear"),
     "decoding.beam": (lambda n: 1 <= n <= WIDEST_BEAM, f"from 1 to {WIDEST_BEAM}"),
     "evaluation.tokenizer": one_of("auto", "13a", "none", "intl", "char", "zh"),

@@ -13,6 +13,7 @@ from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm.adversary import Adversary, effect
 from adv_lm.losses import adversarial_cross_entropy_sum
 from adv_lm.nmt.model import Transformer
+from adv_lm.optimizers import adaptive_optimizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,5 +61,6 @@ def learning_rate(settings: ConfigDict, steps: int) -> optax.Schedule:
 
 
 def make_optimizer(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
-    """Adam, with decoupled weight decay."""
-    return optax.adamw(learning_rate(settings, steps), b2=0.98, weight_decay=settings.weight_decay)
+    """Adam or Muon, with decoupled weight decay."""
+    schedule = learning_rate(settings, steps)
+    return adaptive_optimizer(settings.name, schedule, 0.98, settings.weight_decay)

@@ -1,0 +1,87 @@
+"""A cheaper softmax for training, whose normaliser is estimated from a sample of the vocabulary.
+
+    Z ≈ exp(target's logit) + Σ exp(logit_j) / π_j
+
+The sum is over the sampled words j other than the target, and π_j is the chance that word j is in
+the sample. So the estimate has no bias, and is exact when the sample is the whole vocabulary.
+
+Shape key: K experts, D width, V vocabulary, S sampled words.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from adv_core.devices.backend import matmul
+from adv_lm.losses import worst_case_perturbation
+
+_COUNT_POWER = 0.75  # below 1, since a rare word is likely in the few contexts that it has
+
+
+class Negatives(NamedTuple):
+    """A sample of the vocabulary, which a whole batch shares."""
+
+    ids: Any  # [S], all different
+    log_chances: Any  # [S] log π
+
+
+def inclusion_chances(counts_V: np.ndarray, size: int) -> np.ndarray:
+    """[V] π, which sums to `size`. It grows with a word's count, up to 1.
+
+    >>> inclusion_chances(np.array([9000, 15, 0, 0]), 2).round(2).tolist()
+    [1.0, 0.8, 0.1, 0.1]
+    """
+    weights_V = (counts_V + 1.0) ** _COUNT_POWER
+    descending_V = np.sort(weights_V)[::-1]
+    # If the n heaviest words are certain, the rest share size − n. Any wrong n gives less.
+    scales_S = (size - np.arange(size)) / np.cumsum(descending_V[::-1])[::-1][:size]
+    return np.minimum(1, scales_S.max() * weights_V)
+
+
+def draw(chances_V: np.ndarray, random: np.random.Generator) -> Negatives:
+    """A systematic sample: the words on which evenly spaced points fall, with π as their widths."""
+    edges_V = np.cumsum(chances_V)
+    points_S = np.arange(round(edges_V[-1])) + random.uniform(1e-6, 1 - 1e-6)
+    ids_S = np.searchsorted(edges_V, points_S).astype(np.int32)
+    return Negatives(ids_S, np.log(chances_V[ids_S]).astype(np.float32))
+
+
+def sampled_cross_entropy(
+    hidden: Array,
+    prior_logits: Array,
+    embedding: Array,
+    targets: Array,
+    epsilon: ArrayLike,
+    negatives: Negatives,
+    bias: Array | None = None,
+    dtype: DTypeLike = jnp.float32,
+) -> Array:
+    """`losses.adversarial_mos_cross_entropy`, with each expert's normaliser estimated.
+
+    Args:
+      hidden: [..., K, D] the experts' context vectors, in float32.
+      prior_logits: [..., K] the experts' weights, before their softmax.
+      embedding: [V, D] output vectors, in float32.
+      targets: [...] word ids.
+      epsilon: the radius, a scalar or [..., K].
+      negatives: the sample.
+      bias: [V] output bias.
+      dtype: the type of the matmul's operands.
+
+    Returns:
+      [...] losses, unreduced.
+    """
+    bias = jnp.zeros(len(embedding)) if bias is None else bias
+    moved = embedding[targets][..., None, :] + worst_case_perturbation(hidden, epsilon)
+    target_logit = jnp.sum(moved * hidden, axis=-1) + bias[targets][..., None]
+
+    logits = matmul(hidden.reshape(-1, hidden.shape[-1]), embedding[negatives.ids].T, dtype)
+    logits += bias[negatives.ids] - negatives.log_chances
+    is_other = (negatives.ids != targets[..., None])[..., None, :]
+    others = jax.nn.logsumexp(logits.reshape(*hidden.shape[:-1], -1), axis=-1, where=is_other)
+    log_p = jax.nn.log_sigmoid(target_logit - others)
+    return -jax.nn.logsumexp(jax.nn.log_softmax(prior_logits) + log_p, axis=-1)

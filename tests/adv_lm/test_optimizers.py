@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import pytest
+
+from adv_core import train
+from adv_lm.optimizers import adaptive_optimizer
+from tests.models import config_of, write_data
+from tests.support import assert_close, assert_same_run, logged
+
+
+def test_muon_orthogonalises_the_hidden_matrices_and_leaves_the_rest_to_adamw():
+    random, rate, decay = np.random.default_rng(0), 0.01, 0.1
+    shapes = {"embedding": (90, 64), "positions": (20, 64), "bias": (64,), "kernel": (256, 1024)}
+    params, gradients = (
+        {name: np.float32(random.normal(size=shape)) for name, shape in shapes.items()}
+        for _ in range(2)
+    )
+    optimizer = adaptive_optimizer("muon", lambda _: rate, 0.99, decay)
+    updates, _ = jax.jit(optimizer.update)(gradients, optimizer.init(params), params)
+
+    expected = jax.tree.map(np.sign, gradients)  # Adam's first step
+    left, values, right = np.linalg.svd(np.float64(gradients["kernel"]), full_matrices=False)
+    values /= np.linalg.norm(values)
+    for _ in range(5):  # Newton–Schulz takes each singular value near to 1
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    expected["kernel"] = 0.2 * 1024**0.5 * left * values @ right
+    expected = jax.tree.map(lambda x, w: -rate * (x + decay * w), expected, params)
+    assert_close(updates, expected, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["gpt", "nmt"])
+def test_a_transformer_learns_with_muon_and_resumes_exactly(model, tmp_path):
+    def config(steps):
+        changes = {"optimizer.name": "muon", "max_steps": steps}
+        return config_of(model, write_data(model, tmp_path), **changes)
+
+    whole = train(config(12), tmp_path / "whole")
+    for steps in (5, 12):
+        train(config(steps), tmp_path / "parts")
+    assert_same_run(tmp_path / "parts", whole)
+    assert logged(whole.workdir)[-1]["loss"] < logged(whole.workdir)[0]["loss"] - 0.2
