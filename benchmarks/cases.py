@@ -13,6 +13,12 @@ class Case(NamedTuple):
     config: str
     steps: int  # in one timed round
 
+    @property
+    def changes(self) -> dict[str, Any]:
+        """What a config gives up so that both sides do the same work."""
+        plain = {"optimizer.name": "adamw", "sampled_softmax.share": 0.0}
+        return plain if self.config == "ptb_small" else {}
+
 
 CASES = {
     "ptb_awd": Case("step", "ptb_awd", 4),

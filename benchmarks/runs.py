@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from statistics import harmonic_mean
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ _TOKENS, _WORDS = 300_000, 2000
 
 def pace_and_start(case: Case, is_tiny: bool) -> dict[str, float]:
     """Starts a run twice from one cache. The second gives the pace, with a save every two lines."""
-    changes = {"log_every": case.steps, "checkpoint_every": 2 * case.steps}
+    changes = case.changes | {"log_every": case.steps, "checkpoint_every": 2 * case.steps}
     with TemporaryDirectory() as folder:
         first, second = (
             _watch(f"{case.config}:tiny" if is_tiny else case.config, changes, Path(folder, name))
@@ -46,7 +47,7 @@ def growth(is_tiny: bool) -> dict[str, float]:
     return seconds
 
 
-def _watch(config: str, changes: dict[str, int], workdir: Path) -> tuple[float, float]:
+def _watch(config: str, changes: dict[str, Any], workdir: Path) -> tuple[float, float]:
     """The rate after the log's first line, and the seconds before that line's steps began."""
     log, began = workdir / "metrics.jsonl", time.monotonic()
     written: list[float] = []

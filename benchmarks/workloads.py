@@ -32,6 +32,7 @@ def first_phase(config: ConfigDict) -> tuple[Task, Phase]:
 def prepare(case: Case, is_tiny: bool, is_check: bool) -> Workload:
     """The workload to time or, for the check, two steps of it with no noise, in float32."""
     config = load_config(case.config + ":tiny" * is_tiny)
+    config.update_from_flattened_dict(case.changes)
     if is_check or is_tiny:
         window_steps = BATCH_LENGTH // WINDOW_LENGTH
         case = case._replace(steps=window_steps if case.kind == "dynamic" else min(case.steps, 2))

@@ -32,6 +32,11 @@ _SHAKESPEARE = (
     "dropout.output=0.35 adversary.input_noise=0.1"
 )
 
+_SHORT_PTB = (
+    "epochs=10 optimizer.name=adamw optimizer.learning_rate=0.012 sampled_softmax.share=0 "
+    "dynamic.enabled=False cache.enabled=False"
+)
+
 
 def _news20(model: str, changes: str = "", seeds: int = 3) -> Arm:
     return Arm(f"news20_{model}", f"data.hold_out=rows {changes}".strip(), seeds)
@@ -75,9 +80,7 @@ STUDIES = {
         "baseline": Arm("multi30k_tiny:baseline", seeds=1, against="adversary"),
     },
     "confirmation": {  # without seed 0, which was used to choose α
-        "noise": Arm(
-            "ptb_small", "dynamic.enabled=False adversary.alpha=0", first_seed=1, diversity=True
-        ),
-        "both": Arm("ptb_small", "dynamic.enabled=False", first_seed=1, diversity=True),
+        "noise": Arm("ptb_small", f"{_SHORT_PTB} adversary.alpha=0", first_seed=1, diversity=True),
+        "both": Arm("ptb_small", _SHORT_PTB, first_seed=1, diversity=True),
     },
 }

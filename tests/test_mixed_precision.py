@@ -19,13 +19,15 @@ from adv_lm.transformer import layers
 
 BOUND = 0.02
 
+_LSTM = {"optimizer.name": "adamw", "optimizer.learning_rate": 0.012, "sampled_softmax.share": 0.0}
 _MIXTURE = {"model.experts": 3, "model.embedding_size": 64, "model.layer_sizes": (128, 128)}
 _TRANSLATOR = {"model.layers": 1, "data.subwords": 4000, "optimizer.warmup_steps": 20}
 
 # The config, its changes, the steps of training, and the batch size of the comparison.
 CASES = {
-    "lstm": ("ptb_small", {"batch_size": 20}, 40, 160),
-    "mixture": ("ptb_small", _MIXTURE | {"batch_size": 12}, 40, 30),
+    "lstm": ("ptb_small", _LSTM | {"batch_size": 20}, 40, 160),
+    "sampled": ("ptb_small", {"batch_size": 20}, 40, 160),
+    "mixture": ("ptb_small", _LSTM | _MIXTURE | {"batch_size": 12}, 40, 30),
     "translator": ("multi30k_tiny", _TRANSLATOR | {"micro_batch_size": None}, 40, 4096),
     "gan": ("news20_adm", {}, 500, 64),
     "docnade": ("news20_docnade", {}, 40, 64),

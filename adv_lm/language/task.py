@@ -12,6 +12,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core import stopping
+from adv_core.config import flatten
 from adv_core.devices import memory
 from adv_core.devices.backend import matmul_dtype, transformer_options
 from adv_core.display import describe, say
@@ -42,6 +43,12 @@ from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import Words
 
 _BYTES_PER_TOKEN = {"words": 6, "subwords": 4, "bytes": 1}  # of English text, about
+
+# The keys in which `ptb_small` differs from the recipe of format version 1.
+_PTB_SMALL_KEYS = (
+    *("epochs", "optimizer.name", "optimizer.learning_rate", "sampled_softmax.share"),
+    *("dynamic.tune", "cache.enabled"),
+)
 
 
 class LanguageModelling(SoftmaxTask):
@@ -113,7 +120,11 @@ class LanguageModelling(SoftmaxTask):
 
     @staticmethod
     def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {"data.tokenizer": "words", "data.hold_out": "tail", "finetune.stop": "patience"}
+        kept = {"data.tokenizer": "words", "data.hold_out": "tail", "finetune.stop": "patience"}
+        if (settings.get("data.name"), settings.get("optimizer.schedule")) == ("ptb", "linear"):
+            began = flatten(default_config()) | dict(settings)
+            kept |= {key: began[key] for key in _PTB_SMALL_KEYS}
+        return kept
 
     @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:
