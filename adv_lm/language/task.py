@@ -256,7 +256,7 @@ class LanguageModelling(SoftmaxTask):
     def _batches_with_negatives(self) -> Callable[[int], Batch]:
         """They stop at an epoch's end, where a validation parts the two kinds of step."""
         config, settings = self._config, self._config.sampled_softmax
-        counts_V = self._train.counts(self.model.vocab_size)
+        counts_V = self._train.counts(len(self.tokenizer))
         chances_V = sampled_softmax.inclusion_chances(counts_V, settings.words)
         end = self.windows.first_step(int(round(settings.share * config.epochs, 6)))
 
