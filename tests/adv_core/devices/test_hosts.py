@@ -183,7 +183,7 @@ def test_two_hosts_survive_a_signal_to_one_and_the_death_of_either(tmp_path):
         processes[1].send_signal(signal.SIGTERM)
         assert 0 not in statuses(processes)
     assert f"Saved step {logged(tmp_path / '0' / 'run')[-1]['step']}." in said(tmp_path)[0]
-    for victim, step in enumerate([100, 200]):
+    for victim, step in enumerate([100, 155]):  # in training, and in fine-tuning
         with pair(tmp_path, flags) as processes:
             wait_for_step(processes, tmp_path, step)
             processes[victim].kill()
