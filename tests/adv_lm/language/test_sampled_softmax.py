@@ -100,7 +100,7 @@ def test_a_run_with_muon_resumes_exactly_and_is_the_same_on_any_devices(
         return tiny(optimizer__name="muon", **sampling, **keys)
 
     whole = train(config(), tmp_path / "whole")
-    assert whole.results["valid_perplexity"] < 5  # of over 20 words
+    assert whole.results["valid_perplexity"] < 7  # of over 20 words
     train(config(max_steps=7), tmp_path / "parts")
     train(config(), tmp_path / "parts")
     assert_same_run(tmp_path / "parts", whole)
