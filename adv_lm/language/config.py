@@ -148,7 +148,8 @@ def _shrink(config: ConfigDict) -> None:
         config.optimizer.learning_rate = 0.02 if config.model.body == "transformer" else 0.06
     config.averaging.update(epoch=1, interval=1)
     config.finetune.rounds = min(config.finetune.rounds, 1)
-    config.sampled_softmax.words = 200
+    if config.sampled_softmax.share:
+        config.sampled_softmax.words = 200
     config.dynamic.tune_tokens = 200
 
 

@@ -47,7 +47,7 @@ _BYTES_PER_TOKEN = {"words": 6, "subwords": 4, "bytes": 1}  # of English text, a
 # The keys in which `ptb_small` differs from the recipe of format version 1.
 _PTB_SMALL_KEYS = (
     *("epochs", "optimizer.name", "optimizer.learning_rate", "sampled_softmax.share"),
-    *("dynamic.tune", "cache.enabled"),
+    *("sampled_softmax.words", "dynamic.tune", "cache.enabled"),
 )
 
 
