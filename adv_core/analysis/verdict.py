@@ -94,23 +94,20 @@ def _sentence(
 ) -> str:
     seeds, change = len(after["values"]), after["difference"]
     differences = np.subtract(after["values"], before["values"])
-    verdict = f"we cannot tell what {subject} does"
+    unclear = f"We cannot tell what {subject} does"
     if not differences.any():
-        return f"We cannot tell what {subject} does: {metric} is the same with every seed."
+        return f"{unclear}: {metric} is the same with every seed."
     share = f" ({change / abs(before['mean']):+.1%})" if before["mean"] else ""
     facts = f"{metric} changes by {_signed(change)}{share} from {number(before['mean'])}"
     if after["interval"] is None:
-        outlook = "but one seed gives no interval, so run 3 seeds or more"
-    elif after["includes_zero"]:
+        return f"{unclear}: {facts}, but one seed gives no interval, so run 3 seeds or more."
+    facts += f", with a 95% interval of {_interval(after)}"
+    if after["includes_zero"]:
         needed = seeds_needed(change / differences.std(ddof=1))
         count = f"about {needed}" if needed else f"over {_MAX_SEEDS}"
-        outlook = f"and it would take {count} seeds, not {seeds}, to settle it"
-    else:
-        verdict = f"{subject} {'helps' if is_gain else 'hurts'}"
-        outlook = f"so these {seeds} seeds settle it"
-    if after["interval"]:
-        facts += f", with a 95% interval of {_interval(after)}"
-    return f"{verdict[0].upper()}{verdict[1:]}: {facts}, {outlook}."
+        return f"{unclear}: {facts}, and it would take {count} seeds, not {seeds}, to settle it."
+    verdict = f"{subject[0].upper()}{subject[1:]} {'helps' if is_gain else 'hurts'}"
+    return f"{verdict}: {facts}, so these {seeds} seeds settle it."
 
 
 def _caveats(comparison: Mapping[str, Any]) -> str:

@@ -13,6 +13,7 @@ from adv_lm.language.evaluation import BATCH_LENGTH
 from adv_lm.softmax_report import SoftmaxReporter
 
 _FREQUENCY_BANDS = {"top_100": (0, 100), "next_900": (100, 1000), "rest": (1000, math.inf)}
+_RANKED_TOKENS = 10_000_000  # enough to tell those bands apart
 
 # The papers' perplexities: validation / test, plain and with dynamic evaluation.
 PERPLEXITIES = {
@@ -85,5 +86,6 @@ def _frequency_ranks(run: Any) -> np.ndarray:
     """[V] each token's rank in the training text. Words are already in that order."""
     if run.config.data.tokenizer == "words":
         return np.arange(len(run.vocabulary))
-    counts_V = run.dataset.stream("train", run.vocabulary).counts(len(run.vocabulary))
+    train = run.dataset.stream("train", run.vocabulary).head(_RANKED_TOKENS)
+    counts_V = train.counts(len(run.vocabulary))
     return np.argsort(np.argsort(-counts_V, kind="stable"))

@@ -51,11 +51,14 @@ class Stream:
 
     def counts(self, vocab_size: int) -> np.ndarray:
         """[V] how often each id occurs."""
-        starts = range(0, len(self), _TOKENS_PER_PASS)
-        pieces = (self[start : start + _TOKENS_PER_PASS] for start in starts)
-        return sum(
-            (np.bincount(x, minlength=vocab_size) for x in pieces), np.zeros(vocab_size, int)
-        )
+        return _count_ids(self, vocab_size)
+
+
+def _count_ids(ids: Stream | np.ndarray, size: int) -> np.ndarray:
+    counts = np.zeros(size, np.int64)
+    for start in range(0, len(ids), _TOKENS_PER_PASS):
+        counts += np.bincount(ids[start : start + _TOKENS_PER_PASS], minlength=size)
+    return counts
 
 
 class Lines(NamedTuple):
@@ -127,9 +130,7 @@ class Text:
 
     def counts(self, split: str) -> dict[str, int]:
         """How often each word occurs in a split, for those that do."""
-        ids, counts = self.splits[split], np.zeros(len(self.words), np.int64)
-        for start in range(0, len(ids), _TOKENS_PER_PASS):
-            counts += np.bincount(ids[start : start + _TOKENS_PER_PASS], minlength=len(counts))
+        counts = _count_ids(self.splits[split], len(self.words))
         return {
             word: count for word, count in zip(self.words, counts.tolist(), strict=True) if count
         }
