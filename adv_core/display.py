@@ -98,10 +98,10 @@ class ProgressDisplay:
         self._last_line = monotonic()
 
     def update(self, step: int, last_step: int, loss: float, count: float) -> None:
-        """Takes note of a finished step over `count` tokens or documents."""
+        """Takes note of the steps up to `step`, which read `count` more tokens or documents."""
         now = monotonic()
         if self._first is None:  # the first step's time is mostly compilation
-            self._first = now, step
+            self._first, self._last_line = (now, step), now
             self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
             self._bar.update(step - self._bar.n)
             return

@@ -3,9 +3,10 @@ import itertools
 import re
 import sys
 
+import numpy as np
 import pytest
 
-from adv_core import display
+from adv_core import display, train
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -22,3 +23,17 @@ def test_speed_and_time_left_show_as_a_bar_or_as_plain_lines(terminal, monkeypat
     assert re.search(r"3/10, loss 4\.500, 2,000 tokens/s, 03:30 left", screen.getvalue())
     assert "None" not in screen.getvalue()
     assert ("\r" in screen.getvalue()) == terminal
+
+
+def test_steps_that_arrive_together_do_not_count_as_instant(quick, tmp_path, monkeypatch):
+    updates = []
+    monkeypatch.setattr(
+        display.ProgressDisplay,
+        "update",
+        lambda _, step, last_step, loss, count: updates.append((step, count)),
+    )
+    config = quick(max_steps=40)
+    train(config, tmp_path)
+    steps, counts = zip(*updates, strict=True)
+    assert len(steps) < steps[-1] == 40
+    assert np.array_equal(counts, config.batch_size * np.diff(steps, prepend=0))
