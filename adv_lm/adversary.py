@@ -69,6 +69,16 @@ class Adversary:
         )
 
 
+def with_constant_coordinate(hidden: Array, embedding: Array) -> tuple[Array, Array]:
+    """[..., D + 1] h with a 1 and [V, D + 1] w with a 0, which leaves every logit as it is.
+
+    A margin m pulls h towards 0 with a force of m/‖h‖, which an LSTM's short first vectors cannot
+    escape. With this coordinate the drop is still m, and the force is m‖h‖/(‖h‖² + 1).
+    """
+    ones, zeros = jnp.ones_like(hidden[..., :1]), jnp.zeros_like(embedding[:, :1])
+    return jnp.concatenate([hidden, ones], axis=-1), jnp.concatenate([embedding, zeros], axis=-1)
+
+
 def effect(hidden: Array, radius: Array | float, weights: Array) -> dict[str, Array]:
     """Weighted totals of the vectors that the adversary acts on, and of its drop ε‖h‖ in nats.
 

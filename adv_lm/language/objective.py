@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm import losses
-from adv_lm.adversary import Adversary, effect
+from adv_lm.adversary import Adversary, effect, with_constant_coordinate
 from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.sampled_softmax import sampled_cross_entropy
 from adv_lm.optimizers import adaptive_optimizer
@@ -50,6 +50,9 @@ class TrainingLoss:
         features = self.model.read(
             params, batch.rows["inputs"], state, length, Noise(key, batch.row_ids)
         )
+        if self.adversary.margin and not self.model.max_length:  # a Transformer normalises h
+            hidden, embedding = with_constant_coordinate(features.hidden, params["embedding"])
+            features, params = features._replace(hidden=hidden), params | {"embedding": embedding}
         radius = self.adversary.radius(features.hidden, params["embedding"], targets_BT[..., None])
         cross_entropy = self._cross_entropy(params, features, radius, batch)
         total = cross_entropy + self._penalties(features, weights_BT, length)

@@ -2,6 +2,7 @@ import copy
 import itertools
 import pickle
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,8 +11,9 @@ from adv_core.analysis.report import write_report
 from adv_core.analysis.reporter import find_reporter
 from adv_core.config import with_overrides
 from adv_core.training import checked_config
-from adv_lm.adversary import Adversary, effect
+from adv_lm.adversary import Adversary, effect, with_constant_coordinate
 from adv_lm.adversary_config import check_one_radius, radius_switch, switch_off_adversary
+from adv_lm.losses import adversarial_cross_entropy
 from tests.models import write_data
 from tests.support import logged
 
@@ -29,6 +31,22 @@ def test_the_effect_counts_real_tokens_that_pass_the_gate():
     assert totals(alpha=0.1) == pytest.approx([2, 0.1 * (2 * 5 + 1 * 2)])
     assert totals(epsilon=0.1, gate=False) == pytest.approx([3, 0.1 * (5 + 10 + 2)])
     assert totals(margin=0.1) == pytest.approx([3, 0.3])
+
+
+@pytest.mark.parametrize("length", [0.0, 1e-3, 1.0, 30.0])
+def test_a_constant_coordinate_keeps_a_margins_drop_and_bounds_its_pull(length):
+    margin, targets = 0.3, np.array([1])
+    hidden, embedding = length * np.float32([[0.6, 0.8]]), np.zeros((5, 2), np.float32)
+
+    def loss(hidden):
+        longer = with_constant_coordinate(hidden, embedding)
+        radius = Adversary(margin=margin).radius(*longer, targets)
+        return adversarial_cross_entropy(*longer, targets, radius).sum()
+
+    value, gradient = jax.value_and_grad(loss)(hidden)
+    p = np.exp(-margin) / (np.exp(-margin) + 4)
+    assert value == pytest.approx(-np.log(p), rel=1e-6)
+    np.testing.assert_allclose(gradient, (1 - p) * margin * hidden / (length**2 + 1), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +106,14 @@ def test_a_mixture_logs_its_margin_and_warns_once_and_in_the_report(tiny, tmp_pa
         assert metrics["adversary_drop"] == pytest.approx(1.25)
     write_report([str(tmp_path)], None)
     assert "The adversary is overwhelming" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_a_margin_does_not_collapse_an_lstm(tmp_path):
+    config = load_config("lm")
+    config.update(max_steps=300, max_eval_batches=2, adversary={"margin": 0.3})
+    run = train(config, tmp_path)
+    assert np.linalg.norm(run.hidden(["The value is returned."]), axis=-1).mean() > 0.5
 
 
 def test_a_translator_logs_its_margin(tiny, tmp_path):
