@@ -34,13 +34,26 @@ def _open_sections(config: ConfigDict, prefix: str = "") -> Iterator[str]:
             yield from _open_sections(value, f"{prefix}{key}.") if value else [f"{prefix}{key}."]
 
 
-def inherited_settings(manifest: Manifest) -> dict[str, Any]:
-    """The values that a stored run keeps, whatever config it is resumed with."""
+def inherited_settings(manifest: Manifest, config: ConfigDict | None = None) -> dict[str, Any]:
+    """The values that a stored run keeps, when it is opened or resumed with `config`."""
     settings = manifest.settings
     inherited = {key: settings[key] for key in manifest.inherited}
     if manifest.first_version == 1:
-        return find_task(settings["task"]).version_1_settings(settings) | inherited
+        return kept_from_version_1(settings, config) | inherited
     return inherited
+
+
+def kept_from_version_1(settings: Mapping[str, Any], config: ConfigDict | None) -> dict[str, Any]:
+    """What a run of that format keeps, so that the command which began it still resumes it.
+
+    A key that a shipped config has retuned is kept only against today's value. Any other
+    difference is the user's own, and is refused as usual.
+    """
+    task_class = find_task(settings["task"])
+    before, now = flatten(resolve(task_class, settings)), flatten(config or {})
+    retuned = task_class.retuned_settings(before).items()
+    kept = {key: before[key] for key, change in retuned if change == (before[key], now.get(key))}
+    return kept | task_class.version_1_settings(settings)
 
 
 def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
@@ -61,7 +74,7 @@ def changed_keys(
     if before["task"] != config.task:
         raise _another_config(folder, ["task"], before, now)
     resumable = RESUMABLE_KEYS | task_class.resumable_keys(config)
-    inherited = inherited_settings(manifest)
+    inherited = inherited_settings(manifest, config)
     before, now = flatten(resolve(task_class, before)) | inherited, now | inherited
     changed = [key for key in now | before if before.get(key) != now.get(key)]
     if refused := [key for key in changed if key not in resumable | path_keys(manifest)]:

@@ -72,6 +72,11 @@ class Task(abc.ABC):
         return {}
 
     @staticmethod
+    def retuned_settings(settings: Mapping[str, Any]) -> Mapping[str, tuple[Any, Any]]:
+        """By key, the value in format version 1 and today, where a shipped config has changed."""
+        return {}
+
+    @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:
         """The keys that a new run fixes, such as the sizes of its `starting_weights`."""
         return {}

@@ -82,7 +82,7 @@ def _finished_run(
     """The stored run, once its inputs have proved to be those of `config`."""
     manifest, run = folder.manifest(), open_run(folder, data_dir)
     assert manifest is not None
-    config = _inherit(config, resuming.inherited_settings(manifest))
+    config = _inherit(config, resuming.inherited_settings(manifest, config))
     parent = _parent_of_begun_run(config, manifest, only_if_moved=as_stored)
     task, now = _read_inputs(config, data_dir, folder.path, parent)
     resuming.check_data(manifest, now, folder)
@@ -110,7 +110,7 @@ def _train_locked(config: ConfigDict, folder: RunFolder, data_dir: Path | None) 
     """Checks the folder and the inputs, and only then writes, trains and evaluates."""
     task_class, manifest = find_task(config.task), folder.manifest()
     changed = _check_folder(task_class, config, manifest, folder, data_dir)
-    inherited = resuming.inherited_settings(manifest) if manifest else {}
+    inherited = resuming.inherited_settings(manifest, config) if manifest else {}
     # A run with no checkpoint yet begins again, from its inputs as they are now.
     begun = manifest if hosts.on_leader(folder.checkpoints.steps) else None
     parent = warm_start.load_parent(config) if config.init_from and not begun else None

@@ -59,10 +59,14 @@ def check_one_radius(config: ConfigDict) -> None:
 
 
 def radius_switch(config: ConfigDict) -> str:
-    """The radius at 0 and at the config's value, as `--vary` takes it. The input noise stays."""
-    if not (keys := _radius_keys(config)):
-        raise UserError("This config has the adversary off. Leave out :baseline, or give --vary.")
-    return f"{keys[0]}=0,{config[keys[0]]}"
+    """The radius at 0 and at the config's value, as `--vary` takes it. The input noise stays.
+
+    A config without one gets the radius that did best on its kind of model in docs/adversary.md.
+    """
+    if keys := _radius_keys(config):
+        return f"{keys[0]}=0,{config[keys[0]]}"
+    is_gpt = config.model.get("body") == "transformer"
+    return "adversary.margin=0,0.05" if is_gpt else "adversary.alpha=0,0.005"
 
 
 def _radius_keys(config: ConfigDict) -> list[str]:

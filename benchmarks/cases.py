@@ -5,6 +5,11 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+_CHANGES: dict[str, dict[str, Any]] = {
+    "ptb_small": {"optimizer.name": "adamw", "sampled_softmax.share": 0.0},
+    "multi30k_tiny": {"adversary.alpha": 0.005},
+}
+
 
 class Case(NamedTuple):
     """One row of the table."""
@@ -15,9 +20,8 @@ class Case(NamedTuple):
 
     @property
     def changes(self) -> dict[str, Any]:
-        """What a config gives up so that both sides do the same work."""
-        plain = {"optimizer.name": "adamw", "sampled_softmax.share": 0.0}
-        return plain if self.config == "ptb_small" else {}
+        """What differs from the config, so that both sides do the same work, with an adversary."""
+        return _CHANGES.get(self.config, {})
 
 
 CASES = {

@@ -15,7 +15,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.epochs = 1
     config.dropout.update(word=0.0, input=0.0, hidden=0.1, output=0.0)
     config.penalty.update(activation=0.0, temporal=0.0)
-    config.adversary.update(alpha=0.0, margin=0.05, input_noise=0.0)
+    config.adversary.update(alpha=0.0, input_noise=0.0)  # see docs/adversary.md
     config.optimizer.update(name="adamw", learning_rate=2e-4, weight_decay=0.01, clip_norm=1.0)
     config.optimizer.update(schedule="linear", warmup_steps=5)
     config.averaging.start = "never"

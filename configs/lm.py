@@ -13,9 +13,10 @@ def get_config(variant: str = "") -> ConfigDict:
     config.batch_size = 16
     config.window.update(length=35, variable=False)
     config.epochs = 20
-    config.dropout.update(word=0.05, input=0.2, recurrent=0.2, output=0.3)
-    config.penalty.update(activation=0.0, temporal=0.0)
-    config.optimizer.update(name="adamw", learning_rate=0.015, weight_decay=0.1, clip_norm=0.5)
+    config.dropout.update(word=0.05, input=0.2, recurrent=0.2, output=0.0)
+    config.penalty.update(activation=1.0, temporal=0.0)
+    config.adversary.input_noise = 0.0
+    config.optimizer.update(name="adamw", learning_rate=0.015, weight_decay=0.05, clip_norm=0.5)
     config.optimizer.update(schedule="linear", warmup_steps=50)
     config.averaging.start = "never"
     config.dynamic.enabled = False

@@ -10,6 +10,7 @@ _PUBLISHED_SCHEDULE = {
     "patience": 10,
     "dropout": 0.3,
     "model.pre_norm": False,
+    "adversary.alpha": 0.005,
     "optimizer.learning_rate": 5e-3,
     "optimizer.warmup_steps": 2000,
     "optimizer.schedule": "inverse_sqrt",
@@ -23,6 +24,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(name="multi30k", source="en", target="de", lowercase=True, max_length=64)
     config.model.update(layers=4, width=128, feed_forward=256, heads=4, pre_norm=True)
     config.update(batch_size=2048, steps=6000, dropout=0.2)
+    config.adversary.alpha = 0.0  # see docs/adversary.md
     config.optimizer.update(learning_rate=4e-3, warmup_steps=600, schedule="linear")
     config.optimizer.weight_decay = 0.05
     config.decoding.length_ratio = 1.2  # only 11 of the 29,000 training targets are past this limit

@@ -1,21 +1,7 @@
-"""The runs behind docs/results.md: for each study, its arms by name."""
+"""The runs behind the manual's tables: for each study, its arms by name."""
 
-from typing import NamedTuple
-
-
-class Arm(NamedTuple):
-    """A config, what is changed in it, and how many seeds it runs with."""
-
-    config: str
-    changes: str = ""  # KEY=VALUE, separated by spaces
-    seeds: int = 3
-    first_seed: int = 0
-    baselines: bool = False  # whether TF-IDF and LSA are scored on its words
-    rivals: bool = False  # whether to record precision at 1 and 10 and, for `adm`, its rivals'
-    diversity: bool = False  # whether to record `compare`'s metrics and the embedding's curves
-    bzip2: bool = False  # whether to record the bits that bzip2 adds for the held-out text
-    against: str = ""  # an earlier arm, whose run folder the paired bootstrap needs
-
+from experiments.arm import Arm
+from experiments.search import CONFIRMATION, SEARCH
 
 COLLECTIONS = {
     "banking77": "data.path=runs/texts/banking77 data.label_column=category",
@@ -29,13 +15,22 @@ COLLECTIONS = {
 _SHAKESPEARE = (
     "data.path=runs/texts/shakespeare data.subwords=1000 model.embedding_size=256 "
     "model.layer_sizes=256 batch_size=32 optimizer.learning_rate=0.008 epochs=28 "
-    "dropout.output=0.35 adversary.input_noise=0.1"
+    "dropout.output=0.35 penalty.activation=0 optimizer.weight_decay=0.1 "
+    "adversary.alpha=0.005 adversary.input_noise=0.1"
 )
 
 _SHORT_PTB = (
     "epochs=10 optimizer.name=adamw optimizer.learning_rate=0.012 sampled_softmax.share=0 "
     "dynamic.enabled=False cache.enabled=False"
 )
+
+
+def _first_epochs(config: str, epochs: int) -> Arm:
+    changes = (
+        f"epochs={epochs} finetune.rounds=0 dynamic.enabled=False evaluation.test_columns=10 "
+        "log_every=200 checkpoint_every=100"
+    )
+    return Arm(f"{config}:baseline", changes, seeds=1, blind=True, log=True)
 
 
 def _news20(model: str, changes: str = "", seeds: int = 3) -> Arm:
@@ -47,10 +42,16 @@ def _book(config: str, language: str, changes: str = "") -> Arm:
 
 
 STUDIES = {
+    "search": SEARCH,
+    "confirmation": CONFIRMATION,
+    "published": {"ptb_awd": _first_epochs("ptb_awd", 3), "ptb_mos": _first_epochs("ptb_mos", 1)},
     "books": {
         **{name: _book("lm", name) for name in ("english", "french", "russian", "chinese")},
         "gpt": _book("gpt", "english"),
-        "distilgpt2": _book("gpt2", "english", "model.pretrained=distilbert/distilgpt2"),
+        "gpt_plain": _book("gpt", "english", "adversary.margin=0"),
+        "distilgpt2": _book(
+            "gpt2", "english", "model.pretrained=distilbert/distilgpt2 adversary.margin=0.05"
+        ),
         "shakespeare": Arm("lm", _SHAKESPEARE, seeds=1, bzip2=True),
     },
     "documents": {
@@ -76,10 +77,10 @@ STUDIES = {
         "best": Arm("news20_best", baselines=True),
     },
     "translation": {
-        "adversary": Arm("multi30k_tiny", seeds=1),
-        "baseline": Arm("multi30k_tiny:baseline", seeds=1, against="adversary"),
+        "adversary": Arm("multi30k_tiny", "adversary.alpha=0.005", seeds=1),
+        "baseline": Arm("multi30k_tiny", seeds=1, against="adversary"),
     },
-    "confirmation": {  # without seed 0, which was used to choose α
+    "diversity": {  # without seed 0, which was used to choose α
         "noise": Arm("ptb_small", f"{_SHORT_PTB} adversary.alpha=0", first_seed=1, diversity=True),
         "both": Arm("ptb_small", _SHORT_PTB, first_seed=1, diversity=True),
     },

@@ -30,7 +30,7 @@ def retrieval_plot() -> Image:
 
 def diversity_plots() -> dict[str, Image]:
     """Plots of `ptb_small`'s normalised output embedding by name, as the mean over paired seeds."""
-    noise, both = zip(*recorded_pairs("confirmation", "noise", "both"), strict=True)
+    noise, both = zip(*recorded_pairs("diversity", "noise", "both"), strict=True)
     distances, spectra = {}, {}
     for name, runs in {"Noise": noise, "Noise and the adversary": both}.items():
         curves = [run["normalised"] for run in runs]

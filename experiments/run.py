@@ -22,9 +22,11 @@ from sklearn.preprocessing import normalize
 
 import adv_core
 from adv_core.analysis.reporter import find_reporter
+from adv_core.workdir.metrics import read_log
 from adv_lm.softmax_run import Geometry
 from experiments import rivals
-from experiments.arms import STUDIES, Arm
+from experiments.arm import Arm
+from experiments.arms import STUDIES
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
 QUANTILES = np.linspace(0.01, 0.99, 50)  # those recorded of the nearest-neighbour distances
@@ -88,6 +90,10 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
             results |= pool.submit(rivals.scores, workdir, with_rivals=is_first).result()
         if arm.bzip2:
             results |= pool.submit(_bzip2, workdir).result()
+    if arm.log:
+        results["log"] = read_log(workdir)
+    if arm.blind:
+        results = {key: value for key, value in results.items() if not key.startswith("test_")}
     return line | results
 
 

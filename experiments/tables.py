@@ -15,14 +15,21 @@ from adv_docgan.report import PRECISION
 from benchmarks import table
 from experiments.arms import COLLECTIONS
 from experiments.run import RESULTS, recorded, recorded_curves, recorded_pairs
+from experiments.search import SETTINGS, arm_name
 
-PAGES = [RESULTS.with_name(name) for name in ("results.md", "performance.md", "pods.md")]
+_NAMES = ("adversary.md", "results.md", "performance.md", "pods.md")
+PAGES = [RESULTS.with_name(name) for name in _NAMES]
 
 _FRACTIONS = ("0.0002", "0.01", "0.2")
 _PAPER_FRACTIONS = ("0.0001", "0.0002", "0.0005", "0.002", "0.01", "0.05", "0.2")
 # Two thirds of the nominal rates: an H100's memory, NVLink, and 8 × 400 Gb/s between hosts.
 _MEMORY_BYTES_PER_SECOND, _LINK_BYTES_PER_SECOND = 2.2e12, {8: 300e9, 32: 270e9}
-_CONFIRMATION_METRICS = {
+_CONFIRMATIONS = {
+    ("penalty", "both"): "Shakespeare: α = 0.005 added to `lm`'s penalty",
+    ("penalty", "margin"): "Shakespeare: a margin of 0.15 in place of the penalty",
+    ("neither", "margin"): "Shakespeare: that margin, against no penalty",
+}
+_DIVERSITY_METRICS = {
     "test perplexity": "test_perplexity",
     "validation perplexity": "valid_perplexity",
     "‖h‖": "diversity.mean_context_norm",
@@ -36,7 +43,8 @@ def refreshed(page: str) -> str:
     """The page, with the table under each `<!-- table: NAME -->` rebuilt from the recorded runs."""
     made = {
         "books": _books(),
-        "confirmation": _confirmation(),
+        "adversary": _adversary(),
+        "diversity": _diversity(),
         "multi30k": _multi30k(),
         "paper": _paper(),
         "collections": _collections(),
@@ -57,16 +65,42 @@ def _books() -> str:
         bits, bzip2 = line["test_bits_per_byte"], line["test_bzip2"]
         scores = (f"{x:.3f}" for x in (line["valid_bits_per_byte"], bits, bzip2))
         minutes = f"{line['seconds'] / 60:.0f}"
-        return [text, f"`{line['config']}`", minutes, *scores, f"{1 - bits / bzip2:.1%}"]
+        config = f"`{line['config']}`" + ", no adversary" * line["arm"].endswith("_plain")
+        return [text, config, minutes, *scores, f"{1 - bits / bzip2:.1%}"]
 
     header = ["text", "config", "minutes", "validation", "test", "bzip2", "saving"]
     return table.markdown(header, map(row, recorded("books")))
 
 
-def _confirmation() -> str:
-    pairs = recorded_pairs("confirmation", "noise", "both")
+def _adversary() -> str:
+    lines = {line["arm"]: line for line in recorded("search")}
     rows = []
-    for name, key in _CONFIRMATION_METRICS.items():
+    for name, setting in SETTINGS.items():
+        metric, best = ("BLEU", max) if setting.config == "nmt" else ("perplexity", min)
+        sides = setting.plain, setting.adversarial
+        plain, adversarial = (
+            best(lines[arm_name(name, trial)][f"valid_{metric.lower()}"] for trial in side)
+            for side in sides
+        )
+        change = f"{adversarial / plain - 1:+.1%}" if best is min else f"{adversarial - plain:+.2f}"
+        runs = " + ".join(str(len(side)) for side in sides)
+        scores = f"{plain:.2f}", f"{adversarial:.2f}"
+        rows.append([setting.title, runs, f"validation {metric}", *scores, change])
+    for arms, title in _CONFIRMATIONS.items():
+        pairs = zip(*recorded_pairs("confirmation", *arms), strict=True)
+        without, with_it = ([line["test_perplexity"] for line in side] for side in pairs)
+        paired, mean = paired_difference(with_it, without), statistics.mean(without)
+        low, high = (f"{x / mean:+.2%}" for x in paired["interval"])
+        change = f"**{paired['difference'] / mean:+.1%}** ({low} to {high})"
+        scores = f"{mean:.2f}", f"{statistics.mean(with_it):.2f}"
+        rows.append([title, f"{len(without)} + {len(with_it)}", "test perplexity", *scores, change])
+    return table.markdown(["setting", "runs", "metric", "without", "with", "change"], rows)
+
+
+def _diversity() -> str:
+    pairs = recorded_pairs("diversity", "noise", "both")
+    rows = []
+    for name, key in _DIVERSITY_METRICS.items():
         noise, both = ([line[key] for line in arm] for arm in zip(*pairs, strict=True))
         paired = paired_difference(both, noise)
         means = statistics.mean(noise), statistics.mean(both), paired["difference"]
@@ -84,10 +118,13 @@ def _multi30k() -> str:
         "test2016 chrF": "test_chrf",
     }
     rows = (
-        [f"`{line['config']}`", *(f"{line[key]:#.4g}" for key in metrics.values())]
+        [
+            "α = 0.005" if line["changes"] else "none",
+            *(f"{line[key]:#.4g}" for key in metrics.values()),
+        ]
         for line in recorded("translation")
     )
-    return table.markdown(["config", *metrics], rows)
+    return table.markdown(["adversary", *metrics], rows)
 
 
 def _paper() -> str:

@@ -11,7 +11,8 @@ from tests.support import sentences
 # The language model averages from its second epoch, and then fine-tunes. Every dropout is on.
 _RECIPES = {
     "lm": "wt2_mos:tiny checkpoint_every=10 dynamic.tune=False window.variable=False",
-    "nmt": "nmt:tiny data.subwords=320 model.width=8 model.feed_forward=16 decoding.beam=2",
+    "nmt": "nmt:tiny data.subwords=320 model.width=8 model.feed_forward=16 decoding.beam=2 "
+    "adversary.alpha=0.005",
     "adm": "adm:tiny,paper figures=False model.size=8 steps=120 validate_every=20",
     "gpt": "gpt:tiny model.layers=1 model.embedding_size=8 data.subwords=280",
 }

@@ -6,8 +6,7 @@ from ml_collections import ConfigDict
 
 from adv_core.config import flatten
 from adv_core.errors import UserError
-from adv_core.resuming import with_settings
-from adv_core.task import find_task
+from adv_core.resuming import kept_from_version_1, with_settings
 from adv_core.warm_start import load_parent, parent_digest
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.manifest import Manifest
@@ -65,7 +64,7 @@ def as_their_runs_began(
 
     def as_begun(arm: ConfigDict) -> ConfigDict:
         settings = old.settings | {key: flatten(arm)[key] for key in varied}
-        return with_settings(arm, find_task(arm.task).version_1_settings(settings))
+        return with_settings(arm, kept_from_version_1(settings, arm))
 
     return {name: as_begun(arm) for name, arm in arms.items()}
 

@@ -12,7 +12,6 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core import stopping
-from adv_core.config import flatten
 from adv_core.devices import memory
 from adv_core.devices.backend import matmul_dtype, transformer_options
 from adv_core.display import describe, say
@@ -44,11 +43,21 @@ from adv_lm.tokenizers.words import Words
 
 _BYTES_PER_TOKEN = {"words": 6, "subwords": 4, "bytes": 1}  # of English text, about
 
-# The keys in which `ptb_small` differs from the recipe of format version 1.
-_PTB_SMALL_KEYS = (
-    *("epochs", "optimizer.name", "optimizer.learning_rate", "sampled_softmax.share"),
-    *("sampled_softmax.words", "dynamic.tune", "cache.enabled"),
-)
+_RETUNED = {
+    # in `ptb_small`
+    "epochs": (10, 18),
+    "optimizer.name": ("adamw", "muon"),
+    "optimizer.learning_rate": (0.012, 0.008),
+    "sampled_softmax.share": (0.0, 0.95),
+    "sampled_softmax.words": (1024, 200),  # under :tiny
+    "dynamic.tune": (False, True),
+    "cache.enabled": (False, True),
+    # in `lm`
+    "adversary.input_noise": (0.15, 0.0),
+    "dropout.output": (0.3, 0.0),
+    "penalty.activation": (0.0, 1.0),
+    "optimizer.weight_decay": (0.1, 0.05),
+}
 
 
 class LanguageModelling(SoftmaxTask):
@@ -120,11 +129,12 @@ class LanguageModelling(SoftmaxTask):
 
     @staticmethod
     def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {"data.tokenizer": "words", "data.hold_out": "tail", "finetune.stop": "patience"}
-        if (settings.get("data.name"), settings.get("optimizer.schedule")) == ("ptb", "linear"):
-            began = flatten(default_config()) | dict(settings)
-            kept |= {key: began[key] for key in _PTB_SMALL_KEYS}
-        return kept
+        return {"data.tokenizer": "words", "data.hold_out": "tail", "finetune.stop": "patience"}
+
+    @staticmethod
+    def retuned_settings(settings: Mapping[str, Any]) -> Mapping[str, tuple[Any, Any]]:
+        is_ours = settings["optimizer.schedule"] == "linear"  # as no published recipe's is
+        return _RETUNED if is_ours else {}
 
     @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:

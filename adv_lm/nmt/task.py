@@ -98,6 +98,11 @@ class Translation(SoftmaxTask):
         return {"data.hold_out": "rows", "evaluation.tokenizer": tokenizer, "row_multiple": 1}
 
     @staticmethod
+    def retuned_settings(settings: Mapping[str, Any]) -> Mapping[str, tuple[Any, Any]]:
+        is_ours = settings["optimizer.schedule"] == "linear"  # as no published recipe's is
+        return {"adversary.alpha": (0.005, 0.0)} if is_ours else {}
+
+    @staticmethod
     def flops(config: ConfigDict) -> float:
         steps = config.steps if config.max_steps is None else min(config.steps, config.max_steps)
         return 6.0 * _parameters(config) * steps * config.batch_size

@@ -62,7 +62,6 @@ MISTAKES = {
     f"{LM} --workdir='runs\\a'": "cannot hold a backslash",
     f"compare {LM} --seeds=0": "--seeds must be at least 1",
     f"compare {LM} --workdir=RUN": "a local folder of its own",
-    f"compare {LM},baseline": "has the adversary off",
     f"compare {LM} --vary=adversary.alpha=0.1": "two values or more",
     f"compare {LM} --vary=alpha=0,1": "Did you mean adversary.alpha?",
     f"compare {LM} --vary=adversary.alpha=0,-1": "adversary.alpha must be 0 or more",

@@ -1,13 +1,18 @@
 """The run folders of other releases."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 from adv_core import UserError, load_config, load_run, train
-from adv_core.workdir.manifest import FORMAT_VERSION
+from adv_core.config import flatten, with_overrides
+from adv_core.resuming import changed_keys, inherited_settings
+from adv_core.task import find_task
+from adv_core.workdir.folder import RunFolder
+from adv_core.workdir.manifest import FORMAT_VERSION, Manifest
 from adv_lm.language.data.sources import load_text
 from tests.models import config_of, write_data
 from tests.stored_runs import FIRST_VERSIONS, FOLDER, STORED_STEPS, outputs
@@ -40,6 +45,40 @@ def test_a_version_1_run_of_lm_resumes_on_words_under_todays_config(tmp_path):
     (tmp_path / "run" / "config.json").write_text(json.dumps(saved | {"format_version": 1}))
     config.data.tokenizer, config.max_steps = "subwords", 2
     assert train(config, tmp_path / "run").config.data.tokenizer == "words"
+
+
+# Where the configs of 0.1.0 differ from today's, in the keys that they had.
+RELEASED_RECIPES = {
+    "lm": "adversary.input_noise=0.15 dropout.output=0.3 "
+    "penalty.activation=0 optimizer.weight_decay=0.1",
+    "ptb_small": "epochs=10 optimizer.name=adamw optimizer.learning_rate=0.012 dynamic.tune=False",
+    "nmt": "adversary.alpha=0.005",
+    "multi30k_tiny": "adversary.alpha=0.005",
+}
+
+
+def released_manifest(name):
+    changes = dict(change.split("=") for change in RELEASED_RECIPES.get(name, "").split())
+    settings = flatten(with_overrides(load_config(name), changes))
+    known = {key: x for key, x in settings.items() if not key.startswith(("cache", "sampled"))}
+    return Manifest(known, "", "", {}, first_version=1)
+
+
+@pytest.mark.parametrize("name", RELEASED_RECIPES)
+def test_a_version_1_run_keeps_its_recipe_when_its_command_is_repeated(name, tmp_path):
+    config, manifest = load_config(name), released_manifest(name)
+    assert not changed_keys(find_task(config.task), config, manifest, RunFolder(tmp_path))
+    resumed = flatten(config) | inherited_settings(manifest, config)
+    for key in re.findall(r"(\S+)=", RELEASED_RECIPES[name]):
+        assert resumed[key] == manifest.settings[key] != config[key]
+
+
+@pytest.mark.parametrize(("name", "alpha"), [("lm", 0.0), ("nmt", 0.01), ("iwslt14_base", 0.0)])
+def test_a_version_1_run_still_refuses_a_change_of_the_users_own(name, alpha, tmp_path):
+    config = load_config(name)
+    config.adversary.alpha = alpha
+    with pytest.raises(UserError, match=r"adversary\.alpha was 0\.005"):
+        changed_keys(find_task(config.task), config, released_manifest(name), RunFolder(tmp_path))
 
 
 def test_a_newer_format_is_refused_by_name(trained, tmp_path):

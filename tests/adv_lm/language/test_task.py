@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from adv_core import TrainState, load_config, train
-from adv_core.config import flatten, shipped_configs
+from adv_core.config import shipped_configs
 from adv_core.devices.sharding import Layout
 from adv_core.progress import Progress
 from adv_core.step import make_step
@@ -52,22 +52,12 @@ def test_published_configs_have_the_published_parameter_counts(name):
 
 @pytest.mark.parametrize("variant", ["", "tiny", "baseline", "tiny,baseline"])
 @pytest.mark.parametrize("name", ["lm", "gpt", "gpt2", "ptb_small", *PUBLISHED])
-def test_every_variant_is_valid_and_only_the_baseline_is_plain(name, variant):
+def test_every_variant_is_valid_and_has_the_adversary_where_it_should(name, variant):
     config = load_config(f"{shipped_configs()[name]}:{variant}")
     LanguageModelling.check_config(config)
-    assert (config.adversary.alpha + config.adversary.margin == 0) == ("baseline" in variant)
-    assert (config.adversary.input_noise == 0) == ("baseline" in variant or "gpt" in name)
-
-
-def test_a_version_1_run_of_ptb_small_keeps_its_recipe_when_its_command_is_repeated():
-    config = load_config("ptb_small")
-    config.update(epochs=10, data={"hold_out": "tail"}, dynamic={"tune": False})
-    config.optimizer.update(name="adamw", learning_rate=0.012)
-    config.update(cache={"enabled": False}, sampled_softmax={"share": 0.0})
-    began = flatten(config)
-    stored = {key: x for key, x in began.items() if not key.startswith(("cache", "sampled"))}
-    assert flatten(load_config("ptb_small")) | LanguageModelling.version_1_settings(stored) == began
-    assert "epochs" not in LanguageModelling.version_1_settings(flatten(load_config("ptb_awd")))
+    is_plain = "baseline" in variant or name == "gpt2"
+    assert (config.adversary.alpha + config.adversary.margin == 0) == is_plain
+    assert (config.adversary.input_noise == 0) == (is_plain or name in ("lm", "gpt"))
 
 
 def test_the_mos_recipe_fine_tunes_four_times_without_noise_and_with_the_adversary(tiny):

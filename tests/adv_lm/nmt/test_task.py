@@ -37,10 +37,10 @@ def test_published_configs_have_their_sizes(name):
 
 @pytest.mark.parametrize("variant", ["", "tiny", "baseline", "tiny,baseline"])
 @pytest.mark.parametrize("name", ["nmt", *(name.split(":")[0] for name in MILLIONS)])
-def test_every_variant_is_valid_and_only_the_baseline_is_plain(name, variant):
+def test_every_variant_is_valid_and_only_published_recipes_have_the_adversary(name, variant):
     config = load_config(f"{name}:{variant}")
     Translation.check_config(config)
-    assert (config.adversary.alpha == 0) == ("baseline" in variant)
+    assert (config.adversary.alpha == 0) == ("baseline" in variant or "14" not in name)
 
 
 @pytest.mark.parametrize(
