@@ -205,10 +205,12 @@ class Trainer:
 
         def read_reports(leave: int = 0) -> None:
             while len(unread) > leave:
-                (steps_before, fetch), counted = unread.pop(0), 0.0
+                steps_before, fetch = unread.pop(0)
+                counted = 0.0
                 for step, report in enumerate(fetch(), start=steps_before + 1):
                     total, count = report.metrics[phase.objectives[0].name]
-                    loss, counted = float(total / max(count, 1)), counted + float(count)
+                    loss = float(total / max(count, 1))
+                    counted += float(count)
                     self._record(phase, step, loss, report)
                     if step % self._config.log_every == 0 and step != next_validation:
                         self._log.write(step, phase.unit)

@@ -87,8 +87,7 @@ def _adversary() -> str:
         scores = f"{plain:.2f}", f"{adversarial:.2f}"
         rows.append([setting.title, runs, f"validation {metric}", *scores, change])
     for arms, title in _CONFIRMATIONS.items():
-        pairs = zip(*recorded_pairs("confirmation", *arms), strict=True)
-        without, with_it = ([line["test_perplexity"] for line in side] for side in pairs)
+        without, with_it = _columns(recorded_pairs("confirmation", *arms), "test_perplexity")
         paired, mean = paired_difference(with_it, without), statistics.mean(without)
         low, high = (f"{x / mean:+.2%}" for x in paired["interval"])
         change = f"**{paired['difference'] / mean:+.1%}** ({low} to {high})"
@@ -101,13 +100,18 @@ def _diversity() -> str:
     pairs = recorded_pairs("diversity", "noise", "both")
     rows = []
     for name, key in _DIVERSITY_METRICS.items():
-        noise, both = ([line[key] for line in arm] for arm in zip(*pairs, strict=True))
+        noise, both = _columns(pairs, key)
         paired = paired_difference(both, noise)
         means = statistics.mean(noise), statistics.mean(both), paired["difference"]
         interval = " to ".join(map(number, paired["interval"] or ()))
         rows.append([name, *map(number, means), interval])
     header = ["metric", "without", "with", "difference", "95% interval"]
     return table.markdown(header, rows)
+
+
+def _columns(pairs: Sequence[tuple[dict[str, Any], ...]], key: str) -> list[list[float]]:
+    """Each arm's values of one metric, in the order of their seeds."""
+    return [[line[key] for line in arm] for arm in zip(*pairs, strict=True)]
 
 
 def _multi30k() -> str:
