@@ -42,14 +42,14 @@ class Adaptation:
 
     def evaluate(
         self, stream: Stream, is_dynamic: bool, has_cache: bool
-    ) -> tuple[Score, dict[str, Any]]:
-        """The score under one method or both, and the settings of each by its name."""
+    ) -> tuple[Score, Score | None, dict[str, Any]]:
+        """The score, that without any cache, and the settings of each method by its name."""
         used = {"dynamic": self._dynamic_settings._asdict()} if is_dynamic else {}
         if not has_cache:
-            return self._evaluate_dynamically(self._dynamic_settings, stream), used
+            return self._evaluate_dynamically(self._dynamic_settings, stream), None, used
         settings = self._cache_settings(is_dynamic)
-        score = neural_cache.evaluate_with_cache(self._predictions(stream, is_dynamic), settings)
-        return score, used | {"cache": settings._asdict()}
+        scores = neural_cache.evaluate_with_cache(self._predictions(stream, is_dynamic), settings)
+        return *scores, used | {"cache": settings._asdict()}
 
     def tune_dynamic(self) -> None:
         """Searches dynamic evaluation's settings on validation data, and keeps them."""

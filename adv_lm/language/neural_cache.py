@@ -50,13 +50,14 @@ def predictions(params: Params, features: Features, targets: Array) -> Predictio
     return Predictions(log_probabilities(params, features, targets), features.last_layer, targets)
 
 
-def evaluate_with_cache(batches: Iterable[Predictions], settings: Settings) -> Score:
-    """Scores consecutive batches of one text, starting from an empty cache."""
+def evaluate_with_cache(batches: Iterable[Predictions], settings: Settings) -> tuple[Score, Score]:
+    """Scores consecutive batches of one text with a cache that starts empty, and without it."""
     pairs = _model_and_cache(batches, settings.size, np.array([settings.sharpness]))
-    return Score.of(
-        (-_mix(model_T, cache_1T, settings.weight).sum(), len(model_T))
-        for model_T, cache_1T in pairs
-    )
+    mixed, alone = [], []
+    for model_T, cache_1T in pairs:
+        mixed.append((-_mix(model_T, cache_1T, settings.weight).sum(), len(model_T)))
+        alone.append((-model_T.sum(), len(model_T)))
+    return Score.of(mixed), Score.of(alone)
 
 
 def tune(batches: Sequence[Predictions]) -> Settings:

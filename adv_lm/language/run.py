@@ -17,6 +17,7 @@ from adv_core.data.folders import flat_files
 from adv_core.data.text import as_lines, normalise
 from adv_core.display import say
 from adv_core.errors import UserError
+from adv_core.evaluation import Score
 from adv_core.state import Params
 from adv_lm.language import checks, inference
 from adv_lm.language.adaptation import Adaptation
@@ -144,16 +145,23 @@ class LanguageModelRun(SoftmaxRun):
           dynamic: adapt a copy of the weights to the text while scoring it.
           tune: first search the settings for that on validation data, and keep them in the run.
           cache: mix in a neural cache, whose settings are tuned on validation data at first use.
+            `without_cache` then holds the same pass's score without it.
         """
         split, stream = self._choose_stream(texts, split)
         extra: dict[str, Any] = {}
         columns, cap = 1, self.config.max_eval_batches
+
+        def metrics_of(score: Score) -> dict[str, float]:
+            batches = batches_of(self.model, stream, columns, cap)
+            return {"perplexity": score.perplexity, **bits_per_byte(score, stream, batches)}
+
         if dynamic and len(stream) <= (window := self.model.max_length or 0):
             say(f"Warning: the text fits one window of {window:,} tokens, so nothing is adapted.")
         if tune:
             self._adaptation.tune_dynamic()
         if dynamic or tune or cache:
-            score, extra = self._adaptation.evaluate(stream, dynamic or tune, cache)
+            score, uncached, extra = self._adaptation.evaluate(stream, dynamic or tune, cache)
+            extra |= {"without_cache": metrics_of(uncached)} if uncached else {}
         else:
             one_piece = split in ("test", "input")
             columns = self.config.evaluation["test_columns" if one_piece else "valid_columns"]
@@ -161,8 +169,7 @@ class LanguageModelRun(SoftmaxRun):
         return {
             "split": split,
             "step": self.step,
-            "perplexity": score.perplexity,
-            **bits_per_byte(score, stream, batches_of(self.model, stream, columns, cap)),
+            **metrics_of(score),
             "loss": score.loss,
             "tokens": score.tokens,
             "unknown_share": stream.unknown / len(stream),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from ml_collections import ConfigDict
 from adv_core import stopping
 from adv_core.devices import memory
 from adv_core.devices.backend import matmul_dtype, transformer_options
-from adv_core.display import describe, say
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress
@@ -35,6 +33,7 @@ from adv_lm.language.objective import TrainingLoss, make_optimizer
 from adv_lm.language.pretrained.source import WEIGHTS, Pretrained
 from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
+from adv_lm.language.results import recipe_results
 from adv_lm.language.run import LanguageModelRun
 from adv_lm.language.vocabulary import fit_tokenizer, load_tokenizer
 from adv_lm.softmax_task import SoftmaxTask, steps_per_dispatch, validation_of
@@ -214,26 +213,7 @@ class LanguageModelling(SoftmaxTask):
         return validation_of(score, **bits_per_byte(score, self._valid, batches))
 
     def results(self, run: LanguageModelRun, finished: bool) -> dict[str, Any]:
-        plain = {split: run.evaluate(split=split) for split in ("valid", "test")}
-        results = _headline(plain, "")
-        is_partial, config = any(metrics["partial"] for metrics in plain.values()), self._config
-        methods = [name for name in ("dynamic", "cache") if finished and config[name].enabled]
-        if methods:
-            say(f"{describe(results)}. Now adapting to the text.")
-        for names in [[name] for name in methods] + ([methods] if len(methods) > 1 else []):
-            flags: dict[str, Any] = dict.fromkeys(names, True)
-            tune = names == ["dynamic"] and config.dynamic.tune
-            valid = run.evaluate(split="valid", tune=tune, **flags)
-            test, label = run.evaluate(split="test", **flags), "_".join(names)
-            if math.isfinite(valid["perplexity"] + test["perplexity"]):
-                results |= _headline({"valid": valid, "test": test}, f"{label}_")
-                results[f"{label}_settings"] = test[names[-1]]
-                is_partial |= valid["partial"] or test["partial"]
-            else:
-                say("Warning: dynamic evaluation diverged, so it is left out. Lower dynamic.rate.")
-        for split in ("valid", "test"):
-            results |= {f"{split}_{key}": plain[split][key] for key in ("tokens", "unknown_share")}
-        return results | {"partial": is_partial}
+        return recipe_results(run, finished)
 
     def _phase(
         self, name: str, model: LanguageModel, learning_rate: float, decay_steps: int | None
@@ -336,13 +316,3 @@ class LanguageModelling(SoftmaxTask):
             return f"{sizes}; {len(self.tokenizer):,} words; {unknown}."
         size = len(self.dataset.splits["valid"]) / len(valid)
         return f"{sizes}; a vocabulary of {len(self.tokenizer):,}; {size:.1f} bytes a token."
-
-
-def _headline(metrics: Mapping[str, Mapping[str, Any]], prefix: str) -> dict[str, Any]:
-    """Each split's perplexity and any bits per byte, under their names in the results."""
-    return {
-        f"{split}_{prefix}{name}": own[name]
-        for name in ("perplexity", "bits_per_byte")
-        for split, own in metrics.items()
-        if name in own
-    }

@@ -41,7 +41,7 @@ def true_loss(text, size, sharpness, weight):
 @given(st.sampled_from([1, 7, 50]), st.floats(0, 30), st.floats(0, 0.9), st.integers(0, 99))
 def test_the_cache_follows_the_papers_formula_across_batches(size, sharpness, weight, seed):
     text = example(30, words=5, seed=seed)
-    score = evaluate_with_cache(batches(text, 10), Settings(size, sharpness, weight))
+    score, _ = evaluate_with_cache(batches(text, 10), Settings(size, sharpness, weight))
     assert score.tokens == 30
     assert score.loss == pytest.approx(true_loss(text, size, sharpness, weight), rel=1e-4)
 
@@ -49,7 +49,7 @@ def test_the_cache_follows_the_papers_formula_across_batches(size, sharpness, we
 def test_the_formula_holds_at_the_published_size():
     text, published = example(4550, width=400, words=2000), Settings(3785, 0.662, 0.1279)
     text = text._replace(hidden=text.hidden / 6)
-    loss = evaluate_with_cache(batches(text, 100), published).loss
+    loss = evaluate_with_cache(batches(text, 100), published)[0].loss
     assert loss == pytest.approx(true_loss(text, *published), rel=1e-6)
 
 
@@ -62,16 +62,18 @@ def test_tuning_finds_the_same_gain_at_any_scale_and_no_cache_for_noise():
     assert neural_cache.tune(batches(text._replace(targets=np.arange(400)), 100)).weight == 0
 
 
-def test_a_cache_of_no_weight_scores_as_plain_and_dynamic_evaluation_do():
-    text, off, rest = stream(237), Settings(7, 1.0, 0.0), (None, neural_cache.predictions)
+def test_the_score_without_the_cache_is_that_of_plain_or_dynamic_evaluation():
+    text, cache, rest = stream(237), Settings(7, 1.0, 0.3), (None, neural_cache.predictions)
     plain = list(inference.measure_stream(MODEL, PARAMS, text, *rest))
-    assert evaluate_with_cache(plain, off) == pytest.approx(evaluate(MODEL, PARAMS, text, 1, None))
+    _, without = evaluate_with_cache(plain, cache)
+    assert without == pytest.approx(evaluate(MODEL, PARAMS, text, 1, None))
+    assert evaluate_with_cache(plain, cache._replace(weight=0.0))[0] == without
     inputs = np.append(0, text[:-1])[None]
     hidden = MODEL.read(PARAMS, inputs, MODEL.initial_state(1)).last_layer[0]
     np.testing.assert_allclose(np.concatenate([b.hidden for b in plain]), hidden, atol=1e-5)
 
     shared = MODEL, PARAMS, jax.tree.map(np.ones_like, PARAMS), dynamic.Settings(0.5, 0.1, 1), text
-    adapted = evaluate_with_cache(dynamic.measure_dynamically(*shared, *rest), off)
+    _, adapted = evaluate_with_cache(dynamic.measure_dynamically(*shared, *rest), cache)
     assert adapted == pytest.approx(dynamic.evaluate_dynamically(*shared, None))
 
 
@@ -85,6 +87,8 @@ def test_a_recipe_ends_with_the_cache_which_then_needs_no_corpus(tiny, corpus, t
     assert results["test_cache_perplexity"] == run.evaluate(cache=True)["perplexity"]
     both = run.evaluate(cache=True, dynamic=True)
     assert results["test_dynamic_cache_perplexity"] == both["perplexity"]
+    alone = run.evaluate(dynamic=True)["perplexity"]
+    assert results["test_dynamic_perplexity"] == pytest.approx(alone, rel=1e-6)
     text.unlink()
     reopened = load_run(tmp_path / "run")
     assert reopened.evaluate("the ferry", cache=True)["cache"] == results["cache_settings"]
