@@ -51,8 +51,8 @@ def kept_from_version_1(settings: Mapping[str, Any], config: ConfigDict | None) 
     """
     task_class = find_task(settings["task"])
     before, now = flatten(resolve(task_class, settings)), flatten(config or {})
-    retuned = task_class.retuned_settings(before).items()
-    kept = {key: before[key] for key, change in retuned if change == (before[key], now.get(key))}
+    retuned = task_class.retuned_settings(before)
+    kept = {key: old for key, old, new in retuned if (before[key], now.get(key)) == (old, new)}
     return kept | task_class.version_1_settings(settings)
 
 

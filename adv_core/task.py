@@ -2,7 +2,7 @@
 
 import abc
 import importlib.metadata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -72,9 +72,9 @@ class Task(abc.ABC):
         return {}
 
     @staticmethod
-    def retuned_settings(settings: Mapping[str, Any]) -> Mapping[str, tuple[Any, Any]]:
-        """By key, the value in format version 1 and today, where a shipped config has changed."""
-        return {}
+    def retuned_settings(settings: Mapping[str, Any]) -> Collection[tuple[str, Any, Any]]:
+        """Each key that a shipped config has changed, with its value in version 1 and today's."""
+        return ()
 
     @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:

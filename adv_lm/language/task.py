@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,21 +42,21 @@ from adv_lm.tokenizers.words import Words
 
 _BYTES_PER_TOKEN = {"words": 6, "subwords": 4, "bytes": 1}  # of English text, about
 
-_RETUNED = {
+_RETUNED = [
     # in `ptb_small`
-    "epochs": (10, 18),
-    "optimizer.name": ("adamw", "muon"),
-    "optimizer.learning_rate": (0.012, 0.008),
-    "sampled_softmax.share": (0.0, 0.95),
-    "sampled_softmax.words": (1024, 200),  # under :tiny
-    "dynamic.tune": (False, True),
-    "cache.enabled": (False, True),
+    ("epochs", 10, 18),
+    ("optimizer.name", "adamw", "muon"),
+    ("optimizer.learning_rate", 0.012, 0.008),
+    ("sampled_softmax.share", 0.0, 0.95),
+    ("sampled_softmax.words", 1024, 200),  # under :tiny
+    ("dynamic.tune", False, True),
+    ("cache.enabled", False, True),
     # in `lm`
-    "adversary.input_noise": (0.15, 0.0),
-    "dropout.output": (0.3, 0.0),
-    "penalty.activation": (0.0, 1.0),
-    "optimizer.weight_decay": (0.1, 0.05),
-}
+    ("adversary.input_noise", 0.15, 0.0),
+    ("dropout.output", 0.3, 0.0),
+    ("penalty.activation", 0.0, 1.0),
+    ("optimizer.weight_decay", 0.1, 0.05),
+]
 
 
 class LanguageModelling(SoftmaxTask):
@@ -131,9 +131,9 @@ class LanguageModelling(SoftmaxTask):
         return {"data.tokenizer": "words", "data.hold_out": "tail", "finetune.stop": "patience"}
 
     @staticmethod
-    def retuned_settings(settings: Mapping[str, Any]) -> Mapping[str, tuple[Any, Any]]:
+    def retuned_settings(settings: Mapping[str, Any]) -> Collection[tuple[str, Any, Any]]:
         is_ours = settings["optimizer.schedule"] == "linear"  # as no published recipe's is
-        return _RETUNED if is_ours else {}
+        return _RETUNED if is_ours else ()
 
     @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:

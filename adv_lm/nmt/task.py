@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -98,9 +98,9 @@ class Translation(SoftmaxTask):
         return {"data.hold_out": "rows", "evaluation.tokenizer": tokenizer, "row_multiple": 1}
 
     @staticmethod
-    def retuned_settings(settings: Mapping[str, Any]) -> Mapping[str, tuple[Any, Any]]:
+    def retuned_settings(settings: Mapping[str, Any]) -> Collection[tuple[str, Any, Any]]:
         is_ours = settings["optimizer.schedule"] == "linear"  # as no published recipe's is
-        return {"adversary.alpha": (0.005, 0.0)} if is_ours else {}
+        return [("adversary.alpha", 0.005, 0.0)] if is_ours else ()
 
     @staticmethod
     def flops(config: ConfigDict) -> float:
