@@ -61,8 +61,7 @@ class Adaptation:
             return score.loss
 
         # Always from the config's settings, so that a search which was killed repeats itself.
-        start = (self.config.dynamic[name] for name in dynamic.Settings._fields)
-        self._dynamic_settings = best = dynamic.search(loss, dynamic.Settings(*start))
+        self._dynamic_settings = best = dynamic.search(loss, self._configured_settings())
         self.files.keep(self._file("dynamic_settings"), json.dumps(best._asdict()).encode())
 
     def _evaluate_dynamically(self, settings: dynamic.Settings, stream: Stream) -> Score:
@@ -95,8 +94,10 @@ class Adaptation:
     @functools.cached_property
     def _dynamic_settings(self) -> dynamic.Settings:
         tuned = self.files.kept(self._file("dynamic_settings"))
-        saved = json.loads(tuned) if tuned else self.config.dynamic
-        return dynamic.Settings(saved["rate"], saved["decay"], saved["floor"])
+        return self._configured_settings()._replace(**json.loads(tuned or "{}"))
+
+    def _configured_settings(self) -> dynamic.Settings:
+        return dynamic.Settings(*(self.config.dynamic[name] for name in dynamic.Settings._fields))
 
     @functools.cached_property
     def _statistics(self) -> Params:

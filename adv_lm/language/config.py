@@ -101,6 +101,7 @@ def default_config() -> ConfigDict:
             "rate": 5e-5,
             "decay": 1.5e-3,
             "floor": 2e-5,
+            "bias_factor": 1.0,
         },
         cache={"enabled": False, "tune_tokens": 20_000},
     )
@@ -162,7 +163,8 @@ _POSITIVE_KEYS = """epochs data.min_count model.embedding_size model.experts opt
     evaluation.valid_columns evaluation.test_columns dynamic.tune_tokens dynamic.floor
     cache.tune_tokens model.layers model.heads"""
 _NOT_NEGATIVE_KEYS = """penalty.activation penalty.temporal optimizer.warmup_steps
-    optimizer.weight_decay averaging.epoch finetune.rounds dynamic.rate dynamic.decay"""
+    optimizer.weight_decay averaging.epoch finetune.rounds dynamic.rate dynamic.decay
+    dynamic.bias_factor"""
 _RULES: dict[str, Rule] = {
     **SHARED_RULES,
     **ADVERSARY_RULES,

@@ -3,7 +3,8 @@
     θ += min(λ·r/r̄, 1)·(θ₀ − θ) − η·g/(r + e)
 
 g is the gradient of the window's mean loss, r its root mean square on the training text, and r̄ the
-mean over tensors of each tensor's mean r. It runs on one device, on a copy of the weights.
+mean over tensors of each tensor's mean r. The output bias may have a larger η, to follow the
+text's word frequencies. It runs on one device, on a copy of the weights.
 A body with a sliding window learns once for each position of that window.
 """
 
@@ -30,17 +31,19 @@ from adv_lm.language.model import Features, LanguageModel
 WINDOW_LENGTH = 5
 STATISTICS_TOKENS = 100 * WINDOW_LENGTH  # in a batch
 
+_SEARCHED = ("rate", "decay", "floor")
 _SEARCH_FACTOR = 2.0
 _MAX_TRIALS = 24
 _MIN_GAIN = 2e-4  # nats a token; a smaller one is not worth another step of the search
 
 
 class Settings(NamedTuple):
-    """The update's learning rate η, decay λ and floor e."""
+    """The update's learning rate η, decay λ and floor e, and the output bias's multiple of η."""
 
     rate: float
     decay: float
     floor: float
+    bias_factor: float = 1.0
 
 
 def gradient_statistics(
@@ -84,10 +87,10 @@ def measure_dynamically(
 
 
 def search(loss: Callable[[Settings], float], start: Settings) -> Settings:
-    """Doubles or halves one setting at a time while that lowers `loss`, within a budget of trials.
+    """Doubles or halves η, λ or e at a time while that lowers `loss`, within a budget of trials.
 
     >>> search(lambda s: abs(s.rate - 4) + abs(s.decay - 0.5), Settings(1.0, 1.0, 1.0))
-    Settings(rate=4.0, decay=0.5, floor=1.0)
+    Settings(rate=4.0, decay=0.5, floor=1.0, bias_factor=1.0)
     """
     tried: dict[Settings, float] = {}
 
@@ -100,7 +103,7 @@ def search(loss: Callable[[Settings], float], start: Settings) -> Settings:
     best, before = start, None
     while best != before:
         before = best
-        for name, factor in itertools.product(best._fields, (1 / _SEARCH_FACTOR, _SEARCH_FACTOR)):
+        for name, factor in itertools.product(_SEARCHED, (1 / _SEARCH_FACTOR, _SEARCH_FACTOR)):
             while True:
                 candidate = best._replace(**{name: getattr(best, name) * factor})
                 if not measure(best) - _MIN_GAIN > measure(candidate):
@@ -158,16 +161,17 @@ def _adapt(
     settings: Settings,
     batch: Window,
 ) -> tuple[tuple[Params, State], Array, Any]:
-    def update(now: Array, start: Array, r: Array, g: Array) -> Array:
+    def update(path: tuple[Any, ...], now: Array, start: Array, r: Array, g: Array) -> Array:
         pull = jnp.minimum(settings.decay / typical * r, 1)
-        return now + pull * (start - now) - settings.rate * g / (r + settings.floor)
+        rate = settings.rate * (settings.bias_factor if path[0].key == "output_bias" else 1)
+        return now + pull * (start - now) - rate * g / (r + settings.floor)
 
     def step(carry: Any, window: Window) -> tuple[Any, Any]:
         params, state = carry
         gradient, (total, features) = _gradient(model, params, state, window)
         with float32_matmuls():
             values = measure(params, features, window["targets"]) if measure else None
-        params = jax.tree.map(update, params, trained, statistics, gradient)
+        params = jax.tree.map_with_path(update, params, trained, statistics, gradient)
         return (params, features.state), (total, values)
 
     windows = jax.tree.map(lambda x: x.reshape(-1, 1, model.max_length or WINDOW_LENGTH), batch)

@@ -58,7 +58,8 @@ def test_gradient_statistics_are_the_root_mean_square_over_windows_of_five():
     assert_close(dynamic.gradient_statistics(MODEL, PARAMS, text, None), expected, 1e-4)
 
 
-def test_dynamic_evaluation_follows_the_published_update():
+@pytest.mark.parametrize("bias_factor", [1, 8])
+def test_dynamic_evaluation_follows_the_published_update(bias_factor):
     """The paper's form has sums where ours has means; the settings convert as the docs say."""
     text, batches, (rate, decay, floor) = stream(23), 9, (0.05, 4.0, 0.01)
     ours = dynamic.gradient_statistics(MODEL, PARAMS, stream(1000), None)
@@ -67,6 +68,7 @@ def test_dynamic_evaluation_follows_the_published_update():
     pulls = jax.tree.map(lambda r: np.minimum(r / sum(map(np.mean, tensors)), 1 / decay), roots)
     assert any(np.any(pull == 1 / decay) for pull in jax.tree.leaves(pulls))
 
+    rates = jax.tree.map(lambda _: rate, PARAMS) | {"output_bias": rate * bias_factor}
     params, state, total = reference.float64(PARAMS), zeros(1), 0
     for inputs, targets in zip(*(np.hsplit(x, range(5, 23, 5)) for x in columns_of(text, 1))):  # noqa: B905
 
@@ -76,11 +78,12 @@ def test_dynamic_evaluation_follows_the_published_update():
         total += loss(params) * inputs.size
         state = reference.float64(MODEL.read(params, inputs, jax.tree.map(np.float32, state)).state)
         params = jax.tree.map(
-            lambda p, p0, d, g, r: p + decay * d * (p0 - p) - rate * g / (r + floor),
-            *(params, PARAMS, pulls, reference.gradient(loss, params), roots),
+            lambda p, p0, d, g, r, rate: p + decay * d * (p0 - p) - rate * g / (r + floor),
+            *(params, PARAMS, pulls, reference.gradient(loss, params), roots, rates),
         )
 
     settings = dynamic.Settings(rate / batches**0.5, decay / len(tensors), floor / batches**0.5)
+    settings = settings._replace(bias_factor=bias_factor)
     score = dynamic.evaluate_dynamically(MODEL, PARAMS, ours, settings, text, None)
     assert score.tokens == 23
     assert score.loss == pytest.approx(total / 23, rel=1e-5)
