@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 _CHANGES: dict[str, dict[str, Any]] = {
-    "ptb_small": {"optimizer.name": "adamw", "sampled_softmax.share": 0.0},
+    "ptb_small": {
+        "optimizer.name": "adamw",
+        "sampled_softmax.share": 0.0,
+        "adversary.input_noise": 0.15,
+        "penalty.activation": 0.0,
+    },
     "multi30k_tiny": {"adversary.alpha": 0.005},
 }
 

@@ -21,7 +21,8 @@ _SHAKESPEARE = (
 
 _SHORT_PTB = (
     "epochs=10 optimizer.name=adamw optimizer.learning_rate=0.012 sampled_softmax.share=0 "
-    "dynamic.enabled=False cache.enabled=False"
+    "optimizer.weight_decay=0.1 adversary.input_noise=0.15 penalty.activation=0 dropout.word=0.05 "
+    "dropout.input=0.15 dropout.output=0.25 dynamic.enabled=False cache.enabled=False"
 )
 
 

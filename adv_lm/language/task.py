@@ -49,11 +49,17 @@ _RETUNED = [
     ("optimizer.learning_rate", 0.012, 0.008),
     ("sampled_softmax.share", 0.0, 0.95),
     ("sampled_softmax.words", 1024, 200),  # under :tiny
-    ("dynamic.tune", False, True),
+    ("dropout.word", 0.05, 0.08),
+    ("dropout.input", 0.15, 0.25),
+    ("dropout.output", 0.25, 0.15),
+    ("dynamic.floor", 1e-5, 2e-5),
+    ("dynamic.bias_factor", 1.0, 16.0),
     ("cache.enabled", False, True),
+    ("cache.tune_tokens", 20_000, 80_000),
     # in `lm`
-    ("adversary.input_noise", 0.15, 0.0),
     ("dropout.output", 0.3, 0.0),
+    # in both
+    ("adversary.input_noise", 0.15, 0.0),
     ("penalty.activation", 0.0, 1.0),
     ("optimizer.weight_decay", 0.1, 0.05),
 ]

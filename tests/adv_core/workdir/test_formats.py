@@ -51,16 +51,19 @@ def test_a_version_1_run_of_lm_resumes_on_words_under_todays_config(tmp_path):
 RELEASED_RECIPES = {
     "lm": "adversary.input_noise=0.15 dropout.output=0.3 "
     "penalty.activation=0 optimizer.weight_decay=0.1",
-    "ptb_small": "epochs=10 optimizer.name=adamw optimizer.learning_rate=0.012 dynamic.tune=False",
+    "ptb_small": "epochs=10 optimizer.name=adamw optimizer.learning_rate=0.012 "
+    "optimizer.weight_decay=0.1 adversary.input_noise=0.15 penalty.activation=0 dropout.word=0.05 "
+    "dropout.input=0.15 dropout.output=0.25 dynamic.floor=1e-5",
     "nmt": "adversary.alpha=0.005",
     "multi30k_tiny": "adversary.alpha=0.005",
 }
+NEWER_KEYS = ("cache", "sampled", "dynamic.bias_factor")
 
 
 def released_manifest(name):
     changes = dict(change.split("=") for change in RELEASED_RECIPES.get(name, "").split())
     settings = flatten(with_overrides(load_config(name), changes))
-    known = {key: x for key, x in settings.items() if not key.startswith(("cache", "sampled"))}
+    known = {key: x for key, x in settings.items() if not key.startswith(NEWER_KEYS)}
     return Manifest(known, "", "", {}, first_version=1)
 
 

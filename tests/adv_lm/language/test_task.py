@@ -57,7 +57,7 @@ def test_every_variant_is_valid_and_has_the_adversary_where_it_should(name, vari
     LanguageModelling.check_config(config)
     is_plain = "baseline" in variant or name == "gpt2"
     assert (config.adversary.alpha + config.adversary.margin == 0) == is_plain
-    assert (config.adversary.input_noise == 0) == (is_plain or name in ("lm", "gpt"))
+    assert (config.adversary.input_noise == 0) == (is_plain or name in ("lm", "gpt", "ptb_small"))
 
 
 def test_the_mos_recipe_fine_tunes_four_times_without_noise_and_with_the_adversary(tiny):
