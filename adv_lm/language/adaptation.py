@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
 
@@ -47,8 +48,15 @@ class Adaptation:
         used = {"dynamic": self._dynamic_settings._asdict()} if is_dynamic else {}
         if not has_cache:
             return self._evaluate_dynamically(self._dynamic_settings, stream), None, used
-        settings = self._cache_settings(is_dynamic)
-        scores = neural_cache.evaluate_with_cache(self._predictions(stream, is_dynamic), settings)
+        batches: Iterable[neural_cache.Predictions] = self._predictions(stream, is_dynamic)
+        if (settings := self._kept_cache_settings(is_dynamic)) is None:
+            say("Tuning the neural cache on the validation text.")
+            valid = self.read_split("valid").head(self.config.cache.tune_tokens)
+            tuned_on = list(self._predictions(valid, is_dynamic))
+            self._keep_cache_settings(settings := neural_cache.tune(tuned_on), is_dynamic)
+            if len(valid) == len(stream) and np.array_equal(valid[:], stream[:]):
+                batches = tuned_on
+        scores = neural_cache.evaluate_with_cache(batches, settings)
         return *scores, used | {"cache": settings._asdict()}
 
     def tune_dynamic(self) -> None:
@@ -78,18 +86,23 @@ class Adaptation:
             self.model, self.params, self._statistics, self._dynamic_settings, *shared
         )
 
-    def _cache_settings(self, is_dynamic: bool) -> neural_cache.Settings:
-        name = self._file("dynamic_cache_settings" if is_dynamic else "cache_settings")
-        tuned_under = self._dynamic_settings._asdict() if is_dynamic else None
+    def _kept_cache_settings(self, is_dynamic: bool) -> neural_cache.Settings | None:
+        """None, too, if they were tuned under other settings of dynamic evaluation."""
+        name, tuned_under = self._cache_record(is_dynamic)
         kept = json.loads(self.files.kept(name) or "{}")
-        if kept and kept["dynamic"] == tuned_under:
-            return neural_cache.Settings(**kept["cache"])
-        valid = self.read_split("valid").head(self.config.cache.tune_tokens)
-        say("Tuning the neural cache on the validation text.")
-        best = neural_cache.tune(list(self._predictions(valid, is_dynamic)))
-        content = {"cache": best._asdict(), "dynamic": tuned_under}
+        is_current = kept and kept["dynamic"] == tuned_under
+        return neural_cache.Settings(**kept["cache"]) if is_current else None
+
+    def _keep_cache_settings(self, settings: neural_cache.Settings, is_dynamic: bool) -> None:
+        name, tuned_under = self._cache_record(is_dynamic)
+        content = {"cache": settings._asdict(), "dynamic": tuned_under}
         self.files.keep(name, json.dumps(content).encode())
-        return best
+
+    def _cache_record(self, is_dynamic: bool) -> tuple[str, dict[str, float] | None]:
+        """The file of the cache's settings, and the dynamic settings that they depend on."""
+        if is_dynamic:
+            return self._file("dynamic_cache_settings"), self._dynamic_settings._asdict()
+        return self._file("cache_settings"), None
 
     @functools.cached_property
     def _dynamic_settings(self) -> dynamic.Settings:

@@ -93,3 +93,21 @@ def test_a_recipe_ends_with_the_cache_which_then_needs_no_corpus(tiny, corpus, t
     reopened = load_run(tmp_path / "run")
     assert reopened.evaluate("the ferry", cache=True)["cache"] == results["cache_settings"]
     assert reopened.evaluate("the ferry", cache=True, dynamic=True)["cache"] == both["cache"]
+
+
+@pytest.mark.parametrize(("tune_tokens", "passes"), [(10**6, 1), (50, 2)])
+def test_text_that_tuned_the_cache_is_scored_without_a_second_pass(
+    tiny, tmp_path, monkeypatch, tune_tokens, passes
+):
+    run = train(tiny(cache__tune_tokens=tune_tokens), tmp_path / "run")
+    measure_stream, lengths = inference.measure_stream, []
+
+    def counted(model, params, stream, *rest):
+        for number, batch in enumerate(measure_stream(model, params, stream, *rest)):
+            lengths.extend([len(stream)] * (number == 0))
+            yield batch
+
+    monkeypatch.setattr(inference, "measure_stream", counted)
+    first = run.evaluate(split="valid", cache=True)
+    assert len(lengths) == passes
+    assert first == run.evaluate(split="valid", cache=True)
