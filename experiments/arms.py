@@ -45,7 +45,11 @@ def _book(config: str, language: str, changes: str = "") -> Arm:
 STUDIES = {
     "search": SEARCH,
     "confirmation": CONFIRMATION,
-    "published": {"ptb_awd": _first_epochs("ptb_awd", 3), "ptb_mos": _first_epochs("ptb_mos", 1)},
+    "published": {
+        "ptb_awd": _first_epochs("ptb_awd", 3),
+        "ptb_awd_again": _first_epochs("ptb_awd", 1)._replace(first_seed=1),
+        "ptb_mos": _first_epochs("ptb_mos", 1),
+    },
     "books": {
         **{name: _book("lm", name) for name in ("english", "french", "russian", "chinese")},
         "gpt": _book("gpt", "english"),

@@ -29,6 +29,17 @@ _CONFIRMATIONS = {
     ("penalty", "margin"): "Shakespeare: a margin of 0.15 in place of the penalty",
     ("neither", "margin"): "Shakespeare: that margin, against no penalty",
 }
+# By GitHub repository: the first epoch's training loss, and each epoch's validation perplexity.
+_PUBLIC_LOGS: dict[str, dict[str, tuple[Sequence[float], Sequence[float]]]] = {
+    "ptb_awd": {
+        "soyoung97/awd-lstm-gru": ((7.10, 6.35, 6.03), (326.98, 216.01, 173.88)),
+        "idiap/drill": ((), (338.50, 224.26, 181.96)),
+    },
+    "ptb_mos": {
+        "yfreedomliTHU/mos-pytorch1.1": ((7.01, 6.48, 6.16, 6.00, 5.84), (270.23,)),
+        "idiap/drill": ((), (280.33,)),
+    },
+}
 _DIVERSITY_METRICS = {
     "test perplexity": "test_perplexity",
     "validation perplexity": "valid_perplexity",
@@ -45,6 +56,7 @@ def refreshed(page: str) -> str:
         "books": _books(),
         "adversary": _adversary(),
         "diversity": _diversity(),
+        "published": _published(),
         "multi30k": _multi30k(),
         "paper": _paper(),
         "collections": _collections(),
@@ -112,6 +124,25 @@ def _diversity() -> str:
 def _columns(pairs: Sequence[tuple[dict[str, Any], ...]], key: str) -> list[list[float]]:
     """Each arm's values of one metric, in the order of their seeds."""
     return [[line[key] for line in arm] for arm in zip(*pairs, strict=True)]
+
+
+def _published() -> str:
+    def row(name: str, losses: Iterable[float], perplexities: Iterable[float]) -> list[str]:
+        cells = (f"{x:.2f}" for x in losses), (f"{x:.1f}" for x in perplexities)
+        return [name, *map(", ".join, cells)]
+
+    def own_row(line: dict[str, Any]) -> list[str]:
+        checks = [x for x in line["log"] if "valid_perplexity" in x]
+        losses = [x["cross_entropy"] for x in line["log"] if x["step"] < checks[0]["step"]]
+        name = f"**`{line['config']}`**, seed {line['seed']}"
+        return row(name, losses, (x["valid_perplexity"] for x in checks))
+
+    rows, lines = [], sorted(recorded("published"), key=lambda line: line["seed"])
+    for config, logs in _PUBLIC_LOGS.items():
+        rows += [own_row(line) for line in lines if line["config"] == f"{config}:baseline"]
+        rows += [row(name, *log) for name, log in logs.items()]
+    header = ["run", "training loss in epoch 1, by 200 steps", "validation perplexity, by epoch"]
+    return table.markdown(header, rows)
 
 
 def _multi30k() -> str:
