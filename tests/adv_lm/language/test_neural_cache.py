@@ -103,9 +103,8 @@ def test_text_that_tuned_the_cache_is_scored_without_a_second_pass(
     measure_stream, lengths = inference.measure_stream, []
 
     def counted(model, params, stream, *rest):
-        for number, batch in enumerate(measure_stream(model, params, stream, *rest)):
-            lengths.extend([len(stream)] * (number == 0))
-            yield batch
+        lengths.append(len(stream))  # only once the pass is read
+        yield from measure_stream(model, params, stream, *rest)
 
     monkeypatch.setattr(inference, "measure_stream", counted)
     first = run.evaluate(split="valid", cache=True)
