@@ -16,4 +16,4 @@ class Arm(NamedTuple):
     bzip2: bool = False  # whether to record the bits that bzip2 adds for the held-out text
     blind: bool = False  # whether the test results stay out of the record
     log: bool = False  # whether to record the lines of metrics.jsonl
-    against: str = ""  # an earlier arm, whose run folder the paired bootstrap needs
+    against: str = ""  # an earlier arm, whose seed 0 the paired bootstrap sets against this one's

@@ -83,7 +83,7 @@ STUDIES = {
     },
     "translation": {
         "adversary": Arm("multi30k_tiny", "adversary.alpha=0.005", seeds=1),
-        "baseline": Arm("multi30k_tiny", seeds=1, against="adversary"),
+        "baseline": Arm("multi30k_tiny", against="adversary"),
     },
     "diversity": {  # without seed 0, which was used to choose α
         "noise": Arm("ptb_small", f"{_SHORT_PTB} adversary.alpha=0", first_seed=1, diversity=True),

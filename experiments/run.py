@@ -79,7 +79,7 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
     if arm.baselines and seed == 0:
         scores = _evaluate(workdir, "--baselines")
         results |= {key: scores[key] for key in ("tfidf_precision", "lsa_precision")}
-    if arm.against:
+    if arm.against and seed == 0:
         other_run = workdir.with_name(f"{arm.against}-{seed}")
         results["against"] = _evaluate(workdir, f"--against={other_run}")["against"]
     with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks

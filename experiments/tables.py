@@ -152,14 +152,15 @@ def _multi30k() -> str:
         "test2016 BLEU": "test_bleu",
         "test2016 chrF": "test_chrf",
     }
-    rows = (
-        [
-            "α = 0.005" if line["changes"] else "none",
-            *(f"{line[key]:#.4g}" for key in metrics.values()),
-        ]
-        for line in recorded("translation")
-    )
-    return table.markdown(["adversary", *metrics], rows)
+
+    def row(adversary: str, seed: object, lines: Sequence[dict[str, Any]]) -> list[str]:
+        means = (statistics.mean(line[key] for line in lines) for key in metrics.values())
+        return [adversary, str(seed), *(f"{mean:#.4g}" for mean in means)]
+
+    lines = recorded("translation")
+    rows = [row("α = 0.005" if line["changes"] else "none", line["seed"], [line]) for line in lines]
+    rows.append(row("none", "**mean**", [line for line in lines if not line["changes"]]))
+    return table.markdown(["adversary", "seed", *metrics], rows)
 
 
 def _paper() -> str:
