@@ -46,7 +46,7 @@ test-newest:
 
 MATHS := $(wildcard tests/adv_*/test_losses*.py tests/adv_lm/*/test_model.py) \
 	tests/adv_lm/lstm/test_recurrence.py tests/adv_lm/transformer/test_fast_paths.py \
-	tests/adv_docgan/test_objectives.py tests/adv_core/test_step.py tests/adv_core/test_noise.py
+	tests/adv_lm/test_r_drop.py tests/adv_docgan/test_objectives.py tests/adv_core/test_step.py tests/adv_core/test_noise.py
 
 # The mathematics again, with XLA's optimisations on, as users run it.
 test-maths: $(VENV)/.installed-dev

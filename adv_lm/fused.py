@@ -69,14 +69,14 @@ class _NonTargets(NamedTuple):
 
 def cross_entropy(tokens: Tokens, embedding_VD: Array, bias_V: Array, options: Options) -> Array:
     """[N] −log Σ_k prior_k · p_k(target). The backward pass computes the logits again."""
-    return _losses(options, *_vary_alike(tokens, *_aligned(embedding_VD, bias_V)))
+    return _losses(options, *vary_alike(tokens, *_aligned(embedding_VD, bias_V)))
 
 
 def cross_entropy_sum(
     tokens: Tokens, embedding_VD: Array, bias_V: Array, weights_N: Array, options: Options
 ) -> Array:
     """Σ weights · `cross_entropy`. The forward pass finds the gradients, which saves a matmul."""
-    return _weighted_sum(options, *_vary_alike(tokens, *_aligned(embedding_VD, bias_V), weights_N))
+    return _weighted_sum(options, *vary_alike(tokens, *_aligned(embedding_VD, bias_V), weights_N))
 
 
 def capped(logits: Array, soft_cap: float | None) -> Array:
@@ -175,7 +175,7 @@ def _losses(options: Options, tokens: Tokens, embedding_VD: Array, bias_V: Array
         return None, _token_loss(chunk, others.log_sum_exp, others.total)
 
     inputs = _with_hidden_in(options.dtype, tokens)
-    return _scan_chunks(forward, None, inputs, tokens.hidden.shape, options.chunk_size)[1]
+    return scan_chunks(forward, None, inputs, tokens.hidden.shape, options.chunk_size)[1]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -200,12 +200,12 @@ def _sum_and_gradients(
         loss_C, pull_back = jax.vjp(_token_loss, chunk, others.log_sum_exp, others.total)
         d_chunk, d_r_CK, d_total_CK = pull_back(weights_C.astype(loss_C.dtype))
         d_logits_RV, scale_R = _logit_gradient(others, d_r_CK, d_total_CK, soft_cap is not None)
-        d_logits_RV, unit = _narrow(d_logits_RV, dtype, largest=1.0)
+        d_logits_RV, unit = narrow(d_logits_RV, dtype, largest=1.0)
         scale_R *= unit
         d_hidden_RD = scale_R[:, None] * matmul("rv,vd->rd", d_logits_RV, operand_VD)
-        scaled_RD, unit = _narrow(scale_R[:, None] * _rows(chunk), dtype)
+        scaled_RD, unit = narrow(scale_R[:, None] * _rows(chunk), dtype)
         d_embedding_VD += unit * matmul("rv,rd->vd", d_logits_RV, scaled_RD)
-        scale_R, unit = _narrow(scale_R, dtype)
+        scale_R, unit = narrow(scale_R, dtype)
         d_bias_V += unit * matmul("r,rv->v", scale_R, d_logits_RV)
         d_hidden_CKD = d_hidden_RD.reshape(chunk.hidden.shape).astype(tokens.hidden.dtype)
         outputs = loss_C, d_hidden_CKD, d_chunk.target_logit, d_chunk.log_prior
@@ -213,7 +213,7 @@ def _sum_and_gradients(
 
     wide = tokens.target_logit.dtype
     zeros = jnp.zeros_like(embedding_VD, wide), jnp.zeros_like(bias_V, wide)
-    (d_embedding_VD, d_bias_V), (loss_N, *d_tokens) = _scan_chunks(
+    (d_embedding_VD, d_bias_V), (loss_N, *d_tokens) = scan_chunks(
         forward_and_backward,
         zeros,
         (_with_hidden_in(dtype, tokens), weights_N),
@@ -248,7 +248,7 @@ def _with_hidden_in(dtype: DTypeLike, tokens: Tokens) -> Tokens:
     return tokens._replace(hidden=tokens.hidden.astype(dtype))
 
 
-def _narrow(x: Array, dtype: DTypeLike, largest: float | None = None) -> tuple[Array, ArrayLike]:
+def narrow(x: Array, dtype: DTypeLike, largest: float | None = None) -> tuple[Array, ArrayLike]:
     """`x` as an array of `dtype` and a unit to multiply it by. `largest` is max |x|, if known.
 
     float16 holds only 6·10⁻⁸ to 65,504, and a mean over tokens of a softmax over words goes far
@@ -261,7 +261,7 @@ def _narrow(x: Array, dtype: DTypeLike, largest: float | None = None) -> tuple[A
     return (x / unit).astype(dtype), unit
 
 
-def _scan_chunks(
+def scan_chunks(
     body: Callable[[Any, Any], tuple[Any, Any]],
     carry: Any,
     inputs: Any,
@@ -300,7 +300,7 @@ def _is_cpu() -> bool:
     return getattr(device, "platform", device) == "cpu"
 
 
-def _vary_alike(*inputs: Any) -> Any:
+def vary_alike(*inputs: Any) -> Any:
     """Under `shard_map`, marks all inputs as varying over the same devices.
 
     JAX does so for its own operations but not for a custom gradient. The mark's transpose is what

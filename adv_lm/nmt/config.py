@@ -43,6 +43,7 @@ def default_config() -> ConfigDict:
         averaged_checks=10,
         dropout=0.3,
         label_smoothing=0.1,
+        r_drop=0.0,
         rematerialise=placeholder(bool),
         attention="auto",
         data={
@@ -118,7 +119,7 @@ def batch_rows(config: ConfigDict) -> int:
 
 _POSITIVE_KEYS = """steps row_multiple model.layers model.feed_forward model.heads
     optimizer.learning_rate decoding.length_ratio"""
-_NOT_NEGATIVE_KEYS = """averaged_checks optimizer.warmup_steps optimizer.weight_decay
+_NOT_NEGATIVE_KEYS = """averaged_checks r_drop optimizer.warmup_steps optimizer.weight_decay
     decoding.length_offset decoding.length_power"""
 _RULES: dict[str, Rule] = {
     **SHARED_RULES,

@@ -1,6 +1,8 @@
 """The translator's training loss, learning-rate schedule and optimiser."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import cast
 
 import jax.numpy as jnp
@@ -14,27 +16,43 @@ from adv_lm.adversary import Adversary, effect
 from adv_lm.losses import adversarial_cross_entropy_sum
 from adv_lm.nmt.model import Transformer
 from adv_lm.optimizers import adaptive_optimizer
+from adv_lm.r_drop import r_drop_loss_sum
 
 
 @dataclasses.dataclass(frozen=True)
 class TranslationLoss:
-    """The adversarial, label-smoothed cross-entropy, summed over a batch's target tokens."""
+    """The adversarial, label-smoothed cross-entropy, summed over a batch's target tokens.
+
+    With `r_drop` above 0, training takes two dropout passes and adds their disagreement.
+    """
 
     model: Transformer
     adversary: Adversary = dataclasses.field(default_factory=Adversary)
     label_smoothing: float = 0.0
     chunk_size: int | None = None
+    r_drop: float = 0.0
 
     def __call__(
         self, params: Params, model_state: ModelState, batch: Batch, key: Array | None
     ) -> tuple[Array, Aux]:
         source, target = batch.rows["source"], batch.rows["target"]
-        noise = None if key is None else Noise(key, batch.row_ids)
-        hidden_BTD = cast(Array, self.model.apply({"params": params}, source, target, noise))
         embedding_VD, is_token_BT = params["embedding"], target.sentences > 0
-        radius = self.adversary.radius(hidden_BTD, embedding_VD, target.tokens)
-        total = adversarial_cross_entropy_sum(
-            hidden_BTD.astype(self.model.spec.dtype),
+
+        def one_pass(noise: Noise | None) -> tuple[Array, Array | float]:
+            hidden_BTD = cast(Array, self.model.apply({"params": params}, source, target, noise))
+            return hidden_BTD, self.adversary.radius(hidden_BTD, embedding_VD, target.tokens)
+
+        noise = None if key is None else Noise(key, batch.row_ids)
+        hidden, radius = one_pass(noise)
+        aux = Aux(is_token_BT.sum(), model_state, effect(hidden, radius, is_token_BT))
+        loss_sum: Callable[..., Array] = adversarial_cross_entropy_sum
+        if self.r_drop and noise is not None:
+            second_hidden, second_radius = one_pass(noise.fork("second pass"))
+            hidden = jnp.stack([hidden, second_hidden], axis=-2)
+            radius = jnp.stack([radius, second_radius], axis=-1)
+            loss_sum = functools.partial(r_drop_loss_sum, alpha=self.r_drop)
+        total = loss_sum(
+            hidden.astype(self.model.spec.dtype),
             embedding_VD.astype(self.model.spec.dtype),
             target.tokens,
             radius,
@@ -42,7 +60,7 @@ class TranslationLoss:
             label_smoothing=self.label_smoothing,
             chunk_size=self.chunk_size,
         )
-        return total, Aux(is_token_BT.sum(), model_state, effect(hidden_BTD, radius, is_token_BT))
+        return total, aux
 
 
 def learning_rate(settings: ConfigDict, steps: int) -> optax.Schedule:

@@ -105,7 +105,7 @@ class Translation(SoftmaxTask):
     @staticmethod
     def flops(config: ConfigDict) -> float:
         steps = config.steps if config.max_steps is None else min(config.steps, config.max_steps)
-        return 6.0 * _parameters(config) * steps * config.batch_size
+        return float(steps * _step_flops(config))
 
     def initial(self, key: Array) -> tuple[Params, ModelState]:
         rows = Rows(*jnp.zeros((3, 1, 1), jnp.int32))
@@ -125,7 +125,9 @@ class Translation(SoftmaxTask):
             rematerialise = self._rows_that_fit(spec) * config.data.max_length < _MIN_TOKENS
         model = self.model.clone(spec=dataclasses.replace(spec, rematerialise=rematerialise))
         chunk_size = memory.chunk_size(model.vocab_size)
-        loss = TranslationLoss(model, Adversary.of(config), config.label_smoothing, chunk_size)
+        loss = TranslationLoss(
+            model, Adversary.of(config), config.label_smoothing, chunk_size, config.r_drop
+        )
         every = config.validate_every or self.batches.steps_per_epoch
         ending = Ending(config.steps, every, config.averaged_checks, config.patience)
         options = backend.transformer_options()
@@ -140,7 +142,7 @@ class Translation(SoftmaxTask):
                 validate=self.validate,
                 last_step=ending.last_step,
                 should_average=ending.should_average,
-                steps_per_dispatch=steps_per_dispatch(6 * _parameters(config) * config.batch_size),
+                steps_per_dispatch=steps_per_dispatch(_step_flops(config)),
                 row_size=config.data.max_length,
                 max_rows=self._rows_that_fit(model.spec),
                 compiler_options=options,
@@ -171,7 +173,7 @@ class Translation(SoftmaxTask):
 
     def _rows_that_fit(self, spec: Architecture) -> int:
         length = self._config.data.max_length
-        row_bytes = 2 * length * spec.activation_bytes(length)
+        row_bytes = 2 * _passes(self._config) * length * spec.activation_bytes(length)
         rows = memory.rows_that_fit(row_bytes, _parameters(self._config))
         if backend.is_cpu() and spec.width <= _NARROW:  # then memory traffic costs the most
             return min(rows, max(_CPU_CACHE_BYTES // row_bytes, math.ceil(_MIN_TOKENS / length)))
@@ -216,6 +218,14 @@ def _parameters(config: ConfigDict) -> int:
     model = config.model
     layer = 12 * model.width + 4 * model.feed_forward
     return model.width * (model.layers * layer + config.data.subwords)
+
+
+def _passes(config: ConfigDict) -> int:
+    return 2 if config.r_drop else 1
+
+
+def _step_flops(config: ConfigDict) -> int:
+    return 6 * _passes(config) * _parameters(config) * config.batch_size
 
 
 def _attention(config: ConfigDict) -> Literal["xla", "cudnn"]:

@@ -34,13 +34,13 @@ def weights(spec):
     return jax.tree.map(lambda x: np.float32(0.8 * random.normal(size=x.shape)), shapes)
 
 
-def summed_loss(spec, **changes):
+def summed_loss(spec, r_drop=0.0, **changes):
     """The value and gradient on the pairs, packed into two rows beside an empty one."""
     packed = Packed(Encoded.of(SOURCES, TARGETS), np.arange(3), 8)
     assert len(packed) == 2
     batch = packed.batch(np.arange(2), 3)._replace(row_ids=np.arange(3))
     model = Transformer(WORDS, dataclasses.replace(spec, **changes))
-    loss = TranslationLoss(model, Adversary(alpha=0.3), label_smoothing=0.1)
+    loss = TranslationLoss(model, Adversary(alpha=0.3), label_smoothing=0.1, r_drop=r_drop)
     (total, aux), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(
         weights(spec), ModelState(), batch, jax.random.key(0)
     )
@@ -63,6 +63,12 @@ def test_packed_loss_and_gradients_match_an_independent_implementation_of_each_p
 
     expected = formula(float64(weights(spec))), gradient(formula, weights(spec))
     assert_same_loss(summed_loss(spec), expected, 1e-4)
+
+
+def test_r_drop_penalises_only_what_dropout_changes():
+    assert_same_loss(summed_loss(PRE, r_drop=5.0), summed_loss(PRE), 1e-5)
+    weak, strong = (summed_loss(PRE, r_drop=alpha, dropout=0.2)[0] for alpha in (1.0, 5.0))
+    assert strong > weak + 0.1
 
 
 def test_rematerialising_keeps_the_dropout_masks_and_half_precision_stays_near():

@@ -170,6 +170,19 @@ def test_devices_and_micro_batches_change_no_loss(tiny, translator, tmp_path, us
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+@pytest.mark.slow
+def test_r_drop_is_the_same_on_any_devices_and_after_a_resume(tiny, tmp_path, use_devices):
+    whole, moved = tmp_path / "whole", tmp_path / "moved"
+    use_devices(1)
+    train(tiny(max_steps=6, r_drop=3.0), whole)
+    train(tiny(max_steps=3, r_drop=3.0), moved)
+    use_devices(8)
+    train(tiny(max_steps=6, r_drop=3.0, micro_batch_size=64), moved)
+    losses = [[line["loss"] for line in logged(workdir)] for workdir in (whole, moved)]
+    assert len(losses[0]) == 6
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
 def test_the_report_shows_translations_and_diversity_uses_validation_contexts(translator):
     *_, shown = TranslationReporter().sections({"run": translator})
     source, reference = SPLITS["valid"][0]
