@@ -1,7 +1,5 @@
-import importlib.util
 import json
 import subprocess
-import sys
 
 import pytest
 
@@ -43,11 +41,11 @@ def test_a_loops_kernels_count_once_a_turn_and_read_only_their_slices():
 
 @pytest.mark.slow
 def test_the_recorded_counts_still_hold():
-    if not importlib.util.find_spec("jax_cuda13_plugin"):
+    if not (ROOT / ".venv" / "cuda").exists():
         pytest.skip("needs the CUDA wheels of `make h100`")
     lines = (ROOT / "docs" / "results" / "h100.jsonl").read_bytes().splitlines()
     recorded = {line["case"]: line for line in map(json.loads, lines) if "devices" not in line}
-    command = [sys.executable, "-m", "benchmarks.h100", "ptb_awd", "loss"]
+    command = ["make", "--silent", "--no-print-directory", "h100", "ARGS=ptb_awd loss"]
     for line in map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines()):
         for key in ("launches", "bytes_moved", "temporary_bytes", "unknown_loops"):
             assert line[key] <= 1.02 * recorded[line["case"]][key]
