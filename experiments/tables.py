@@ -153,13 +153,15 @@ def _multi30k() -> str:
         "test2016 chrF": "test_chrf",
     }
 
-    def row(adversary: str, seed: object, lines: Sequence[dict[str, Any]]) -> list[str]:
+    adversaries = {"adversary": "α = 0.005", "baseline": "none"}
+
+    def row(seed: object, lines: Sequence[dict[str, Any]]) -> list[str]:
         means = (statistics.mean(line[key] for line in lines) for key in metrics.values())
-        return [adversary, str(seed), *(f"{mean:#.4g}" for mean in means)]
+        return [adversaries[lines[0]["arm"]], str(seed), *(f"{mean:#.4g}" for mean in means)]
 
     lines = recorded("translation")
-    rows = [row("α = 0.005" if line["changes"] else "none", line["seed"], [line]) for line in lines]
-    rows.append(row("none", "**mean**", [line for line in lines if not line["changes"]]))
+    rows = [row(line["seed"], [line]) for line in lines]
+    rows.append(row("**mean**", [line for line in lines if line["arm"] == "baseline"]))
     return table.markdown(["adversary", "seed", *metrics], rows)
 
 
