@@ -12,7 +12,12 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "adversary.input_noise": 0.15,
         "penalty.activation": 0.0,
     },
-    "multi30k_tiny": {"adversary.alpha": 0.005},
+    "multi30k_tiny": {
+        "optimizer.name": "adamw",
+        "r_drop": 0.0,
+        "data.subwords": 10_000,
+        "adversary.alpha": 0.005,
+    },
 }
 
 

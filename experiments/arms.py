@@ -25,6 +25,8 @@ _SHORT_PTB = (
     "dropout.input=0.15 dropout.output=0.25 dynamic.enabled=False cache.enabled=False"
 )
 
+_PLAIN_MULTI30K = "steps=6000 r_drop=0 dropout=0.2 optimizer.name=adamw data.subwords=10000"
+
 
 def _first_epochs(config: str, epochs: int) -> Arm:
     changes = (
@@ -82,8 +84,10 @@ STUDIES = {
         "best": Arm("news20_best", baselines=True),
     },
     "translation": {
-        "adversary": Arm("multi30k_tiny", "adversary.alpha=0.005", seeds=1),
-        "baseline": Arm("multi30k_tiny", against="adversary"),
+        "adversary": Arm("multi30k_tiny", f"{_PLAIN_MULTI30K} adversary.alpha=0.005", seeds=1),
+        "baseline": Arm("multi30k_tiny", _PLAIN_MULTI30K, against="adversary"),
+        "short": Arm("multi30k_tiny", "steps=6000", seeds=2),
+        "r_drop": Arm("multi30k_tiny"),
     },
     "diversity": {  # without seed 0, which was used to choose α
         "noise": Arm("ptb_small", f"{_SHORT_PTB} adversary.alpha=0", first_seed=1, diversity=True),

@@ -153,16 +153,24 @@ def _multi30k() -> str:
         "test2016 chrF": "test_chrf",
     }
 
-    adversaries = {"adversary": "α = 0.005", "baseline": "none"}
+    recipes = {
+        "r_drop": "as shipped",
+        "short": "6,000 steps",
+        "baseline": "plain",
+        "adversary": "plain, α = 0.005",
+    }
 
     def row(seed: object, lines: Sequence[dict[str, Any]]) -> list[str]:
         means = (statistics.mean(line[key] for line in lines) for key in metrics.values())
-        return [adversaries[lines[0]["arm"]], str(seed), *(f"{mean:#.4g}" for mean in means)]
+        return [recipes[lines[0]["arm"]], str(seed), *(f"{mean:#.4g}" for mean in means)]
 
-    lines = recorded("translation")
-    rows = [row(line["seed"], [line]) for line in lines]
-    rows.append(row("**mean**", [line for line in lines if line["arm"] == "baseline"]))
-    return table.markdown(["adversary", "seed", *metrics], rows)
+    rows = []
+    for arm in recipes:
+        lines = [line for line in recorded("translation") if line["arm"] == arm]
+        rows += [row(line["seed"], [line]) for line in lines]
+        if len(lines) > 1:
+            rows.append(row("**mean**", lines))
+    return table.markdown(["recipe", "seed", *metrics], rows)
 
 
 def _paper() -> str:

@@ -22,13 +22,15 @@ BOUND = 0.02
 _LSTM = {"optimizer.name": "adamw", "optimizer.learning_rate": 0.012, "sampled_softmax.share": 0.0}
 _MIXTURE = {"model.experts": 3, "model.embedding_size": 64, "model.layer_sizes": (128, 128)}
 _TRANSLATOR = {"model.layers": 1, "data.subwords": 4000, "optimizer.warmup_steps": 20}
+_PLAIN = {"r_drop": 0.0, "optimizer.name": "adamw"}
 
 # The config, its changes, the steps of training, and the batch size of the comparison.
 CASES = {
     "lstm": ("ptb_small", _LSTM | {"batch_size": 20}, 40, 160),
     "sampled": ("ptb_small", {"batch_size": 20}, 40, 160),
     "mixture": ("ptb_small", _LSTM | _MIXTURE | {"batch_size": 12}, 40, 30),
-    "translator": ("multi30k_tiny", _TRANSLATOR | {"micro_batch_size": None}, 40, 4096),
+    "translator": ("multi30k_tiny", _TRANSLATOR | _PLAIN, 40, 4096),
+    "r_drop": ("multi30k_tiny", _TRANSLATOR, 40, 4096),
     "gan": ("news20_adm", {}, 500, 64),
     "docnade": ("news20_docnade", {}, 40, 64),
 }
@@ -86,7 +88,7 @@ def test_every_gradient_in_mixed_precision_is_near_float32s(case, real_data, mon
         exact.pop(f"generator/layer_{layer}/bias", None)
     ours, bounds = errors(), dict.fromkeys(exact, BOUND)
     print(case, *(f"{k} {ours[k]:.2%}" for k in sorted(ours, key=ours.get)[::-1][:5]), sep="\n  ")
-    if case == "translator":
+    if config.task == "translation":
         # Any rounding flips some ReLUs, so the layer before them is held to what Flax's gets.
         monkeypatch.setattr(layers, "Dense", flax_dense)
         bounds |= {k: max(BOUND, 1.1 * x) for k, x in errors().items() if "expand" in k}

@@ -94,7 +94,7 @@ def with_variant(
     Args:
       config: the adversarial recipe.
       variant: the names after the colon, separated by commas.
-      full: by dotted key, the published schedule, where the config has a shorter one.
+      full: by dotted key, the published recipe, where the config has a quicker one.
     """
     known = ("tiny", "baseline", "full") if full else ("tiny", "baseline")
     names = parse_variants(variant, known)

@@ -35,6 +35,17 @@ from adv_lm.transformer.blocks import Architecture
 _NARROW, _CPU_CACHE_BYTES = 128, 48 << 20
 _MIN_TOKENS = 512  # a smaller micro-batch wastes more time than computing each layer again
 
+_RETUNED = [
+    # in `multi30k_tiny`
+    ("steps", 6000, 8000),
+    ("r_drop", 0.0, 3.0),
+    ("dropout", 0.2, 0.15),
+    ("optimizer.name", "adamw", "muon"),
+    ("data.subwords", 10_000, 5000),
+    # in `nmt` too
+    ("adversary.alpha", 0.005, 0.0),
+]
+
 
 class Translation(SoftmaxTask):
     """Trains an encoder-decoder Transformer on sentence pairs."""
@@ -100,7 +111,7 @@ class Translation(SoftmaxTask):
     @staticmethod
     def retuned_settings(settings: Mapping[str, Any]) -> Collection[tuple[str, Any, Any]]:
         is_ours = settings["optimizer.schedule"] == "linear"  # as no published recipe's is
-        return [("adversary.alpha", 0.005, 0.0)] if is_ours else ()
+        return _RETUNED if is_ours else ()
 
     @staticmethod
     def flops(config: ConfigDict) -> float:

@@ -55,15 +55,24 @@ RELEASED_RECIPES = {
     "optimizer.weight_decay=0.1 adversary.input_noise=0.15 penalty.activation=0 dropout.word=0.05 "
     "dropout.input=0.15 dropout.output=0.25 dynamic.floor=1e-5",
     "nmt": "adversary.alpha=0.005",
-    "multi30k_tiny": "adversary.alpha=0.005",
+    "multi30k_tiny": "adversary.alpha=0.005 steps=6000 dropout=0.2 data.subwords=10000 "
+    "r_drop=0 optimizer.name=adamw",
 }
-NEWER_KEYS = ("cache", "sampled", "dynamic.bias_factor")
+NEWER_KEYS = {
+    "lstm": ("cache", "sampled", "dynamic.bias_factor"),
+    "translation": ("r_drop", "optimizer.name"),
+}
+
+
+def released_settings(name):
+    changes = dict(change.split("=") for change in RELEASED_RECIPES.get(name, "").split())
+    return flatten(with_overrides(load_config(name), changes))
 
 
 def released_manifest(name):
-    changes = dict(change.split("=") for change in RELEASED_RECIPES.get(name, "").split())
-    settings = flatten(with_overrides(load_config(name), changes))
-    known = {key: x for key, x in settings.items() if not key.startswith(NEWER_KEYS)}
+    settings = released_settings(name)
+    newer = NEWER_KEYS[settings["task"]]
+    known = {key: x for key, x in settings.items() if not key.startswith(newer)}
     return Manifest(known, "", "", {}, first_version=1)
 
 
@@ -73,7 +82,7 @@ def test_a_version_1_run_keeps_its_recipe_when_its_command_is_repeated(name, tmp
     assert not changed_keys(find_task(config.task), config, manifest, RunFolder(tmp_path))
     resumed = flatten(config) | inherited_settings(manifest, config)
     for key in re.findall(r"(\S+)=", RELEASED_RECIPES[name]):
-        assert resumed[key] == manifest.settings[key] != config[key]
+        assert resumed[key] == released_settings(name)[key] != config[key]
 
 
 @pytest.mark.parametrize(("name", "alpha"), [("lm", 0.0), ("nmt", 0.01), ("iwslt14_base", 0.0)])

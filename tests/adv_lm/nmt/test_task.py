@@ -32,7 +32,7 @@ def test_published_configs_have_their_sizes(name):
     model = Transformer(config.data.subwords, Architecture(**config.model.to_dict()))
     shapes = jax.eval_shape(model.init, jax.random.key(0), rows, rows)
     assert round(sum(leaf.size for leaf in jax.tree.leaves(shapes)) / 1e6, 1) == MILLIONS[name]
-    assert not config.model.pre_norm
+    assert (config.model.pre_norm, config.r_drop, config.optimizer.name) == (False, 0, "adamw")
 
 
 @pytest.mark.parametrize("variant", ["", "tiny", "baseline", "tiny,baseline"])
