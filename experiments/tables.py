@@ -164,9 +164,10 @@ def _multi30k() -> str:
         means = (statistics.mean(line[key] for line in lines) for key in metrics.values())
         return [recipes[lines[0]["arm"]], str(seed), *(f"{mean:#.4g}" for mean in means)]
 
+    runs = recorded("translation")
     rows = []
     for arm in recipes:
-        lines = [line for line in recorded("translation") if line["arm"] == arm]
+        lines = [line for line in runs if line["arm"] == arm]
         rows += [row(line["seed"], [line]) for line in lines]
         if len(lines) > 1:
             rows.append(row("**mean**", lines))
