@@ -27,6 +27,17 @@ _SHORT_PTB = (
 
 _PLAIN_MULTI30K = "steps=6000 r_drop=0 dropout=0.2 optimizer.name=adamw data.subwords=10000"
 
+_WIDE_PTB = (
+    "model.embedding_size=672 model.layer_sizes=672 batch_size=80 epochs=12 adversary.alpha=0 "
+    "sampled_softmax.share=0.92 dropout.word=0.1 dropout.input=0.45 dropout.recurrent=0.4 "
+    "dropout.output=0.4 dynamic.enabled=False cache.enabled=False evaluation.test_columns=10 "
+    "checkpoint_every=300"
+)
+
+
+def _wide_ptb(changes: str = "") -> Arm:
+    return Arm("ptb_small", f"{_WIDE_PTB} {changes}".strip(), seeds=1, blind=True)
+
 
 def _first_epochs(config: str, epochs: int) -> Arm:
     changes = (
@@ -51,6 +62,10 @@ STUDIES = {
         "ptb_awd": _first_epochs("ptb_awd", 3),
         "ptb_awd_again": _first_epochs("ptb_awd", 1)._replace(first_seed=1),
         "ptb_mos": _first_epochs("ptb_mos", 1),
+    },
+    "ptb_medium_search": {  # 10.3M parameters
+        "wide": _wide_ptb(),
+        "decay": _wide_ptb("optimizer.weight_decay=0.15"),
     },
     "books": {
         **{name: _book("lm", name) for name in ("english", "french", "russian", "chinese")},
