@@ -7,9 +7,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from adv_core.errors import UserError
-from adv_core.resuming import inherited_settings, resolve
+from adv_core.registry import find_task
+from adv_core.resuming import resolve
 from adv_core.run import Run
-from adv_core.task import find_task
 from adv_core.workdir.folder import RunFolder
 
 PathLike = str | os.PathLike[str]
@@ -32,8 +32,7 @@ def stored_config(folder: RunFolder) -> ConfigDict:
     """The config that a run has, whatever has become of the file that it came from."""
     if (manifest := folder.manifest()) is None:
         raise UserError(f"There is no run in {folder.name}: it has no config.json.")
-    settings = manifest.settings | inherited_settings(manifest)
-    return resolve(find_task(settings["task"]), settings)
+    return resolve(find_task(manifest.settings["task"]), manifest.settings)
 
 
 def optional_path(path: PathLike | None) -> Path | None:

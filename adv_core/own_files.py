@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from adv_core.migrations import FILES_WITHOUT_A_LEDGER
 from adv_core.storage import file_sha256, replacing
 
 MANIFEST, RESULTS, COMPARISON, REPORT = (
@@ -25,20 +26,6 @@ FIXED_NAMES = (
     "vocabulary.txt",
     EVALUATION,
     _LEDGER,
-)
-
-# Format version 1 had no ledger. These are the files that it wrote beside the fixed ones.
-_VERSION_1_FILES = (
-    "vocabulary.txt",
-    "subwords.model",
-    "term_weights.npy",
-    "topics.txt",
-    "map.png",
-    "precision_recall.png",
-    "evaluation/documents_*",
-    "evaluation/dynamic_*",
-    "evaluation/*.beam*.txt",
-    "evaluation/*.references.txt",
 )
 
 
@@ -79,7 +66,7 @@ class Ledger:
         if not path.is_file():
             return False
         if not self._path.exists():
-            return path in self._version_1_files()
+            return path in self._unlisted_files()
         return (file_sha256(path), name) in self._entries()
 
     def is_free(self, name: str) -> bool:
@@ -111,7 +98,7 @@ class Ledger:
         if not self._path.exists():
             return [
                 (file_sha256(path), path.relative_to(self._folder).as_posix())
-                for path in self._version_1_files()
+                for path in self._unlisted_files()
             ]
         lines = self._path.read_text(encoding="utf-8", errors="replace").splitlines()
         entries = [(sha, name) for sha, _, name in (line.partition("  ") for line in lines)]
@@ -121,9 +108,9 @@ class Ledger:
     def _is_inside(self, name: str) -> bool:
         return bool(name) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
-    def _version_1_files(self) -> Iterator[Path]:
+    def _unlisted_files(self) -> Iterator[Path]:
         if (self._folder / MANIFEST).exists():
-            for pattern in _VERSION_1_FILES:
+            for pattern in FILES_WITHOUT_A_LEDGER:
                 yield from filter(Path.is_file, sorted(self._folder.glob(pattern)))
 
 

@@ -7,7 +7,9 @@ from ml_collections import ConfigDict
 
 from adv_core.config import RESUMABLE_KEYS, check_known, flatten
 from adv_core.errors import UserError
-from adv_core.task import Task, find_task
+from adv_core.migrations import misreading_note
+from adv_core.registry import find_task
+from adv_core.task import Task
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.manifest import Manifest
 
@@ -18,7 +20,7 @@ INERT_KEYS = frozenset(
 
 
 def resolve(task_class: type[Task], settings: Mapping[str, Any]) -> ConfigDict:
-    """The task's defaults under `settings`, so that a run older than a key still has it."""
+    """Returns the task's config with these settings, and the defaults of any other keys."""
     config = task_class.default_config()
     open_sections = tuple(_open_sections(config))
     check_known([key for key in settings if not key.startswith(open_sections)], flatten(config))
@@ -34,26 +36,9 @@ def _open_sections(config: ConfigDict, prefix: str = "") -> Iterator[str]:
             yield from _open_sections(value, f"{prefix}{key}.") if value else [f"{prefix}{key}."]
 
 
-def inherited_settings(manifest: Manifest, config: ConfigDict | None = None) -> dict[str, Any]:
-    """The values that a stored run keeps, when it is opened or resumed with `config`."""
-    settings = manifest.settings
-    inherited = {key: settings[key] for key in manifest.inherited}
-    if manifest.first_version == 1:
-        return kept_from_version_1(settings, config) | inherited
-    return inherited
-
-
-def kept_from_version_1(settings: Mapping[str, Any], config: ConfigDict | None) -> dict[str, Any]:
-    """What a run of that format keeps, so that the command which began it still resumes it.
-
-    A key that a shipped config has retuned is kept only against today's value. Any other
-    difference is the user's own, and is refused as usual.
-    """
-    task_class = find_task(settings["task"])
-    before, now = flatten(resolve(task_class, settings)), flatten(config or {})
-    retuned = task_class.retuned_settings(before)
-    kept = {key: old for key, old, new in retuned if (before[key], now.get(key)) == (old, new)}
-    return kept | task_class.version_1_settings(settings)
+def kept_settings(manifest: Manifest) -> dict[str, Any]:
+    """Returns the values that a stored run keeps, whatever the config that resumes it."""
+    return {key: manifest.settings[key] for key in (*manifest.inherited, *manifest.kept)}
 
 
 def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
@@ -74,8 +59,8 @@ def changed_keys(
     if before["task"] != config.task:
         raise _another_config(folder, ["task"], before, now)
     resumable = RESUMABLE_KEYS | task_class.resumable_keys(config)
-    inherited = inherited_settings(manifest, config)
-    before, now = flatten(resolve(task_class, before)) | inherited, now | inherited
+    before = flatten(resolve(task_class, before))
+    now |= kept_settings(manifest)
     changed = [key for key in now | before if before.get(key) != now.get(key)]
     if refused := [key for key in changed if key not in resumable | path_keys(manifest)]:
         raise _another_config(folder, refused, before, now)
@@ -104,7 +89,7 @@ def check_data(manifest: Manifest, now: Manifest, folder: RunFolder) -> None:
     moved = "" if paths[0] == paths[1] else f" (data.path was {paths[0]!r}, now {paths[1]!r})"
     raise UserError(
         f"The data is not what the run in {folder.name} began with{moved}. "
-        f"Restore the data, or choose another --workdir.{manifest.misreading_note}"
+        f"Restore the data, or choose another --workdir.{misreading_note(manifest.first_version)}"
         f"\n  was {manifest.data_fingerprint[:8]}: {manifest.data_summary}"
         f"\n  now {now.data_fingerprint[:8]}: {now.data_summary}"
     )

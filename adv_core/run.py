@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from adv_core.data.sources import Loader
 from adv_core.data.text import read_lines
 from adv_core.errors import UserError
+from adv_core.migrations import misreading_note
 from adv_core.state import Params
 from adv_core.storage import replacing_folder
 from adv_core.workdir.folder import RunFolder
@@ -70,7 +71,7 @@ class Run:
             raise UserError(
                 f"The data at {self.config.data.path or self.config.data.name or 'hand'} is not "
                 f"what the run in {self.folder.name} trained on. Restore it, or give text as "
-                f"--input.{manifest.misreading_note}"
+                f"--input.{misreading_note(manifest.first_version)}"
             )
         return dataset
 

@@ -1,8 +1,7 @@
 """What a model package gives the shared machinery."""
 
 import abc
-import importlib.metadata
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +10,7 @@ from ml_collections import ConfigDict
 
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
+from adv_core.migrations import Step
 from adv_core.progress import Progress
 from adv_core.run import Run
 from adv_core.state import ModelState, Params
@@ -27,6 +27,7 @@ class Task(abc.ABC):
       result_files: the files that `results` writes at the top of the run folder.
       parent_keys: the config's keys and sections that `init_from` brings from the parent run.
       laptop_configs: the task's configs that a laptop finishes.
+      migrations: by format version, the step that brings a stored run's config to that format.
       dataset: what was read. The run gets it as it is, whatever becomes of its files.
       data_fingerprint: the same for the same examples, however they were stored.
       dependencies: a hash of each other input that is at hand, by the config key that names it.
@@ -39,6 +40,7 @@ class Task(abc.ABC):
     result_files: ClassVar[tuple[str, ...]] = ()
     parent_keys: ClassVar[tuple[str, ...]] = ()
     laptop_configs: ClassVar[tuple[str, ...]] = ()
+    migrations: ClassVar[Mapping[int, Step]] = {}
     dataset: Any = None
     data_fingerprint: str
     dependencies: Mapping[str, str] = {}
@@ -54,7 +56,7 @@ class Task(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def default_config() -> ConfigDict:
-        """Every key, locked. A run that is older than a key gets its default."""
+        """Every key, locked. A stored run gets the default of a key that no migration sets."""
 
     @staticmethod
     @abc.abstractmethod
@@ -65,16 +67,6 @@ class Task(abc.ABC):
     def resumable_keys(config: ConfigDict) -> set[str]:
         """The task's own keys that may change when a run resumes."""
         return set()
-
-    @staticmethod
-    def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The keys that a run of format version 1 keeps, where today's default would change it."""
-        return {}
-
-    @staticmethod
-    def retuned_settings(settings: Mapping[str, Any]) -> Collection[tuple[str, Any, Any]]:
-        """Each key that a shipped config has changed, with its value in version 1 and today's."""
-        return ()
 
     @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:
@@ -130,20 +122,3 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def results(self, run: Any, finished: bool) -> dict[str, Any]:
         """The final metrics; only the plain ones when `max_steps` cut the recipe short."""
-
-
-def find_task(name: str) -> type[Task]:
-    """The installed task of this name."""
-    tasks = importlib.metadata.entry_points(group="advtext.tasks")
-    if name not in tasks.names:
-        raise UserError(
-            f"There is no task {name!r}. Installed: {', '.join(sorted(tasks.names)) or 'none'}. "
-            "Install the package that has it; in a checkout, `pip install -r requirements.txt`."
-        )
-    try:
-        return tasks[name].load()
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"The task {name!r} cannot be loaded: {error}. Install its package again; in a "
-            "checkout, `pip install -r requirements.txt`."
-        ) from error

@@ -19,8 +19,9 @@ from adv_core.errors import UserError
 from adv_core.loading import PathLike, open_run, optional_path, stored_config
 from adv_core.loop import Trainer
 from adv_core.progress import Progress
+from adv_core.registry import find_task
 from adv_core.run import Run
-from adv_core.task import Task, find_task
+from adv_core.task import Task
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.manifest import Manifest, write_manifest
 from adv_core.workdir.mirror import is_in_bucket
@@ -82,7 +83,7 @@ def _finished_run(
     """The stored run, once its inputs have proved to be those of `config`."""
     manifest, run = folder.manifest(), open_run(folder, data_dir)
     assert manifest is not None
-    config = _inherit(config, resuming.inherited_settings(manifest, config))
+    config = _inherit(config, resuming.kept_settings(manifest))
     parent = _parent_of_begun_run(config, manifest, only_if_moved=as_stored)
     task, now = _read_inputs(config, data_dir, folder.path, parent)
     resuming.check_data(manifest, now, folder)
@@ -110,15 +111,16 @@ def _train_locked(config: ConfigDict, folder: RunFolder, data_dir: Path | None) 
     """Checks the folder and the inputs, and only then writes, trains and evaluates."""
     task_class, manifest = find_task(config.task), folder.manifest()
     changed = _check_folder(task_class, config, manifest, folder, data_dir)
-    inherited = resuming.inherited_settings(manifest, config) if manifest else {}
+    kept = resuming.kept_settings(manifest) if manifest else {}
     # A run with no checkpoint yet begins again, from its inputs as they are now.
     begun = manifest if hosts.on_leader(folder.checkpoints.steps) else None
     parent = warm_start.load_parent(config) if config.init_from and not begun else None
+    inherited = {}
     if parent:
-        inherited |= warm_start.parent_settings(config, parent)
+        inherited = warm_start.parent_settings(config, parent)
     elif not begun:
-        inherited |= task_class.starting_settings(config)
-    config = _inherit(config, inherited)
+        inherited = task_class.starting_settings(config)
+    config = _inherit(config, kept | inherited)
     _advise_on_hardware(task_class, config)
 
     if begun:
@@ -132,7 +134,9 @@ def _train_locked(config: ConfigDict, folder: RunFolder, data_dir: Path | None) 
         resuming.check_data(manifest, now, folder)
     initial = warm_start.initialiser(task, parent)
 
-    inputs = (begun or now)._replace(inherited=tuple(inherited))
+    inputs = begun or (manifest or now)._replace(
+        dependencies=now.dependencies, inherited=tuple(inherited)
+    )
     folder.begin(config, inputs, {} if begun else _vocabulary_files(task))
     discard_derived = functools.partial(folder.discard_derived, task.result_files)
     if "max_eval_batches" in changed:

@@ -12,11 +12,12 @@ from ml_collections import ConfigDict
 from adv_core.config import flatten
 from adv_core.errors import UserError
 from adv_core.loading import load_run
+from adv_core.registry import find_task
 from adv_core.resuming import with_settings
 from adv_core.run import Run
 from adv_core.state import ModelState, Params, shape_mismatch
 from adv_core.storage import digest
-from adv_core.task import Task, find_task
+from adv_core.task import Task
 
 
 def load_parent(config: ConfigDict) -> Run:

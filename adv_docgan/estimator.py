@@ -16,8 +16,9 @@ from sklearn.utils.validation import check_is_fitted
 from adv_core import load_config, load_run, train
 from adv_core.config import flatten
 from adv_core.data.cache import temporary_cache
+from adv_core.migrations import migrate_settings
+from adv_core.registry import find_task
 from adv_core.resuming import resolve
-from adv_core.task import find_task
 from adv_docgan.data.sources import CACHE_KIND
 from adv_docgan.run import DocumentRun
 
@@ -98,7 +99,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
             raise ValueError(f"config is for the task {config.task}, not for a document model.")
         # A config that an older release pickled lacks the newer keys, and keeps its old meaning.
         task, settings = find_task(config.task), flatten(config)
-        config = resolve(task, task.version_1_settings(settings) | settings)
+        config = resolve(task, migrate_settings(settings, 1))
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from adv_core.progress import Progress
 from adv_core.state import ModelState, Objective, Params
 from adv_core.storage import digest
 from adv_core.task import Task
+from adv_docgan import migrations
 from adv_docgan.bag_of_words import BagOfWords, choose_vocabulary
 from adv_docgan.config import check_config, default_config, model_kind
 from adv_docgan.data.batches import BagBatches, PackedBatches, ViewBatches
@@ -38,12 +39,6 @@ _VIEW_STEPS = 10  # to a dispatch, which then share their buffers
 _MARGIN_PER_WORD = 0.05
 _MAX_LOSS_GROWTH = 5  # over the first step's; documents differ in length, and so do batches
 
-# The keys in which `adm` and `news20_best` differ from the autoencoders that they once were.
-_RECIPE_KEYS = (
-    *("steps", "validate_every", "batch_size", "data.max_vocabulary", "data.idf_power"),
-    *("model.kind", "model.corruption", "optimizer.learning_rate", "optimizer.weight_decay"),
-)
-
 
 class DocumentModelling(Task):
     """The contrastive model, an autoencoder with or without an adversary, or DocNADE."""
@@ -52,6 +47,7 @@ class DocumentModelling(Task):
     reporter_class = DocumentReporter
     result_files = ("topics.txt", "map.png", "precision_recall.png")
     parent_keys = ("model.kind", "model.size", "data.word_rule", "data.ngram_size")
+    migrations = migrations.STEPS
     default_config = staticmethod(default_config)
     check_config = staticmethod(check_config)
 
@@ -102,15 +98,6 @@ class DocumentModelling(Task):
     def resumable_keys(config: ConfigDict) -> set[str]:
         keys = {"figures", "patience"}
         return keys | {"steps"} if config.optimizer.schedule == "constant" else keys
-
-    @staticmethod
-    def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {"data.hold_out": "rows", "data.word_rule": "english", "data.ngram_size": 0}
-        if settings.get("model.centre"):  # as only those two configs had it
-            kept |= {key: settings[key] for key in _RECIPE_KEYS if key in settings}
-        if settings.get("optimizer.schedule") == "constant":
-            kept.pop("steps", None)  # which may then change
-        return kept
 
     @staticmethod
     def automatic_settings(config: ConfigDict) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from adv_core.config import flatten, with_overrides
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.own_files import COMPARISON, MANIFEST, is_comparison_folder
+from adv_core.registry import find_task
 from adv_core.resuming import with_settings
 from adv_core.storage import read_json, write_json
-from adv_core.task import find_task
 from adv_core.training import train
 from adv_core.warm_start import load_parent, parent_settings
 from adv_core.workdir.folder import RunFolder

@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from adv_core.config import flatten
 from adv_core.errors import UserError
-from adv_core.resuming import kept_from_version_1, with_settings
+from adv_core.resuming import with_settings
 from adv_core.warm_start import load_parent, parent_digest
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.manifest import Manifest
@@ -54,19 +54,15 @@ class SharedInputs:
 def as_their_runs_began(
     arms: Mapping[str, ConfigDict], runs: Mapping[str, Sequence[RunFolder]]
 ) -> dict[str, ConfigDict]:
-    """The arms. If any run is of format version 1, new runs get the settings that it keeps."""
+    """Returns the arms, with the rules of any stored run from an older release."""
     manifests = (run.manifest() for own in runs.values() for run in own)
-    old = next((one for one in manifests if one and one.first_version == 1), None)
+    old = next((one for one in manifests if one and one.kept), None)
     if old is None:
         return dict(arms)
     first, *others = map(flatten, arms.values())
     varied = [key for key in first if any(other[key] != first[key] for other in others)]
-
-    def as_begun(arm: ConfigDict) -> ConfigDict:
-        settings = old.settings | {key: flatten(arm)[key] for key in varied}
-        return with_settings(arm, kept_from_version_1(settings, arm))
-
-    return {name: as_begun(arm) for name, arm in arms.items()}
+    rules = {key: old.settings[key] for key in old.kept if key not in varied}
+    return {name: with_settings(arm, rules) for name, arm in arms.items()}
 
 
 def check_limits(run: RunFolder, arm: ConfigDict, keys: set[str]) -> None:

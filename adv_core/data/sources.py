@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -79,6 +79,10 @@ class Loader(abc.ABC, Generic[Examples]):
     @abc.abstractmethod
     def write(self, source: Source[Examples], folder: Path) -> None:
         """Reads the source, refuses it if it is unusable, and stores it in an empty folder."""
+
+    def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
+        """Yields a split's examples as they were read, for `advtext data`."""
+        raise UserError("This task cannot show its examples.")
 
     def load(self, data_dir: Path | None) -> Path:
         """The cache's folder with what `write` stored. Unchanged data is written only once."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from adv_core.loop import Check, Phase
 from adv_core.progress import Progress
 from adv_core.state import Batch, ModelState, Objective, Params
 from adv_core.workdir.folder import RunFolder
+from adv_lm import migrations
 from adv_lm.adversary import Adversary
 from adv_lm.language import checks, sampled_softmax
 from adv_lm.language.body import Dropout
@@ -42,28 +43,6 @@ from adv_lm.tokenizers.words import Words
 
 _BYTES_PER_TOKEN = {"words": 6, "subwords": 4, "bytes": 1}  # of English text, about
 
-_RETUNED = [
-    # in `ptb_small`
-    ("epochs", 10, 18),
-    ("optimizer.name", "adamw", "muon"),
-    ("optimizer.learning_rate", 0.012, 0.008),
-    ("sampled_softmax.share", 0.0, 0.95),
-    ("sampled_softmax.words", 1024, 200),  # under :tiny
-    ("dropout.word", 0.05, 0.08),
-    ("dropout.input", 0.15, 0.25),
-    ("dropout.output", 0.25, 0.15),
-    ("dynamic.floor", 1e-5, 2e-5),
-    ("dynamic.bias_factor", 1.0, 16.0),
-    ("cache.enabled", False, True),
-    ("cache.tune_tokens", 20_000, 80_000),
-    # in `lm`
-    ("dropout.output", 0.3, 0.0),
-    # in both
-    ("adversary.input_noise", 0.15, 0.0),
-    ("penalty.activation", 0.0, 1.0),
-    ("optimizer.weight_decay", 0.1, 0.05),
-]
-
 
 class LanguageModelling(SoftmaxTask):
     """Trains a language model, with any body, on a stream of tokens."""
@@ -73,6 +52,7 @@ class LanguageModelling(SoftmaxTask):
     reporter_class = LanguageModelReporter
     parent_keys = ("model", "data.tokenizer", "data.subwords")
     laptop_configs = ("ptb_small", "lm")
+    migrations = migrations.LANGUAGE_MODEL
     default_config = staticmethod(default_config)
 
     def __init__(
@@ -131,15 +111,6 @@ class LanguageModelling(SoftmaxTask):
     def resumable_keys(config: ConfigDict) -> set[str]:
         is_open_ended = config.optimizer.schedule == "constant" and not config.sampled_softmax.share
         return {"epochs"} if is_open_ended else set()
-
-    @staticmethod
-    def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {"data.tokenizer": "words", "data.hold_out": "tail", "finetune.stop": "patience"}
-
-    @staticmethod
-    def retuned_settings(settings: Mapping[str, Any]) -> Collection[tuple[str, Any, Any]]:
-        is_ours = settings["optimizer.schedule"] == "linear"  # as no published recipe's is
-        return _RETUNED if is_ours else ()
 
     @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress
 from adv_core.state import ModelState, Objective, Params
+from adv_lm import migrations
 from adv_lm.adversary import Adversary
 from adv_lm.nmt import teacher_forcing
 from adv_lm.nmt.config import batch_rows, check_config, default_config
@@ -35,17 +36,6 @@ from adv_lm.transformer.blocks import Architecture
 _NARROW, _CPU_CACHE_BYTES = 128, 48 << 20
 _MIN_TOKENS = 512  # a smaller micro-batch wastes more time than computing each layer again
 
-_RETUNED = [
-    # in `multi30k_tiny`
-    ("steps", 6000, 8000),
-    ("r_drop", 0.0, 3.0),
-    ("dropout", 0.2, 0.15),
-    ("optimizer.name", "adamw", "muon"),
-    ("data.subwords", 10_000, 5000),
-    # in `nmt` too
-    ("adversary.alpha", 0.005, 0.0),
-]
-
 
 class Translation(SoftmaxTask):
     """Trains an encoder-decoder Transformer on sentence pairs."""
@@ -55,6 +45,7 @@ class Translation(SoftmaxTask):
     reporter_class = TranslationReporter
     parent_keys = ("model", "data.lowercase")
     laptop_configs = ("multi30k_tiny", "nmt")
+    migrations = migrations.TRANSLATION
     default_config = staticmethod(default_config)
     check_config = staticmethod(check_config)
 
@@ -100,18 +91,6 @@ class Translation(SoftmaxTask):
     @staticmethod
     def resumable_keys(config: ConfigDict) -> set[str]:
         return {"rematerialise"}
-
-    @staticmethod
-    def version_1_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-        # 13a was every language's default, and scores Chinese 0. Where it is right, auto picks it.
-        tokenizer = settings["evaluation.tokenizer"]
-        tokenizer = "auto" if tokenizer == "13a" else tokenizer
-        return {"data.hold_out": "rows", "evaluation.tokenizer": tokenizer, "row_multiple": 1}
-
-    @staticmethod
-    def retuned_settings(settings: Mapping[str, Any]) -> Collection[tuple[str, Any, Any]]:
-        is_ours = settings["optimizer.schedule"] == "linear"  # as no published recipe's is
-        return _RETUNED if is_ours else ()
 
     @staticmethod
     def flops(config: ConfigDict) -> float:

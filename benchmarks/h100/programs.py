@@ -15,9 +15,10 @@ from ml_collections import ConfigDict
 from adv_core.config import load_config, with_overrides
 from adv_core.devices import backend
 from adv_core.loop import Phase
+from adv_core.registry import find_task
 from adv_core.state import Batch, TrainState
 from adv_core.step import make_step
-from adv_core.task import Task, find_task
+from adv_core.task import Task
 from adv_core.training import checked_config
 from adv_lm.language.data.corpora import PUBLISHED
 from adv_lm.nmt.config import batch_rows

@@ -10,7 +10,6 @@ from sklearn.preprocessing import normalize
 
 from adv_core import UserError, load_config, load_run, train
 from adv_core.cli import main
-from adv_core.config import flatten
 from adv_docgan import plots
 from adv_docgan.bag_of_words import Bags
 from adv_docgan.data import batches
@@ -214,13 +213,6 @@ def test_init_from_brings_the_kind_of_model_that_its_run_has(
     keys = {"init_from": str(documents_run.workdir), "adversary__negatives": "shuffled"}
     with pytest.raises(UserError, match="contrastive has no adversary"):
         train(tiny_documents(**keys), tmp_path / "refused")
-
-
-@pytest.mark.parametrize("name", ["adm", "news20_best"])
-def test_a_version_1_run_is_still_the_autoencoder_when_its_command_is_repeated(name):
-    stored = flatten(load_config(f"{name}:autoencoder")) | {"data.hold_out": "rows"}
-    stored |= {"data.word_rule": "english"}
-    assert flatten(load_config(name)) | DocumentModelling.version_1_settings(stored) == stored
 
 
 def test_the_gan_resumes_with_the_same_bits_from_the_middle_of_a_dispatch(tiny_documents, tmp_path):

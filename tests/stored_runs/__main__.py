@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from adv_core import train
-from adv_core.workdir.manifest import FORMAT_VERSION
+from adv_core.migrations import FORMAT_VERSION
 from tests.models import config_of, write_data
 from tests.stored_runs import FIRST_VERSIONS, FOLDER, STORED_STEPS, outputs
 from tests.support import logged

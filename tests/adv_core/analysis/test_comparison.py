@@ -10,7 +10,7 @@ import pytest
 from adv_core import load_config, load_run
 from adv_core.analysis.comparison import _arms
 from adv_core.cli import main
-from adv_core.task import find_task
+from adv_core.registry import find_task
 from tests.stored_runs import FOLDER
 from tests.support import assert_same_bits, snapshot
 

@@ -10,9 +10,9 @@ from jax.extend.core import jaxprs_in_params
 
 from adv_core import train
 from adv_core.devices import backend
+from adv_core.registry import find_task
 from adv_core.state import TrainState
 from adv_core.step import make_step
-from adv_core.task import find_task
 from adv_lm.language import sampling
 from adv_lm.language.model import LanguageModel
 from adv_lm.lstm.body import LSTM

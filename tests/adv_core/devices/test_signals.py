@@ -8,7 +8,7 @@ import pytest
 
 from adv_core import load_config, load_run, training
 from adv_core.config import shipped_configs
-from adv_core.task import find_task
+from adv_core.registry import find_task
 from tests.models import flags_of, write_data
 from tests.support import COMMAND
 

@@ -1,32 +1,30 @@
 """The run folders of other releases."""
 
 import json
-import re
 import shutil
 
 import numpy as np
 import pytest
 
-from adv_core import UserError, load_config, load_run, train
-from adv_core.config import flatten, with_overrides
-from adv_core.resuming import changed_keys, inherited_settings
-from adv_core.task import find_task
+from adv_core import UserError, load_run, train
+from adv_core.config import flatten
+from adv_core.migrations import FORMAT_VERSION
+from adv_core.registry import find_task
+from adv_core.resuming import kept_settings
 from adv_core.workdir.folder import RunFolder
-from adv_core.workdir.manifest import FORMAT_VERSION, Manifest
 from adv_lm.language.data.sources import load_text
-from tests.models import config_of, write_data
+from tests.models import MODELS, config_of, write_data
 from tests.stored_runs import FIRST_VERSIONS, FOLDER, STORED_STEPS, outputs
 from tests.support import logged
 
+STORED = [
+    (version, model)
+    for model, first in FIRST_VERSIONS.items()
+    for version in range(first, FORMAT_VERSION + 1)
+]
 
-@pytest.mark.parametrize(
-    ("version", "model"),
-    [
-        (v, model)
-        for model, first in FIRST_VERSIONS.items()
-        for v in range(first, FORMAT_VERSION + 1)
-    ],
-)
+
+@pytest.mark.parametrize(("version", "model"), STORED)
 def test_a_stored_run_opens_with_no_corpus_and_trains_on(version, model, tmp_path):
     workdir = shutil.copytree(FOLDER / str(version) / model, tmp_path / "run")
     expected = json.loads((FOLDER / str(version) / f"{model}.json").read_text())
@@ -36,61 +34,38 @@ def test_a_stored_run_opens_with_no_corpus_and_trains_on(version, model, tmp_pat
     assert losses == pytest.approx(expected["losses"], rel=1e-4)
 
 
-def test_a_version_1_run_of_lm_resumes_on_words_under_todays_config(tmp_path):
-    config = load_config("lm:tiny")
-    config.data.update(path=str(write_data("lm", tmp_path)), tokenizer="words", hold_out="tail")
-    config.max_steps = 1
-    saved = json.loads((train(config, tmp_path / "run").workdir / "config.json").read_text())
-    del saved["data"]["tokenizer"], saved["first_format_version"]
-    (tmp_path / "run" / "config.json").write_text(json.dumps(saved | {"format_version": 1}))
-    config.data.tokenizer, config.max_steps = "subwords", 2
-    assert train(config, tmp_path / "run").config.data.tokenizer == "words"
+@pytest.mark.parametrize("model", MODELS)
+def test_migrations_give_a_stored_run_every_key_so_that_no_default_reaches_it(model):
+    settings = RunFolder(FOLDER / "1" / model).manifest().settings
+    assert settings.keys() == flatten(find_task(settings["task"]).default_config()).keys()
 
 
-# Where the configs of 0.1.0 differ from today's, in the keys that they had.
-RELEASED_RECIPES = {
-    "lm": "adversary.input_noise=0.15 dropout.output=0.3 "
-    "penalty.activation=0 optimizer.weight_decay=0.1",
-    "ptb_small": "epochs=10 optimizer.name=adamw optimizer.learning_rate=0.012 "
-    "optimizer.weight_decay=0.1 adversary.input_noise=0.15 penalty.activation=0 dropout.word=0.05 "
-    "dropout.input=0.15 dropout.output=0.25 dynamic.floor=1e-5",
-    "nmt": "adversary.alpha=0.005",
-    "multi30k_tiny": "adversary.alpha=0.005 steps=6000 dropout=0.2 data.subwords=10000 "
-    "r_drop=0 optimizer.name=adamw",
-}
-NEWER_KEYS = {
-    "lstm": ("cache", "sampled", "dynamic.bias_factor"),
-    "translation": ("r_drop", "optimizer.name"),
-}
+@pytest.mark.parametrize(
+    ("model", "key", "value"),
+    [
+        ("nmt", "optimizer.name", "muon"),
+        ("nmt", "r_drop", 3.0),
+        ("lm", "optimizer.name", "muon"),
+        ("lm", "sampled_softmax.share", 0.5),
+        ("adm", "data.ngram_size", 4),
+    ],
+)
+def test_a_version_1_run_refuses_a_change_of_the_users_own(model, key, value, tmp_path):
+    workdir = shutil.copytree(FOLDER / "1" / model, tmp_path / "run")
+    config = config_of(model, write_data(model, tmp_path), max_steps=3, **{key: value})
+    with pytest.raises(UserError, match=f"{key} was .*, now {value!r}.*--workdir alone"):
+        train(config, workdir)
 
 
-def released_settings(name):
-    changes = dict(change.split("=") for change in RELEASED_RECIPES.get(name, "").split())
-    return flatten(with_overrides(load_config(name), changes))
-
-
-def released_manifest(name):
-    settings = released_settings(name)
-    newer = NEWER_KEYS[settings["task"]]
-    known = {key: x for key, x in settings.items() if not key.startswith(newer)}
-    return Manifest(known, "", "", {}, first_version=1)
-
-
-@pytest.mark.parametrize("name", RELEASED_RECIPES)
-def test_a_version_1_run_keeps_its_recipe_when_its_command_is_repeated(name, tmp_path):
-    config, manifest = load_config(name), released_manifest(name)
-    assert not changed_keys(find_task(config.task), config, manifest, RunFolder(tmp_path))
-    resumed = flatten(config) | inherited_settings(manifest, config)
-    for key in re.findall(r"(\S+)=", RELEASED_RECIPES[name]):
-        assert resumed[key] == released_settings(name)[key] != config[key]
-
-
-@pytest.mark.parametrize(("name", "alpha"), [("lm", 0.0), ("nmt", 0.01), ("iwslt14_base", 0.0)])
-def test_a_version_1_run_still_refuses_a_change_of_the_users_own(name, alpha, tmp_path):
-    config = load_config(name)
-    config.adversary.alpha = alpha
-    with pytest.raises(UserError, match=r"adversary\.alpha was 0\.005"):
-        changed_keys(find_task(config.task), config, released_manifest(name), RunFolder(tmp_path))
+def test_what_format_2_kept_of_format_1_no_longer_overrides_a_config(tmp_path):
+    saved = json.loads((FOLDER / "2" / "nmt" / "config.json").read_text())
+    saved |= {"first_format_version": 1, "inherited": ["optimizer.name", "data.hold_out"]}
+    saved["row_multiple"] = 1
+    saved["data"]["hold_out"] = "rows"
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    kept = kept_settings(RunFolder(tmp_path).manifest())
+    assert kept["data.hold_out"] == "rows"
+    assert "optimizer.name" not in kept
 
 
 def test_a_newer_format_is_refused_by_name(trained, tmp_path):

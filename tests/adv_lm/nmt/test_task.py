@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from adv_core import UserError, load_config, train
-from adv_core.config import flatten
 from adv_core.progress import Progress
 from adv_lm.nmt.config import batch_rows
 from adv_lm.nmt.model import Rows, Transformer
@@ -105,7 +104,7 @@ def test_training_ends_with_an_averaged_stretch(ending, best, expected):
 def test_a_wmt14_batch_divides_among_32_devices_unless_its_run_began_without_that():
     config = load_config("wmt14_base")
     assert batch_rows(config) == 96
-    config.update_from_flattened_dict(Translation.version_1_settings(flatten(config)))
+    config.update_from_flattened_dict(Translation.migrations[2].kept)
     assert batch_rows(config) == 97
     assert batch_rows(load_config("wmt14_base:tiny")) == 15
 

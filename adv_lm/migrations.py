@@ -1,0 +1,45 @@
+"""The steps that bring stored runs of both softmax models to each later format."""
+
+from adv_core.migrations import Settings, Step
+
+
+def _bleu_tokenizer_by_language(settings: Settings) -> Settings:
+    """13a was every language's default, and scores Chinese 0. Where it is right, auto picks it."""
+    if settings["evaluation.tokenizer"] == "13a":
+        return {"evaluation.tokenizer": "auto"}
+    return {}
+
+
+LANGUAGE_MODEL = {
+    2: Step(
+        added={
+            "data.subwords": None,
+            "model.body": "lstm",
+            "model.layers": 4,
+            "model.heads": 4,
+            "model.feed_forward": None,
+            "model.context": None,
+            "model.pretrained": "",
+            "adversary.margin": 0.0,
+            "sampled_softmax.share": 0.0,
+            "sampled_softmax.words": 1024,
+            "dynamic.bias_factor": 1.0,
+            "cache.enabled": False,
+            "cache.tune_tokens": 20_000,
+        },
+        kept={"data.tokenizer": "words", "data.hold_out": "tail", "finetune.stop": "patience"},
+    ),
+}
+
+TRANSLATION = {
+    2: Step(
+        added={
+            "data.columns": "",
+            "r_drop": 0.0,
+            "adversary.margin": 0.0,
+            "optimizer.name": "adamw",
+        },
+        kept={"data.hold_out": "rows", "row_multiple": 1},
+        convert=_bleu_tokenizer_by_language,
+    ),
+}
