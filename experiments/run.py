@@ -61,10 +61,11 @@ def record(study: str, line: dict[str, Any]) -> None:
 
 def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
     """Trains in a process of its own, and gives the results with the time and memory it took."""
-    changes = [*arm.changes.split(), f"seed={seed}"]
+    changes = dict(change.split("=", 1) for change in arm.changes.split())
+    changes["seed"] = str(seed)
     if arm.config.startswith(("news20", "adm")) and seed:
-        changes.append("figures=False")
-    flags = [f"--config.{change}" for change in changes]
+        changes["figures"] = "False"
+    flags = [f"--config.{key}={text}" for key, text in changes.items()]
     command = [*_ADVTEXT, f"--config={arm.config}", *flags, f"--workdir={workdir}"]
     is_resumed = workdir.exists()
     start = time.monotonic()

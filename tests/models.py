@@ -35,8 +35,8 @@ def write_data(model, folder):
 
 def flags_of(model, data, **changes):
     name, *settings = _RECIPES[model].split()
-    settings += [f"data.path={data}", *(f"{key}={value}" for key, value in changes.items())]
-    return [f"--config={name}", *(f"--config.{setting}" for setting in settings)]
+    values = dict(setting.split("=") for setting in settings) | {"data.path": data} | changes
+    return [f"--config={name}", *(f"--config.{key}={value}" for key, value in values.items())]
 
 
 def config_of(model, data, **changes):

@@ -3,13 +3,14 @@
 import contextlib
 import inspect
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from adv_core.cli.commands import RUN_FLAGS
+from adv_core.cli.commands import RUN_FLAGS, STEP
 from adv_core.cli.parser import Invocation
 from adv_core.cli.streaming import batches_as_they_come, is_live
 from adv_core.config import load_config, split_config_name, with_overrides
@@ -20,13 +21,22 @@ from adv_core.errors import UserError
 from adv_core.own_files import COMPARISON
 from adv_core.storage import digest
 
+# What JSON allows raw, though some readers end a line there, and what UTF-8 cannot hold.
+_UNSAFE_IN_A_LINE = re.compile(r"[\x85\u2028\u2029\ud800-\udfff]")
+
 
 def perform(invocation: Invocation) -> Any:
     """Runs a command, and returns what it has to print."""
     # Loading the file also defines any model of the user's that a run needs.
     config = load_config(invocation.flags["config"]) if "config" in invocation.flags else None
-    action = {"train": _train, "config": _config, "compare": _compare, "report": _report}
-    return action.get(invocation.command.name, _call_method)(invocation, config)
+    actions = {
+        "train": _train,
+        "config": _config,
+        "data": _data,
+        "compare": _compare,
+        "report": _report,
+    }
+    return actions.get(invocation.command.name, _call_method)(invocation, config)
 
 
 @acknowledged_interrupts()
@@ -47,13 +57,33 @@ def _train(invocation: Invocation, config: ConfigDict | None) -> dict[str, Any]:
 
 
 def _config(invocation: Invocation, config: ConfigDict | None) -> str:
+    return json.dumps(_resolved(invocation, config).to_dict(), indent=2, ensure_ascii=False)
+
+
+def _data(invocation: Invocation, config: ConfigDict | None) -> list[Any]:
+    """Prints a split's examples as they come, and returns nothing more to print."""
+    from adv_core.loading import optional_path
+    from adv_core.registry import find_task
+
+    config, flags = _resolved(invocation, config), invocation.flags
+    loader_class = find_task(config.task).run_class.loader_class
+    if loader_class is None:
+        raise UserError(f"The task {config.task} has no loader, so it cannot show its examples.")
+    data_dir, split = optional_path(flags.get("data_dir")), flags.get("split", "train")
+    with printing():
+        for example in loader_class(config.data).examples(data_dir, split):
+            print(_json_line(example))
+    return []
+
+
+def _resolved(invocation: Invocation, config: ConfigDict | None) -> ConfigDict:
+    """The config, or else that of the run in `--workdir`, with the overrides and checked."""
     from adv_core.loading import stored_config
     from adv_core.training import checked_config
     from adv_core.workdir.folder import RunFolder
 
     config = config or stored_config(RunFolder(invocation.flags["workdir"]))
-    config = checked_config(with_overrides(config, invocation.overrides))
-    return json.dumps(config.to_dict(), indent=2, ensure_ascii=False)
+    return checked_config(with_overrides(config, invocation.overrides))
 
 
 @acknowledged_interrupts()
@@ -87,7 +117,8 @@ def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
 
     command, flags, overrides = invocation
     _keep_compiled_programs()
-    run = load_run(flags["workdir"], data_dir=flags.get("data_dir"))
+    step = flags.pop("step", None) if STEP in command.flags else None  # a task may have its own
+    run = load_run(flags["workdir"], data_dir=flags.get("data_dir"), step=step)
     described = f"{run.folder.name} holds a run of the task {run.config.task}"
     if not hasattr(run, command.name):
         raise UserError(f"{described}, which has no command {command.name}.")
@@ -141,8 +172,13 @@ def _answer_lines(
 def as_text(result: Any) -> str:
     """A line for a result, or for each item of a list: a text as it is, and all else as JSON."""
     items = result if isinstance(result, list) else [result]
-    lines = (x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in items)
+    lines = (x if isinstance(x, str) else _json_line(x) for x in items)
     return "".join(f"{line}\n" for line in lines)
+
+
+def _json_line(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return _UNSAFE_IN_A_LINE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _default_workdir(config_name: str) -> str:

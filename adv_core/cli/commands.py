@@ -21,7 +21,7 @@ class Flag:
       type: `str`, `int`, `float`, or `bool` for a switch.
       required: whether the command needs it.
       choices: the values that it takes, if not any.
-      repeats: whether it may be given several times, for a list.
+      repeats: whether it may be given several times, for a list. Any other flag is refused twice.
       bare_value: its value when it is given without one.
       read_as: for a file of input, the keyword under which the method gets what the file holds.
     """
@@ -71,6 +71,7 @@ DISTRIBUTED = Flag(
     "join the other hosts at ADDRESS:PORT,HOSTS,INDEX; on a TPU pod or Slurm it needs no value",
     bare_value="auto",
 )
+STEP = Flag("step", "a kept checkpoint's step, or last (default: the selected step)")
 
 _CONFIG = Flag("config", "a config file or a shipped config's name, and any :variant")
 _DEFINITIONS = Flag("config", "the run's config file, if that defines a part of its model")
@@ -93,6 +94,17 @@ CONFIG_COMMANDS = (
         "print a config, or a run's, with any overrides, as JSON; it trains nothing",
         "--config=lm:tiny --config.epochs=5",
         [_CONFIG, _WORKDIR],
+    ),
+    Command(
+        "data",
+        "print the examples of a config, or a run's, as JSON Lines; it trains nothing",
+        "--config=lm --config.data.path=my.txt --split=valid",
+        [
+            _CONFIG,
+            _WORKDIR,
+            Flag("split", "the part of the corpus (default: train)", choices=SPLITS),
+            _DATA_DIR,
+        ],
     ),
     Command(
         "compare",
@@ -121,7 +133,7 @@ EXPORT = Command(
     "export",
     "write the word vectors in word2vec's text format",
     "--workdir=runs/lm --output=words.txt",
-    [OUTPUT],
+    [OUTPUT, STEP],
 )
 
 

@@ -49,11 +49,22 @@ def parse(arguments: Sequence[str]) -> Invocation:
         argument_default=argparse.SUPPRESS,
     )
     for flag in command.flags:
-        parser.add_argument(f"--{flag.name}", **_argparse_settings(flag))
+        parser.add_argument(f"--{flag.name}", dest=flag.name, **_argparse_settings(flag))
     namespace, extras = parser.parse_known_args(rest)
-    flags = vars(namespace)
+    flags = {}
+    for flag in command.flags:
+        values = getattr(namespace, flag.name, [])
+        if len(values) > 1 and not flag.repeats:
+            raise _repeated(f"--{flag.name}")
+        if values:
+            flags[flag.name] = values if flag.repeats else values[0]
+    overrides = {}
     # A mistyped flag is reported before the required one that it was meant to be.
-    overrides = dict(_override(extra, command, flags) for extra in extras)
+    for extra in extras:
+        key, text = _override(extra, command, flags)
+        if key in overrides:
+            raise _repeated(f"--config.{key}")
+        overrides[key] = text
     if missing := [flag for flag in command.flags if flag.required and flag.name not in flags]:
         parser.error(f"--{missing[0].name} is required")
     if "config" not in flags and "workdir" not in flags:
@@ -84,11 +95,10 @@ def _find(name: str) -> Command:
 
 
 def _argparse_settings(flag: Flag) -> dict[str, Any]:
+    """Settings that collect a list of the flag's values, so that a repeat shows."""
     if flag.type is bool:
-        return {"help": flag.help, "action": "store_true"}
-    settings: dict[str, Any] = {"help": flag.help, "type": flag.type, "choices": flag.choices}
-    if flag.repeats:
-        settings["action"] = "append"
+        return {"help": flag.help, "action": "append_const", "const": True}
+    settings = {"help": flag.help, "action": "append", "type": flag.type, "choices": flag.choices}
     if flag.bare_value is not None:
         settings |= {"nargs": "?", "const": flag.bare_value}
     return settings
@@ -103,6 +113,10 @@ def _override(argument: str, command: Command, flags: dict[str, Any]) -> tuple[s
     if not equals:
         raise UserError(f"{argument} needs its value after an equals sign: {argument}=VALUE.")
     return key, text
+
+
+def _repeated(name: str) -> UserError:
+    return UserError(f"{name} is given more than once. Keep the one that you mean.")
 
 
 def _unknown_flag(name: str, command: Command, flags: dict[str, Any]) -> UserError:

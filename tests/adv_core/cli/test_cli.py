@@ -1,6 +1,9 @@
 import io
+import itertools
 import json
+import os
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +13,8 @@ from adv_core import UserError, load_config, load_run, train
 from adv_core.cli import main
 from adv_core.cli.streaming import batches_as_they_come
 from adv_core.config import flatten, override
+from adv_lm.language.data.sources import TextLoader
+from adv_lm.language.run import LanguageModelRun
 from tests.support import COMMAND, assert_same_bits, snapshot
 
 LM = "--config=lm:tiny"
@@ -46,6 +51,14 @@ MISTAKES = {
     f"{LM} --workdir=short.txt": "is a file",
     f"{LM} --workdir=other": "config.json is not advtext's",
     f"{LM} --workdir=RUN --config.seed=1": "now 'subwords'; seed was 0, now 1",
+    f"{LM} {LM}": "--config is given more than once",
+    f"{LM} --workdir=a --workdir b": "--workdir is given more than once",
+    f"{LM} --config.seed=1 --config.seed=2": "--config.seed is given more than once",
+    f"{LM} --distributed --distributed": "--distributed is given more than once",
+    "evaluate --workdir=RUN --cache --cache": "--cache is given more than once",
+    f"data {LM} --split=dev": "invalid choice",
+    "data --workdir=nowhere": "no run in nowhere",
+    "export --workdir=RUN --output=words.txt --step=first": "has not kept step first",
     "--config=wt2_mso": "Did you mean wt2_mos?",
     "--config=lm:tinny": "no variant :tinny",
     "--config=typo.py": "typo.py, line 4",
@@ -178,18 +191,81 @@ def test_config_prints_the_resolved_config_and_trains_nothing(
     assert flatten(json.loads(capsys.readouterr().out)) == flatten(trained.config)
 
 
-def test_a_task_can_declare_a_new_command(trained, tmp_path, monkeypatch, capsys):
+def test_data_prints_one_example_to_a_line_and_writes_nothing(
+    trained, tmp_path, monkeypatch, capsys
+):
+    text = "façade\n\r\x0b\x1c\x85\u2028\u2029\ud800 🙂"
+
+    def examples(loader, data_dir, split):
+        yield {"text": text}
+        yield {"path": loader.data.path, "data_dir": str(data_dir), "split": split}
+
+    def printed(*flags):
+        main(["data", *flags])
+        out = capsys.readouterr().out
+        assert "façade" in out
+        return [json.loads(line) for line in out.splitlines()]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(TextLoader, "examples", examples)
+    assert printed(LM, "--config.data.path=my.txt") == [
+        {"text": text},
+        {"path": str(tmp_path / "my.txt"), "data_dir": "None", "split": "train"},
+    ]
+    _, asked = printed(f"--workdir={trained.workdir}", "--split=test", "--data_dir=corpora")
+    assert asked == {"path": trained.config.data.path, "data_dir": "corpora", "split": "test"}
+    assert not snapshot(tmp_path)
+
+
+def test_data_stops_quietly_when_its_reader_has_had_enough(monkeypatch, capsys):
+    monkeypatch.setattr(TextLoader, "examples", lambda *_: itertools.repeat({"text": "endless"}))
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        main(["data", LM])
+    assert capsys.readouterr().err == ""
+
+
+def test_data_refuses_a_task_that_has_no_loader(monkeypatch, capsys):
+    monkeypatch.setattr(LanguageModelRun, "loader_class", None)
+    with pytest.raises(SystemExit, match="2"):
+        main(["data", LM])
+    assert "has no loader" in capsys.readouterr().err
+
+
+def test_export_takes_any_kept_step_and_by_default_the_selected_one(trained, tmp_path, capsys):
+    workdir = shutil.copytree(trained.workdir, tmp_path / "run")
+    kept = trained.folder.checkpoints.steps()
+    first, last = kept[0], kept[-1]
+    (workdir / "results.json").write_text(json.dumps(trained.results | {"selected_step": first}))
+
+    def exported(*flags):
+        main(["export", f"--workdir={workdir}", "--output=-", *flags])
+        return capsys.readouterr().out
+
+    assert exported() == exported(f"--step={first}") != exported("--step=last")
+    assert_same_bits(
+        load_run(workdir, step="last").params, trained.folder.checkpoints.weights(last)
+    )
+    with pytest.raises(UserError, match=f"not kept step 0. Choose {first}, .*{last} or last"):
+        load_run(workdir, step=0)
+
+
+def test_a_task_can_declare_a_new_command_and_a_step_flag_of_its_own(
+    trained, tmp_path, monkeypatch, capsys
+):
     (tmp_path / "extra-1.dist-info").mkdir()
     (tmp_path / "extra-1.dist-info/entry_points.txt").write_text(
         "[advtext.commands]\nx = extra:ALL"
     )
     (tmp_path / "extra.py").write_text(
         "from adv_core.cli.commands import Command, Flag\n"
-        "ALL = [Command('word', 'print a word', '', [Flag('index', 'its id', int, required=True)])]"
+        "ALL = [Command('word', 'print a word', '', [Flag('step', 'its id', int, required=True)])]"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(type(trained), "word", lambda run, index: run.vocabulary[index], False)
-    main(["word", f"--workdir={trained.workdir}", "--index=1"])
+    monkeypatch.setattr(type(trained), "word", lambda run, step: run.vocabulary[step], False)
+    main(["word", f"--workdir={trained.workdir}", "--step=1"])
     assert capsys.readouterr().out == "<unk>\n"
 
 
