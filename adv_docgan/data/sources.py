@@ -14,6 +14,7 @@ from adv_docgan.data import news20
 from adv_docgan.data.builtin import sample_documents, sample_files
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document, find_files, read_files
+from adv_docgan.data.splits import split_rows
 from adv_docgan.data.words import lower
 
 Documents = Iterable[Document]
@@ -76,6 +77,15 @@ class DocumentLoader(Loader[Documents]):
         if data.keep_headers:
             return posts
         return (post._replace(text=news20.without_header(post.text)) for post in posts)
+
+    def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
+        collection = Collection.load(self.load(data_dir))
+        rows = set(split_rows(collection, self.data)[split].tolist())
+        # The cache holds only counts, so the texts are read again.
+        for row, document in enumerate(self._find(data_dir, may_download=True).read()):
+            if row in rows:
+                label = {"label": document.label} if document.label else {}
+                yield {"text": document.text, **label}
 
     def write(self, source: Source[Documents], folder: Path) -> None:
         collection, name = (

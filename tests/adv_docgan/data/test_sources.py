@@ -13,10 +13,10 @@ from adv_docgan.bag_of_words import BagOfWords, choose_vocabulary
 from adv_docgan.data import builders, news20
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document
-from adv_docgan.data.sources import given_words, load_collection
+from adv_docgan.data.sources import DocumentLoader, given_words, load_collection
 from adv_docgan.data.splits import split_rows
 from adv_docgan.data.words import tokenise
-from tests.adv_docgan.conftest import labelled_texts
+from tests.adv_docgan.conftest import labelled_texts, write_csv
 
 ROWS = labelled_texts(30)
 
@@ -87,6 +87,21 @@ def test_every_document_is_in_exactly_one_split(size, labelled):
     assert sorted(np.concatenate(list(rows.values()))) == list(range(size))
     assert len(rows["train"]) > len(rows["valid"]) > 0
     assert (len(rows["test"]) > 0) == labelled
+
+
+def test_a_splits_examples_are_its_documents_as_read_and_in_order(tmp_path):
+    rows = [("", "Two\nLines " * 50), *ROWS]
+    section = data(path=str(write_csv(tmp_path / "a.csv", [("label", "text"), *rows])))
+    expected = [{"text": rows[0][1]}, *({"text": text, "label": label} for label, text in ROWS)]
+    for split, own in split_rows(load_collection(section, None), section).items():
+        assert list(DocumentLoader(section).examples(None, split)) == [expected[n] for n in own]
+
+
+@pytest.mark.parametrize(("column", "label"), [("label", {"label": "a"}), ("", {})])
+def test_a_fasttext_label_is_no_part_of_a_text(column, label, tmp_path):
+    (path := tmp_path / "a.txt").write_text("".join(f"__label__a w{n}\n" for n in range(10)))
+    loader = DocumentLoader(data(path=str(path), label_column=column))
+    assert next(loader.examples(None, "train")) == {"text": "w0", **label}
 
 
 def test_words_of_any_script_stay_whole():
