@@ -45,7 +45,8 @@ class Phase:
       validate: scores weights on validation data.
       last_step: the step count at which the phase ends, as far as can be told now.
       should_average: whether to begin averaging; asked at the start and after each validation.
-      validates_start: whether to validate before the run's first step too.
+      validates_start: whether the starting weights are trained ones, as those of `init_from` are.
+        They are then validated, and stay the best until training beats them.
       steps_per_dispatch: above 1 for short steps, whose batches must all have one shape.
       resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
       row_size: how much of the config's `micro_batch_size` a row takes, if that counts tokens.
@@ -144,9 +145,9 @@ class Trainer:
         state = self._open(phase, index)
         if self.progress.step < (goal := self._goal(phase)):
             self._before_training()
-            if phase.validates_start and self.progress.step == 0:
-                self.progress.start_score, self.progress.start_metrics = _validation(phase, state)
-                say(f"Before training: {describe(self.progress.start_metrics)}")
+            is_fine_tuning = phase.validates_start or self._config.init_from
+            if is_fine_tuning and self.progress.step == 0:
+                self._validate_start(phase, state)
         display = ProgressDisplay(phase.name, phase.unit, self.progress.step, goal)
         with deferred_interrupts() as interrupted, contextlib.closing(display):
             state = self._train(phase, state, display, interrupted)
@@ -189,7 +190,7 @@ class Trainer:
 
         params, model_state = self._initial(initial_key)
         if index > progress.phase:
-            fresh, params = params, self._checkpoints.weights(progress.best_step or progress.step)
+            fresh, params = params, self._checkpoints.weights(progress.best_or_last_step)
             _check_shapes(params, fresh)
             progress.enter_phase(index)
         state = jax.jit(create)(params, model_state)
@@ -256,6 +257,11 @@ class Trainer:
             say(f"Warning: {advice}")
             self._has_advised = True
         return self._maybe_average(phase, state)
+
+    def _validate_start(self, phase: Phase, state: TrainState) -> None:
+        self.progress.add_start(*_validation(phase, state))
+        say(f"Before training: {describe(self.progress.start_metrics)}")
+        self._save(state)
 
     def _check_end(self, phase: Phase, state: TrainState) -> None:
         divergence.check_end(self.progress)

@@ -32,6 +32,17 @@ class Progress:
         """This phase's validation scores, oldest first."""
         return [score for _, score in self.checks]
 
+    @property
+    def best_or_last_step(self) -> int:
+        """The step of the best validation or, before any, the current one."""
+        return self.step if self.best_step is None else self.best_step
+
+    def add_start(self, score: float, metrics: dict[str, float]) -> None:
+        """Records the starting weights' validation, which is the one to beat but ends no epoch."""
+        self.start_score, self.start_metrics = score, metrics
+        if score < math.inf:
+            self.best_step, self.best_score = 0, score
+
     def add_validation(self, score: float, may_be_best: bool = True) -> None:
         """Records the current step's validation score."""
         self.checks.append((self.step, score))

@@ -224,14 +224,11 @@ def _evaluate(
     about = {"step": trainer.progress.step, "selected_step": step, "parameters": run.parameters}
     run.results = about | task.results(run, finished=not trainer.cut_short)
     run.results |= {f"start_{name}": x for name, x in trainer.progress.start_metrics.items()}
-    start, best = trainer.progress.start_score, trainer.progress.best_score
-    if (
-        start is not None
-        and best is not None
-        and step == trainer.progress.best_step
-        and best > start
-    ):
-        say("Warning: the starting weights validate better. Try a lower optimizer.learning_rate.")
+    if step == 0 < trainer.progress.step:
+        say(
+            "Training did not beat the starting weights, so they are selected. Try a lower "
+            "optimizer.learning_rate. `export --step=last` writes the trained ones."
+        )
     for key, value in flatten(run.results).items():
         if isinstance(value, float) and not math.isfinite(value):
             raise diverged(f"its {key} is {value}")

@@ -64,7 +64,7 @@ class RunFolder:
             return results["selected_step"]
         if not (progress := self.checkpoints.newest()):
             raise UserError(f"The run in {self.name} has no checkpoint yet. Train it first.")
-        return progress.best_step or progress.step
+        return progress.best_or_last_step
 
     def check_unused(self, names: Iterable[str]) -> None:
         """Refuses to start a run where it would write over one of the user's files."""
