@@ -111,6 +111,10 @@ class Task(abc.ABC):
     def initial(self, key: Array) -> tuple[Params, ModelState]:
         """Untrained parameters, and the model's state before the first step."""
 
+    def adapt_weights(self, params: Params) -> Params:
+        """Returns a parent's or a pretrained model's weights, as this run starts from them."""
+        return params
+
     @abc.abstractmethod
     def recipe(self, fit: Callable[[Phase], None]) -> None:
         """Calls `fit` once for each phase of training."""

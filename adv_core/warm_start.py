@@ -67,7 +67,8 @@ def initialiser(task: Task, parent: Run | None) -> Callable[[Array], tuple[Param
     else:
         return initial
     wanted, _ = jax.eval_shape(lambda: initial(jax.random.key(0)))
-    if mismatch := shape_mismatch(weights(), wanted):
+    if mismatch := shape_mismatch(task.adapt_weights(weights()), wanted):
         raise UserError(f"{cause}: {mismatch}.{cure}")
     model_state = jax.jit(lambda key: task.initial(key)[1])  # which draws no weights
-    return lambda key: (weights(), model_state(key))  # read again, so that no copy stays in memory
+    # The weights are read again, so that no copy stays in memory.
+    return lambda key: (task.adapt_weights(weights()), model_state(key))

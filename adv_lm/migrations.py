@@ -10,6 +10,13 @@ def _bleu_tokenizer_by_language(settings: Settings) -> Settings:
     return {}
 
 
+def _without_idle_sampling(settings: Settings) -> Settings:
+    """A share of under one epoch stood for the full softmax throughout."""
+    if round(settings.get("sampled_softmax.share", 0) * settings["epochs"], 6) < 1:
+        return {"sampled_softmax.share": 0.0}
+    return {}
+
+
 LANGUAGE_MODEL = {
     2: Step(
         added={
@@ -27,7 +34,17 @@ LANGUAGE_MODEL = {
             "cache.enabled": False,
             "cache.tune_tokens": 20_000,
         },
-        kept={"data.tokenizer": "words", "data.hold_out": "tail", "finetune.stop": "patience"},
+        kept={
+            "data.tokenizer": "words",
+            "data.hold_out": "tail",
+            "data.strip_labels": False,
+            "finetune.stop": "patience",
+        },
+    ),
+    3: Step(
+        added={"model.tied": True},
+        kept={"data.unit": "line", "data.strip_labels": True},
+        convert=_without_idle_sampling,
     ),
 }
 

@@ -8,7 +8,8 @@ import optax
 
 from adv_core.state import Params
 
-_TABLES = ("embedding", "positions")  # looked up by row, so Muon's argument does not apply
+# Each row is a token's or a position's own, so Muon's argument does not apply.
+_TABLES = ("embedding", "output_embedding", "positions")
 _MUON_RMS = 0.2  # about that of Adam's updates, so that the two share one learning rate
 
 

@@ -22,7 +22,7 @@ import platformdirs
 from adv_core.errors import UserError
 from adv_core.storage import digest
 
-_VERSION = 4  # raise it when the same inputs would give another entry
+_VERSION = 5  # raise it when the same inputs would give another entry
 _SEAL, _DRAFT_PREFIX = ".checksums.json", ".draft-"
 _DRAFT_LIFETIME = 2 * 24 * 3600  # seconds; an older draft was left by a killed process
 
@@ -81,7 +81,7 @@ def cached(
     while True:
         folder = next(copies)
         if not folder.exists():
-            with _draft(kind) as draft:
+            with draft_folder(kind) as draft:
                 build(draft)
                 _check_unchanged(inputs, times, digest(inputs, _VERSION, settings) == key)
                 if _publish(draft, folder):
@@ -106,8 +106,8 @@ def _check_unchanged(inputs: Sequence[Path], times: list[int], same_content: boo
 
 
 @contextlib.contextmanager
-def _draft(kind: str) -> Iterator[Path]:
-    """An empty folder beside the entries. Folders that were made only to hold it go with it."""
+def draft_folder(kind: str) -> Iterator[Path]:
+    """Yields an empty folder beside the entries. It is removed, with any made only to hold it."""
     parent = cache_folder(kind)
     new_folders = [path for path in (parent, *parent.parents) if not path.exists()]
     draft = _make_draft(kind)

@@ -23,7 +23,8 @@ _IF_CSV = "If it is a CSV, give --config.data.format=csv."
 def plain_lines(path: Path, columns: Columns, encoding: str) -> Iterator[Record]:
     """Every line, an empty one too, as the one required column.
 
-    A `__label__x` at either end of a line is no part of its text, but the first optional column.
+    For a caller with an optional column, a `__label__x` at either end of a line is that column's
+    value, and no part of the text.
     """
     return _line_records(read_lines(path, encoding), path, columns)
 
@@ -31,7 +32,7 @@ def plain_lines(path: Path, columns: Columns, encoding: str) -> Iterator[Record]
 def _line_records(lines: Iterable[str], path: Path, columns: Columns) -> Iterator[Record]:
     for number, line in enumerate(lines, start=1):
         labels: list[str] = []
-        if _PREFIX in line:
+        if columns.optional and _PREFIX in line:
             line, labels = _without_labels(line)
             if len(labels) > 1 and any(columns.optional):
                 note(f"{path} has lines with several labels. The first of each is used.")

@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import functools
 import gzip
 import io
 import lzma
@@ -14,6 +15,11 @@ from typing import IO, Any
 
 from adv_core.errors import UserError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 MAX_EXPANSION = 200  # unpacked bytes for each packed one; text has 3 to 10
 MAX_UNPACKED_BYTES = 2**30  # of what is held whole, such as a workbook
 
@@ -22,6 +28,8 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
+    # Large dumps are often packed with --long=31, a window that the library refuses by default.
+    ".zst": functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}),
 }
 _UNPACK, _EXPORT = "Unpack it first.", "Save its text as plain text, CSV or JSON Lines."
 _SIGNATURES = {
@@ -33,7 +41,7 @@ _SIGNATURES = {
     rb"PK\x03\x04.*(word/|ppt/|\[Content_Types|opendocument)": ("an office document", _EXPORT),
     rb"PK\x03\x04": ("a zip archive", _UNPACK),
     rb".{257}ustar(\0|  \0)": ("a tar archive", _UNPACK),
-    rb"\x28\xb5\x2f\xfd": ("Zstandard data", _UNPACK),
+    rb"\x28\xb5\x2f\xfd": ("Zstandard data", "Give it as a file whose name ends in .zst."),
     rb"7z\xbc\xaf|Rar!\x1a": ("a 7z or RAR archive", _UNPACK),
     rb"\xd0\xcf\x11\xe0": ("an old or encrypted Excel or Word file", _EXPORT),
     rb"%PDF-\d": ("a PDF file", _EXPORT),
@@ -65,7 +73,7 @@ def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
                     yield whole
             else:
                 yield file
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,13 @@ from adv_core.state import Params
 from adv_lm.language import checks, inference
 from adv_lm.language.adaptation import Adaptation
 from adv_lm.language.data import files
-from adv_lm.language.data.sources import TextLoader, load_text, text_class
+from adv_lm.language.data.sources import TextLoader, input_stream, load_text
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
 from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.pretrained import export
 from adv_lm.language.registry import BUILT_IN
-from adv_lm.language.sampling import Sampler, sample
+from adv_lm.language.sampling import Sampler, continue_text, sample
 from adv_lm.language.vocabulary import load_tokenizer
 from adv_lm.softmax_run import CONTEXTS, SoftmaxRun, Texts, choose_split
 from adv_lm.tokenizers.byte_pairs import CONTROLS, BytePairs
@@ -36,7 +36,7 @@ from adv_lm.tokenizers.words import Words, join_words, split_words
 
 
 class LanguageModelRun(SoftmaxRun):
-    """A trained language model. A text is a line, without its end."""
+    """A trained language model. A text is a line or a record, without its end."""
 
     loader_class = TextLoader
 
@@ -63,6 +63,16 @@ class LanguageModelRun(SoftmaxRun):
 
     def read_input(self, path: str, data: ConfigDict) -> Iterator[str]:
         return files.read_input(Path(path).expanduser(), data)
+
+    def read_inputs(
+        self, command: str, paths: Mapping[str, str], data: ConfigDict
+    ) -> dict[str, Iterable[Any]]:
+        if command != "evaluate":
+            return super().read_inputs(command, paths, data)
+        return {
+            keyword: files.read_whole_texts(Path(path).expanduser(), data)
+            for keyword, path in paths.items()
+        }
 
     def targets(self, texts: Texts) -> np.ndarray:
         """[N] the ids of the texts' tokens, end to end, each text closed by `<eos>`."""
@@ -103,6 +113,7 @@ class LanguageModelRun(SoftmaxRun):
     ) -> str:
         """The prompt and `length` sampled tokens, or fewer if the model ends the text.
 
+        Under a lossless tokenizer the prompt may stop anywhere, in the middle of a word too.
         `<unk>` and control characters are never sampled. `top_k` and `top_p` are those of
         `sampling.Sampler`.
         """
@@ -118,13 +129,16 @@ class LanguageModelRun(SoftmaxRun):
         if unknown := self._unknown(prompt):
             say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
         sampler = Sampler(temperature, top_k, top_p, tokens.banned)
-        prompt_ids = [tokens.start_id, *tokens.encode_open([prompt])[0]]
-        ids = sample(self.model, self.params, prompt_ids, length, sampler, seed)
+        random = np.random.default_rng(seed)
         if isinstance(tokens, BytePairs):
-            text = tokens.decode(itertools.takewhile(lambda token: token != tokens.end_id, ids))
+            text = continue_text(self.model, self.params, tokens, prompt, length, sampler, random)
             return prompt + CONTROLS.sub("", text)  # two tokens may have spelled one
+        prompt_ids = [tokens.start_id, *tokens.encode_open([prompt])[0]]
+        drawn = sample(self.model, self.params, prompt_ids, length, sampler, random)
+        ids = list(itertools.takewhile(lambda token: token != tokens.end_id, drawn))
         words = [word for line in prompt.split("\n") for word in split_words(line)][:-1]
-        return join_words([*words, tokens.decode(ids)])
+        text = join_words([*words, tokens.decode(ids)])
+        return text.removesuffix("\n") if len(ids) < length else text
 
     def evaluate(
         self,
@@ -140,7 +154,7 @@ class LanguageModelRun(SoftmaxRun):
         Under a lossless tokenizer it also gives `bits_per_byte`.
 
         Args:
-          texts: lines to score in place of a split.
+          texts: lines or records to score in place of a split.
           split: "train", "valid" or "test".
           dynamic: adapt a copy of the weights to the text while scoring it.
           tune: first search the settings for that on validation data, and keep them in the run.
@@ -214,10 +228,7 @@ class LanguageModelRun(SoftmaxRun):
         split = choose_split(split, has_input=texts is not None)
         if texts is None:
             return split, self._split(split)
-        text: Any = text_class(self.config.data).from_lines({"input": as_lines(texts)})
-        if not text.has_words("input"):
-            raise UserError("The input has no words.")
-        return "input", text.stream("input", self.vocabulary)
+        return "input", input_stream(as_lines(texts), self.config.data, self.vocabulary)
 
     def _files_read(self, inputs: Sequence[Path]) -> Iterator[Path]:
         inside = [file for path in inputs if path.is_dir() for file in flat_files(path)]

@@ -1,10 +1,11 @@
 """Sampling text from a language model, many tokens to a compiled call.
 
-Shape key: N tokens of one call, V vocabulary.
+Shape key: N tokens of one call, E endings of a prompt, V vocabulary.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from adv_lm.language.body import State
 from adv_lm.language.data.windows import spans
 from adv_lm.language.inference import next_token_log_probabilities
 from adv_lm.language.model import LanguageModel
+from adv_lm.tokenizers.byte_pairs import BytePairs, Ending
 
 _TOKENS_PER_CALL = 32
 
@@ -40,6 +42,7 @@ class Sampler:
     top_p: float = 1.0
     banned: tuple[int, ...] = ()
 
+    @functools.partial(jax.jit, static_argnums=0)
     def draw(self, log_p_V: Array, gumbel_V: Array) -> Array:
         """One token's id, from standard Gumbel noise."""
         log_p_V = jnp.where(np.isin(np.arange(len(log_p_V)), self.banned), -jnp.inf, log_p_V)
@@ -52,13 +55,37 @@ class Sampler:
         return jnp.argmax(log_p_V + self.temperature * gumbel_V)
 
 
+def continue_text(
+    model: LanguageModel,
+    params: Params,
+    tokenizer: BytePairs,
+    prompt: str,
+    length: int,
+    sampler: Sampler,
+    random: np.random.Generator,
+) -> str:
+    """Returns what follows a prompt in `length` more tokens, or up to the end token.
+
+    The prompt's last token is drawn too, among all that could cover its end.
+    """
+    ids, rest = [tokenizer.start_id], b""
+    if prompt and length:
+        ending, last = _draw_ending(model, params, tokenizer, prompt, sampler, random)
+        ids += [*ending.before, last]
+        rest = tokenizer.spellings[last].removeprefix(ending.tail)
+    drawn = sample(model, params, ids, length - 1 if rest else length, sampler, random)
+    for token in itertools.takewhile(lambda token: token != tokenizer.end_id, drawn):
+        rest += tokenizer.spellings[token]
+    return rest.decode(errors="ignore")
+
+
 def sample(
     model: LanguageModel,
     params: Params,
     prompt: Sequence[int],
     length: int,
     sampler: Sampler,
-    seed: int,
+    seed: int | np.random.Generator,
 ) -> Iterator[int]:
     """The ids of `length` more tokens. The prompt begins with the token that a text is read after.
 
@@ -71,17 +98,70 @@ def sample(
         end = min(start + window + 1, total)
         if len(tokens) >= end:
             continue
-        state = _empty_cache(model)
-        for first in range(start, len(tokens) - 1, _TOKENS_PER_CALL):
-            known = np.array(
-                tokens[first : min(first + _TOKENS_PER_CALL, len(tokens) - 1)], np.int32
-            )
-            state = _read(model, params, state, _padded(known), len(known))
+        state = _state_after(model, params, tokens[start:-1])
         while count := min(_TOKENS_PER_CALL, end - len(tokens)):
             gumbel_NV = _padded(np.float32(random.gumbel(size=(count, model.vocab_size))))
             drawn_N, state = _draw(model, sampler, params, state, tokens[-1], gumbel_NV, count)
             tokens += np.asarray(drawn_N)[:count].tolist()
             yield from tokens[-count:]
+
+
+def _draw_ending(
+    model: LanguageModel,
+    params: Params,
+    tokenizer: BytePairs,
+    prompt: str,
+    sampler: Sampler,
+    random: np.random.Generator,
+) -> tuple[Ending, int]:
+    """Returns an ending and its last token, drawn by the probability of all that they spell."""
+    endings = tokenizer.endings(prompt)
+    contexts = [(tokenizer.start_id, *ending.before) for ending in endings]
+    log_p_EV = np.full((len(endings), model.vocab_size), -np.inf, np.float32)
+    is_drawable_V = ~np.isin(np.arange(model.vocab_size), sampler.banned)
+    if tokenizer.end_id is not None:  # it ends the text, and is not the rest of a "<"
+        is_drawable_V[tokenizer.end_id] = False
+    for row, log_p_V in enumerate(_joint_log_probabilities(model, params, contexts)):
+        _, tail, last = endings[row]
+        allowed = [one for one in last if is_drawable_V[one] or tokenizer.spellings[one] == tail]
+        log_p_EV[row, allowed] = log_p_V[allowed]
+    gumbel = random.gumbel(size=log_p_EV.size).astype(np.float32)
+    choice = dataclasses.replace(sampler, banned=()).draw(log_p_EV.ravel(), gumbel)
+    row, token = divmod(int(choice), model.vocab_size)
+    return endings[row], token
+
+
+def _joint_log_probabilities(
+    model: LanguageModel, params: Params, contexts: Sequence[tuple[int, ...]]
+) -> Iterator[np.ndarray]:
+    """Yields [V] log p of each context and a next token, given the start that all of them share."""
+    columns = zip(*contexts, strict=False)
+    shared = len(list(itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)))
+
+    def window_start(length: int) -> int:
+        *_, (start, _) = spans(length, model.max_length or length, model.overlap)
+        return start
+
+    @functools.cache
+    def after(ids: tuple[int, ...]) -> tuple[Array, State]:
+        start = window_start(len(ids))
+        if len(ids) > shared and start == window_start(len(ids) - 1):
+            _, state = after(ids[:-1])
+        else:
+            state = _state_after(model, params, ids[start:-1])
+        return _next(model, params, state, ids[-1])
+
+    for ids in contexts:
+        own = [np.asarray(after(ids[:index])[0])[ids[index]] for index in range(shared, len(ids))]
+        yield sum(own) + np.asarray(after(ids)[0])
+
+
+def _state_after(model: LanguageModel, params: Params, ids: Sequence[int]) -> State:
+    state = _empty_cache(model)
+    for first in range(0, len(ids), _TOKENS_PER_CALL):
+        known = np.array(ids[first : first + _TOKENS_PER_CALL], np.int32)
+        state = _read(model, params, state, _padded(known), len(known))
+    return state
 
 
 def _padded(x: Any) -> np.ndarray:
@@ -101,6 +181,14 @@ def _read(model: LanguageModel, params: Params, state: State, tokens_N: Array, c
         return model.read(params, tokens_N[None], state, count).state
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _next(model: LanguageModel, params: Params, state: State, token: Array) -> tuple[Array, State]:
+    """Reads one token. Returns [V] log p of the next, and the state."""
+    with float32_matmuls():
+        features = model.read(params, token.reshape(1, 1), state)
+        return next_token_log_probabilities(params, features).ravel(), features.state
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def _draw(
     model: LanguageModel,
@@ -115,11 +203,9 @@ def _draw(
 
     def step(index: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
         tokens, state = carry
-        features = model.read(params, tokens[index].reshape(1, 1), state)
-        log_p_V = next_token_log_probabilities(params, features).ravel()
-        return tokens.at[index + 1].set(sampler.draw(log_p_V, gumbel_NV[index])), features.state
+        log_p_V, state = _next(model, params, state, tokens[index])
+        return tokens.at[index + 1].set(sampler.draw(log_p_V, gumbel_NV[index])), state
 
-    with float32_matmuls():
-        tokens = jnp.full(1 + len(gumbel_NV), last, jnp.int32)
-        tokens, state = jax.lax.fori_loop(0, count, step, (tokens, state))
+    tokens = jnp.full(1 + len(gumbel_NV), last, jnp.int32)
+    tokens, state = jax.lax.fori_loop(0, count, step, (tokens, state))
     return tokens[1:], state

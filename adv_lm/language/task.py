@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,6 @@ from adv_lm.language import checks, sampled_softmax
 from adv_lm.language.body import Dropout
 from adv_lm.language.config import SHORTEST_WINDOW, check_config, default_config
 from adv_lm.language.data.corpora import PUBLISHED
-from adv_lm.language.data.raw_text import RawText
 from adv_lm.language.data.sources import load_text
 from adv_lm.language.data.text import Stream, Text
 from adv_lm.language.data.windows import TrainingWindows
@@ -42,6 +42,7 @@ from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import Words
 
 _BYTES_PER_TOKEN = {"words": 6, "subwords": 4, "bytes": 1}  # of English text, about
+_TABLES = ("embedding", "output_embedding", "output_bias")  # they have a row for each token
 
 
 class LanguageModelling(SoftmaxTask):
@@ -62,9 +63,11 @@ class LanguageModelling(SoftmaxTask):
         self.dataset = text = load_text(data, data_dir, self._check_text)
         pretrained = Pretrained(config.model.pretrained) if config.model.pretrained else None
         if vocabulary_from:
-            self.tokenizer = load_tokenizer(data, vocabulary_from)
+            tokenizer = load_tokenizer(data, vocabulary_from)
         else:
-            self.tokenizer = pretrained.tokenizer() if pretrained else fit_tokenizer(data, text)
+            tokenizer = pretrained.tokenizer() if pretrained else fit_tokenizer(data, text)
+        self.tokenizer = tokenizer.for_corpus(text.has_records)
+        self._added_tokens = len(self.tokenizer) - len(tokenizer)
         self.model = LanguageModel.from_config(config, len(self.tokenizer))
         if config.model.body not in BUILT_IN:
             self._check_own_body(vocabulary_from)
@@ -160,6 +163,14 @@ class LanguageModelling(SoftmaxTask):
         state = self.model.initial_state(self._config.batch_size)
         return self.model.initial_params(key), ModelState(rows=state)
 
+    def adapt_weights(self, params: Params) -> Params:
+        """Gives an end token that the weights lack the mean of the other tokens' vectors."""
+        if not self._added_tokens:
+            return params
+        tables = {name: params[name] for name in _TABLES if name in params}
+        means = {name: table.mean(axis=0, keepdims=True) for name, table in tables.items()}
+        return params | {name: np.concatenate([tables[name], means[name]]) for name in tables}
+
     def recipe(self, fit: Callable[[Phase], None]) -> None:
         config, finetune = self._config, self._config.finetune
         model = self.model.clone(
@@ -171,7 +182,7 @@ class LanguageModelling(SoftmaxTask):
         decay_steps = self.windows.first_step(config.epochs) if decays else None
         phase = self._phase("train", model, config.optimizer.learning_rate, decay_steps)
         if config.sampled_softmax.share and config.sampled_softmax.words < model.vocab_size:
-            phase = dataclasses.replace(phase, batch_at=self._batches_with_negatives())
+            phase = self._with_sampled_softmax(phase)
         fit(phase)
 
         model = model.clone(input_noise=0.0)
@@ -220,12 +231,17 @@ class LanguageModelling(SoftmaxTask):
             advice=loss.adversary.advice,
         )
 
-    def _batches_with_negatives(self) -> Callable[[int], Batch]:
-        """They stop at an epoch's end, where a validation parts the two kinds of step."""
+    def _with_sampled_softmax(self, phase: Phase) -> Phase:
+        """Returns the phase with sampled negatives in its first batches."""
         config, settings = self._config, self._config.sampled_softmax
         counts_V = self._train.counts(len(self.tokenizer))
         chances_V = sampled_softmax.inclusion_chances(counts_V, settings.words)
-        end = self.windows.first_step(int(round(settings.share * config.epochs, 6)))
+        epochs = round(settings.share * config.epochs, 6)
+        if epochs >= 1:
+            end = self.windows.first_step(int(epochs))
+        else:  # no validation parts the two kinds of step, which cannot share a dispatch
+            end = math.ceil(epochs * self.windows.first_step(1))
+            phase = dataclasses.replace(phase, steps_per_dispatch=1)
 
         def batch_at(step: int) -> Batch:
             batch = self.windows.batch_at(step)
@@ -235,7 +251,7 @@ class LanguageModelling(SoftmaxTask):
             negatives = sampled_softmax.draw(chances_V, random)
             return batch._replace(shared=batch.shared | {"negatives": negatives})
 
-        return batch_at
+        return dataclasses.replace(phase, batch_at=batch_at)
 
     def _last_step(self, progress: Progress) -> int:
         epochs_left = self._config.epochs - len(progress.checks)
@@ -274,8 +290,8 @@ class LanguageModelling(SoftmaxTask):
         checks.check_causal(self.model)
         checks.check_cache(self.model)
 
-    def _check_text(self, text: Text | RawText) -> None:
-        self._check_length(len(text.splits["train"]), text.unit)
+    def _check_text(self, text: Text) -> None:
+        self._check_length(len(text.splits["train"].values), text.unit)
 
     def _check_length(self, length: int, unit: str) -> None:
         config = self._config
@@ -288,8 +304,10 @@ class LanguageModelling(SoftmaxTask):
     def _describe(self, train: Stream) -> str:
         valid, test = self._valid, self.dataset.stream("test", self.tokenizer)
         sizes = f"{len(train):,} training, {len(valid):,} validation and {len(test):,} test tokens"
+        if self.dataset.has_records:
+            sizes += f", in {sum(map(len, self.dataset.splits.values())):,} records"
         if isinstance(self.tokenizer, Words):
             unknown = f"{valid.unknown / len(valid):.1%} of the validation tokens are unknown"
             return f"{sizes}; {len(self.tokenizer):,} words; {unknown}."
-        size = len(self.dataset.splits["valid"]) / len(valid)
+        size = len(self.dataset.splits["valid"].values) / len(valid)
         return f"{sizes}; a vocabulary of {len(self.tokenizer):,}; {size:.1f} bytes a token."

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
+END_OF_TEXT = "<|endoftext|>"  # ends a record, in a file and in a vocabulary
+ENDS_FILE = "text_ends.json"  # how a language model's texts start and end
+
 
 class Tokenizer(Sequence[str]):
     """Maps texts to token ids and back. As a sequence, it holds the tokens by id.

@@ -4,11 +4,12 @@ It is GPT-2's kind, so one class serves `bytes`, a language model's `subwords`, 
 model's own tokenizer.
 """
 
+import bisect
 import functools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tokenizers
@@ -17,10 +18,9 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from adv_core.errors import UserError
 from adv_core.storage import read_json, replacing, write_json
 from adv_core.workdir.vocabulary import damaged, save_words
-from adv_lm.tokenizers.base import Tokenizer
+from adv_lm.tokenizers.base import END_OF_TEXT, ENDS_FILE, Tokenizer
 
 FILE = "tokenizer.json"
-_ENDS_FILE = "text_ends.json"
 
 # No token crosses these parts. Unlike GPT-2's, they keep a letter with its marks, which most Indic
 # scripts need, and a line's end on its own.
@@ -37,8 +37,16 @@ def _alphabet() -> dict[str, int]:
 _BYTE_OF_LETTER = _alphabet()
 
 
+class Ending(NamedTuple):
+    """A text as the tokens `before` its `tail`, and the `last` tokens that start with that tail."""
+
+    before: tuple[int, ...]
+    tail: bytes
+    last: list[int]
+
+
 class BytePairs(Tokenizer):
-    r"""Byte-level byte-pair encoding, which spells any text exactly. `<eos>` is a line's end.
+    r"""Byte-level byte-pair encoding, which spells any text exactly.
 
     >>> pairs = BytePairs.fit(["to be, or not to be"], vocab_size=258)
     >>> [pairs[token] for token in pairs.encode(["be é"])[0]]
@@ -49,10 +57,15 @@ class BytePairs(Tokenizer):
       spellings: each token's bytes, by id.
       start_id: what a text is read after, such as `<|endoftext|>`; by default a line's end.
       end_id: the token that ends a text, if there is one.
+      has_records: whether its texts are records. `eos_id` is then `end_id`, and else a line's end.
     """
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, start_id: int | None = None, end_id: int | None = None
+        self,
+        backend: tokenizers.Tokenizer,
+        start_id: int | None = None,
+        end_id: int | None = None,
+        has_records: bool = False,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -63,8 +76,10 @@ class BytePairs(Tokenizer):
             added[index].encode() if index in added else _spell(tokens[index])
             for index in range(len(tokens))
         ]
-        self.eos_id = self.spellings.index(b"\n")
-        self.start_id, self.end_id = self.eos_id if start_id is None else start_id, end_id
+        line_end = self.spellings.index(b"\n")
+        self.start_id = line_end if start_id is None else start_id
+        self.end_id, self.has_records = end_id, has_records
+        self.eos_id = end_id if has_records and end_id is not None else line_end
 
     @classmethod
     def fit(cls, texts: Iterable[str], vocab_size: int, min_count: int = 1) -> Self:
@@ -89,9 +104,9 @@ class BytePairs(Tokenizer):
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Reads a run folder's tokenizer."""
-        if lost := [name for name in (FILE, _ENDS_FILE) if not (folder / name).exists()]:
+        if lost := [name for name in (FILE, ENDS_FILE) if not (folder / name).exists()]:
             raise UserError(f"The run in {folder} has lost its {lost[0]}.")
-        ends = read_json(folder / _ENDS_FILE) or {}
+        ends = read_json(folder / ENDS_FILE) or {}
         try:
             return cls(tokenizers.Tokenizer.from_file(str(folder / FILE)), **ends)
         except Exception:  # the library raises nothing narrower
@@ -100,14 +115,28 @@ class BytePairs(Tokenizer):
     def save(self, folder: Path) -> None:
         """Writes the definition, and the tokens as a list to read."""
         save_words(folder, self)
-        write_json(folder / _ENDS_FILE, {"start_id": self.start_id, "end_id": self.end_id})
+        ends = {"start_id": self.start_id, "end_id": self.end_id, "has_records": self.has_records}
+        write_json(folder / ENDS_FILE, ends)
         with replacing(folder / FILE) as draft:
             draft.write_bytes(self.definition.encode())
 
+    def for_corpus(self, has_records: bool) -> Self:
+        """Returns the tokenizer for records or a long text. Records may add the end token, last."""
+        if has_records == self.has_records:
+            return self
+        backend, end_id = tokenizers.Tokenizer.from_str(self.definition), self.end_id
+        if end_id is None:
+            backend.add_special_tokens([END_OF_TEXT])
+            end_id = backend.token_to_id(END_OF_TEXT)
+        # In training, a record follows the end of the one before it.
+        return type(self)(backend, end_id if has_records else self.start_id, end_id, has_records)
+
     @functools.cached_property
     def sizes(self) -> np.ndarray:
-        """[V] each token's length in bytes."""
-        return np.array([len(spelling) for spelling in self.spellings])
+        """[V] each token's length in bytes. A record's end counts as a line's end does."""
+        sizes = np.array([len(spelling) for spelling in self.spellings])
+        sizes[self.eos_id] = 1
+        return sizes
 
     @property
     def banned(self) -> tuple[int, ...]:
@@ -118,7 +147,7 @@ class BytePairs(Tokenizer):
         return tuple(i for i, text in texts if i in special or CONTROLS.search(text))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, closed by a line's end."""
+        """Each text's ids, closed by `eos_id`."""
         return [[*ids, self.eos_id] for ids in self.encode_open(texts)]
 
     def encode_open(self, texts: Sequence[str]) -> list[list[int]]:
@@ -136,9 +165,34 @@ class BytePairs(Tokenizer):
                 )
         return encoded
 
+    def endings(self, text: str) -> list[Ending]:
+        """Returns the ways in which a longer text's tokens could cover the end of this one.
+
+        The token that holds the text's last byte may go on past it: in mid-text, a space is the
+        start of the next word's token. The text's own tokens are the first way.
+        """
+        (ids,) = self.encode_open([text])
+        tails = {tuple(ids[:-1]): self.spellings[ids[-1]]}
+        for cut in range(max(0, len(text) - self.sizes.max()), len(text)):
+            tail = text[cut:].encode()
+            if self._starting_with(tail):
+                tails.setdefault(tuple(self.encode_open([text[:cut]])[0]), tail)
+        return [Ending(before, tail, self._starting_with(tail)) for before, tail in tails.items()]
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text, less any bytes that make no whole character."""
         return self._bytes(ids).decode(errors="ignore")
+
+    def _starting_with(self, prefix: bytes) -> list[int]:
+        def start(index: int) -> bytes:
+            return self.spellings[index][: len(prefix)]
+
+        first = bisect.bisect_left(self._sorted_ids, prefix, key=start)
+        return self._sorted_ids[first : bisect.bisect_right(self._sorted_ids, prefix, key=start)]
+
+    @functools.cached_property
+    def _sorted_ids(self) -> list[int]:
+        return sorted(range(len(self)), key=self.spellings.__getitem__)
 
     def _bytes(self, ids: Iterable[int]) -> bytes:
         return b"".join(map(self.spellings.__getitem__, ids))

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from adv_core.storage import read_json, write_json
 from adv_core.workdir.vocabulary import load_words, save_words
-from adv_lm.tokenizers.base import Tokenizer
+from adv_lm.tokenizers.base import END_OF_TEXT, ENDS_FILE, Tokenizer
 
 EOS, UNK = "<eos>", "<unk>"
 EOS_ID, UNK_ID = 0, 1
@@ -34,14 +35,22 @@ class Words(Tokenizer):
     ['<eos>', '<unk>', 'the', 'cat']
     >>> words.encode(["the dog"])
     [[2, 1, 0]]
+
+    Attributes:
+      has_records: whether its texts are records.
+      end_id: the token that follows a record's last `<eos>`, if there is one.
+      start_id: what a text is read after.
     """
 
-    eos_id = start_id = EOS_ID
+    eos_id = EOS_ID
     banned = (UNK_ID,)  # from samples
 
-    def __init__(self, words: Iterable[str]) -> None:
+    def __init__(self, words: Iterable[str], has_records: bool = False) -> None:
         self._words = tuple(words)
         self._ids = {word: index for index, word in enumerate(self._words)}
+        self.has_records = has_records
+        self.end_id = self._ids[END_OF_TEXT] if has_records else None
+        self.start_id = EOS_ID if self.end_id is None else self.end_id
 
     @classmethod
     def fit(cls, texts: Iterable[str], vocab_size: int | None = None, min_count: int = 1) -> Self:
@@ -61,11 +70,18 @@ class Words(Tokenizer):
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Reads a run folder's vocabulary."""
-        return cls(load_words(folder))
+        return cls(load_words(folder), **read_json(folder / ENDS_FILE) or {})
 
     def save(self, folder: Path) -> None:
         """Writes one word a line into a run folder."""
         save_words(folder, self)
+        if self.has_records:
+            write_json(folder / ENDS_FILE, {"has_records": True})
+
+    def for_corpus(self, has_records: bool) -> Self:
+        """Returns the tokenizer for records or a long text. Records may add the end token, last."""
+        added = [END_OF_TEXT] if has_records and END_OF_TEXT not in self else []
+        return type(self)([*self, *added], has_records)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, closed by `<eos>`."""

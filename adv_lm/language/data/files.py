@@ -1,14 +1,19 @@
 """Reading a language model's text from the user's file or folder."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from adv_core.data import folders
 from adv_core.data.columns import Columns, alternatives
-from adv_core.data.records import read_records
+from adv_core.data.records import format_of, read_records
+from adv_lm.tokenizers.base import END_OF_TEXT
 
+_MARKER = re.compile(rf" ?({re.escape(END_OF_TEXT)}) ?")
+_OUTER_MARKERS = re.compile(rf"\A{_MARKER.pattern}\n?|{_MARKER.pattern}\s*\Z")
 _ADVICE = (
     "Choose with data.text_column: by name or, if there is no header, by number. "
     "data.format=lines reads every line as text."
@@ -30,26 +35,80 @@ def find_files(path: Path) -> dict[str, list[Path]]:
     return {split: folders.texts_or_tables(files, path) for split, files in found.items()}
 
 
-def read_files(found: Mapping[str, Sequence[Path]], data: ConfigDict) -> dict[str, Iterator[str]]:
-    """Each split's lines, from what `find_files` gave. A record may have several."""
+def read_texts(files: Iterable[Path], data: ConfigDict) -> Iterator[Iterable[str]]:
+    """Yields the lines of each text: a table's row, a plain file, or what lies between markers.
 
-    def lines(files: Sequence[Path]) -> Iterator[str]:
-        for file in files:
-            for text in _texts(file, data):
-                yield from text.removesuffix("\n").split("\n")
+    A text's lines are read as they are asked for, and before the next text is.
+    """
+    for file in files:
+        rows = _rows(file, data)
+        is_table = (data.format.lower() or format_of(file)) not in ("", "lines")
+        if is_table or _columns(data).numbered():
+            yield from (row_lines(row, data) for row in rows)
+        elif data.unit == "line":
+            yield rows
+        else:
+            yield from _between_markers(rows)
 
-    return {split: lines(files) for split, files in found.items()}
+
+def row_lines(row: str, data: ConfigDict) -> list[str]:
+    """Returns the lines of a table's row, less an end marker that its writer put around it."""
+    if data.unit == "record":
+        row = _OUTER_MARKERS.sub("", row)
+    return row.removesuffix("\n").split("\n")
 
 
 def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
-    """One text for each line or record of a command's `--input`, as it arrives."""
-    files = folders.flat_files(path) if path.is_dir() else [path]
-    for file in files:
-        for text in _texts(file, data):
-            yield text.removesuffix("\n")
+    """Yields one text for each line or row of a command's `--input`, as it arrives."""
+    for file in _input_files(path):
+        for row in _rows(file, data):
+            yield row.removesuffix("\n")
 
 
-def _texts(path: Path, data: ConfigDict) -> Iterator[str]:
-    columns = Columns(alternatives(data.text_column), advice=_ADVICE)
+def read_whole_texts(path: Path, data: ConfigDict) -> Iterator[str]:
+    """Yields each text of a command's `--input`, as training would have read it."""
+    return map("\n".join, read_texts(_input_files(path), data))
+
+
+def _input_files(path: Path) -> list[Path]:
+    return folders.flat_files(path) if path.is_dir() else [path]
+
+
+def _columns(data: ConfigDict) -> Columns:
+    label = [""] if data.strip_labels else []  # a nameless column, which takes fastText's labels
+    return Columns(alternatives(data.text_column), label, advice=_ADVICE)
+
+
+def _rows(path: Path, data: ConfigDict) -> Iterator[str]:
+    """Yields a table's texts, or a plain file's lines."""
+    columns = _columns(data)
     for values, _ in read_records(path, columns, data.encoding, data.format):
-        yield "\n".join(values).replace("\r\n", "\n")
+        texts = values[: len(values) - len(columns.optional)]
+        yield "\n".join(texts).replace("\r\n", "\n")
+
+
+def _between_markers(lines: Iterable[str]) -> Iterator[Iterable[str]]:
+    for is_marker, text in itertools.groupby(_split_markers(lines), END_OF_TEXT.__eq__):
+        if not is_marker:
+            yield text
+
+
+def _split_markers(lines: Iterable[str]) -> Iterator[str]:
+    """Yields the lines with each marker on one of its own, and no blank line beside a marker.
+
+    >>> list(_split_markers(["a", "", "b", "", "<|endoftext|> c"]))
+    ['a', '', 'b', '<|endoftext|>', 'c']
+    """
+    blanks: list[str] = []
+    previous = ""
+    for line in lines:
+        for part in _MARKER.split(line) if END_OF_TEXT in line else [line]:
+            if not part or part.isspace():
+                blanks.append(part)
+                continue
+            if END_OF_TEXT not in (previous, part):
+                yield from blanks
+            yield part
+            blanks, previous = [], part
+    if previous != END_OF_TEXT:
+        yield from blanks

@@ -1,16 +1,18 @@
 """A text's validation and test splits: drawing them, and measuring their overlap with training."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from adv_core.data import splits
 from adv_core.data.text import SPLITS
-from adv_lm.language.data.raw_text import RawText
 from adv_lm.language.data.text import Lines, Text
 
-_SHARE = splits.Share(0.05)  # of the words or bytes, for each of validation and test
+Splits = dict[str, Iterable[np.ndarray]]  # each one's sequences of a text's values
+
+_SHARE = splits.Share(0.05)  # for each of validation and test
+_LONG = {"tokens": 800, "bytes": 4000}  # about two pages
+_BLANK = splits.copy_key("")
 
 # A short line that recurs often, such as a speaker's name or "Thank you.", is part of the language.
 _MAX_WORDS_OF_A_PHRASE = 5
@@ -18,28 +20,84 @@ _MIN_USES_OF_A_PHRASE = 10
 _MAX_SHARE_OF_PHRASES = 0.25  # of the text; beyond that, such lines are the examples
 
 
-def with_held_out(text: Text | RawText, rule: str) -> Text | RawText:
-    """The text with all three splits. Missing ones are taken as "blocks" or from the "tail"."""
-    missing, train = [split for split in SPLITS if split not in text.splits], text.splits["train"]
+def holds_records(text: Text) -> bool:
+    """Returns whether the training texts are records, and not one long text or a few."""
+    train, is_long = text.splits["train"], _is_long(text)
+    if 2 * train.lengths[is_long].sum() > len(train.values):
+        return False
+    different = {_BLANK}
+    for index in np.flatnonzero(~is_long).tolist():
+        different.add(splits.copy_key(text.decode(train[index])))
+        if len(different) > len(SPLITS):
+            return True
+    return False
+
+
+def split_records(text: Text, rule: str) -> Splits:
+    """Returns all three splits' whole records, less blank ones. Copies stay on one side."""
+    keys = {split: _record_keys(text, split) for split in text.splits}
+    rows = {split: np.flatnonzero(own != _BLANK) for split, own in keys.items()}
+    missing = [split for split in SPLITS if split not in text.splits]
+    if rule == "tail":
+        rows = splits.hold_out_tail(rows, _SHARE)
+    elif missing:
+        short = rows["train"][~_is_long(text)[rows["train"]]]
+        masks = splits.hold_out_sample(keys["train"][short], missing, _SHARE)
+        rows |= {split: short[masks[split]] for split in missing}
+        rows["train"] = np.setdiff1d(rows["train"], short[~masks["train"]])
+    stores = dict.fromkeys(missing, text.splits["train"]) | text.splits
+    return {split: map(stores[split].__getitem__, rows[split].tolist()) for split in SPLITS}
+
+
+def split_long_text(text: Text, rule: str, unit: str) -> Splits:
+    """Returns all three splits' stretches. Missing ones are "blocks", or the "tail".
+
+    Where the `unit` is the line, a line's copies leave the training text with it.
+    """
+    given = {split: store.values for split, store in text.splits.items()}
+    missing, train = [split for split in SPLITS if split not in given], given["train"]
     if rule == "tail" or not missing:
-        return dataclasses.replace(text, splits=splits.hold_out_tail(text.splits, _SHARE, text.cut))
+        parts = splits.hold_out_tail(given, _SHARE, text.cut)
+        return {split: [own] for split, own in parts.items()}
     lines = text.lines(train, max_length=_SHARE.of(len(train)))
     own_keys = np.arange(len(lines.keys))
-    keys = np.where(np.isin(lines.keys, _phrases([lines])), own_keys, lines.keys)
-    masks = splits.hold_out_blocks(lines.lengths, keys, missing, _SHARE)
-    if not all(lines.words[mask].any() for mask in masks.values()):
-        # Nearly all lines are copies of a few, so they must cross. The overlap is reported.
-        masks = splits.hold_out_blocks(lines.lengths, own_keys, missing, _SHARE)
-    drawn = {split: train[np.repeat(mask, lines.lengths)] for split, mask in masks.items()}
-    return dataclasses.replace(text, splits=text.splits | drawn)
+    masks = splits.hold_out_blocks(lines.lengths, own_keys, missing, _SHARE)
+    if unit == "line":
+        keys = np.where(np.isin(lines.keys, _phrases([lines])), own_keys, lines.keys)
+        with_copies = splits.hold_out_blocks(lines.lengths, keys, missing, _SHARE)
+        if all(lines.words[mask].any() for mask in with_copies.values()):
+            masks = with_copies
+    drawn: Splits = {split: _stretches(train, lines.lengths, mask) for split, mask in masks.items()}
+    return {split: [own] for split, own in given.items()} | drawn
 
 
-def describe_overlap(text: Text | RawText) -> list[str]:
-    """A sentence on each held-out split that shares lines with training, common phrases aside."""
-    lines = {split: text.lines(ids, len(ids)) for split, ids in text.splits.items()}
+def describe_overlap(text: Text) -> list[str]:
+    """Returns a sentence on each held-out split that shares records or lines with training."""
+    if text.has_records:
+        keys = {split: _record_keys(text, split) for split in SPLITS}
+        return splits.describe_overlap(keys, "records")
+    lines = {split: text.lines(own.values, len(own.values)) for split, own in text.splits.items()}
     phrases = _phrases(list(lines.values()))
     keys = {split: own.keys[~np.isin(own.keys, phrases)] for split, own in lines.items()}
     return splits.describe_overlap(keys, "lines")
+
+
+def _is_long(text: Text) -> np.ndarray:
+    """[N] whether a training text has pages, and is as large as both held-out splits together."""
+    train = text.splits["train"]
+    return train.lengths > max(_LONG[text.unit], 2 * _SHARE.of(len(train.values)))
+
+
+def _record_keys(text: Text, split: str) -> np.ndarray:
+    return np.fromiter((splits.copy_key(text.decode(one)) for one in text.splits[split]), np.int64)
+
+
+def _stretches(values: np.ndarray, lengths: np.ndarray, mask: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the values of each run of lines that the mask chooses."""
+    edges = np.cumsum(np.insert(lengths, 0, 0))
+    changes = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    for start, end in edges[changes].reshape(-1, 2):
+        yield values[start:end]
 
 
 def _phrases(parts: Sequence[Lines]) -> np.ndarray:

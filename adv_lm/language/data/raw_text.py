@@ -1,16 +1,11 @@
 """Text as its UTF-8 bytes, for the lossless tokenizers."""
 
 import codecs
-import dataclasses
-import functools
-import hashlib
 import itertools
-import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -18,82 +13,49 @@ from adv_core.data.cache import cached
 from adv_core.data.splits import copy_key
 from adv_core.data.text import SPLITS
 from adv_core.errors import UserError
-from adv_lm.language.data.text import Lines, Stream, line_edges
+from adv_lm.data.store import Store, writing
+from adv_lm.language.data.text import Lines, Stream, Text, line_edges
 from adv_lm.tokenizers.byte_pairs import BytePairs
 
 # A piece ends after a word, where no token can cross, so the pieces have the whole text's tokens.
 _PIECE = re.compile(r".{1,65536}(?<=\S)(?=[ \n])|.{1,65536}", re.DOTALL)
 _BYTES_PER_PASS = 1 << 20
-_PIECES_PER_PASS = 16
 _MAX_BYTES_OF_A_WORD = 8  # to count the words of a script without spaces
 
 
-@dataclasses.dataclass(frozen=True)
-class RawText:
-    """A corpus before a tokenizer is chosen: each split's bytes, with a \\n after every line."""
-
-    splits: dict[str, np.ndarray]
-    notes: Sequence[str] = ()  # for the user, on the splits' overlap
+class RawText(Text):
+    """A corpus whose values are its bytes."""
 
     unit = "bytes"
+    dtype = np.uint8
 
-    @classmethod
-    def from_lines(cls, lines: Mapping[str, Iterable[str]]) -> Self:
-        """Reads each split's lines once."""
-        splits = {}
-        for split, split_lines in lines.items():
-            content = bytearray()
-            try:
-                for line in split_lines:
-                    content += f"{line}\n".encode()
-            except UnicodeEncodeError as error:
-                raise UserError(f"The {split} text is not valid Unicode: {error.reason}.") from None
-            splits[split] = np.frombuffer(content, np.uint8)
-        return cls(splits)
+    @staticmethod
+    def spell(line: str, word_ids: dict[str, int]) -> bytes:
+        try:
+            return f"{line}\n".encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f"The text is not valid Unicode: {error.reason}.") from None
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Memory-maps the text that `save` wrote."""
-        splits = {split: np.load(folder / f"{split}.npy", mmap_mode="r") for split in SPLITS}
-        return cls(splits, json.loads((folder / "overlap.json").read_bytes()))
+    def decode(self, values: np.ndarray) -> str:
+        return str(values.data, "utf-8")
 
-    def save(self, folder: Path) -> None:
-        """Writes the bytes and the notes."""
-        for split, content in self.splits.items():
-            np.save(folder / f"{split}.npy", content)
-        (folder / "overlap.json").write_text(json.dumps(self.notes), encoding="utf-8")
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """A hash of the splits."""
-        sha = hashlib.sha256(json.dumps([len(self.splits[split]) for split in SPLITS]).encode())
-        for split in SPLITS:
-            sha.update(self.splits[split].data)
-        return sha.hexdigest()[:24]
+    def is_line_end(self, values: np.ndarray) -> np.ndarray:
+        return values == ord("\n")
 
     def has_words(self, split: str) -> bool:
-        """Whether a split is more than white space."""
         return not all(piece.isspace() for piece in self.pieces(split))
 
     def pieces(self, split: str) -> Iterator[str]:
-        """A split's text, in pieces that can be tokenised one by one."""
-        content, rest = self.splits[split], ""
-        starts = range(0, len(content), _BYTES_PER_PASS)
-        blocks = (content[start : start + _BYTES_PER_PASS].tobytes() for start in starts)
-        for block in codecs.iterdecode(blocks, "utf-8"):
-            *whole, rest = _PIECE.findall(rest + block)
-            yield from whole
-        yield from filter(None, [rest])
+        """Yields a split's text, in pieces that can be tokenised one by one."""
+        return _pieces(self.splits[split].values)
 
     def cut(self, content: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Each position, moved back to where its character starts."""
         for _ in range(3):
             positions = positions - (content[positions] >> 6 == 0b10)
         return positions
 
     def lines(self, content: np.ndarray, max_length: int) -> Lines:
-        """Some of this text's bytes as lines. One of over `max_length` is cut into pieces."""
-        edges = line_edges(content == ord("\n"), max_length)
+        edges = line_edges(self.is_line_end(content), max_length)
         edges = np.union1d(self.cut(content, edges[:-1]), edges[-1:])
         view, keys, words = content.data, [], []
         for start, end in itertools.pairwise(edges.tolist()):
@@ -105,23 +67,62 @@ class RawText:
         return Lines(np.diff(edges), np.array(keys, np.int64), np.array(words, np.int64))
 
     def stream(self, split: str, tokenizer: BytePairs) -> Stream:
-        """A split in a tokenizer's ids. A corpus is tokenised once, into the cache."""
+        """Returns a split in a tokenizer's ids. A corpus is tokenised once, into the cache."""
+
+        def write(folder: Path) -> None:
+            with writing(folder, np.min_scalar_type(len(tokenizer) - 1)) as writer:
+                for ids, is_last in self._encode(split, tokenizer):
+                    writer.write(ids)
+                    if is_last:
+                        writer.end()
+
         if split in SPLITS:
-            folder = cached(
-                "encoded",
-                [],
-                (self.fingerprint, split, tokenizer.definition),
-                lambda draft: np.save(draft / "ids.npy", self._encode(split, tokenizer)),
-            )
-            ids = np.load(folder / "ids.npy", mmap_mode="r")
+            settings = self.fingerprint, split, tokenizer.definition, tokenizer.eos_id
+            ids = Store.open(cached("encoded", [], settings, write)).values
         else:
-            ids = self._encode(split, tokenizer)
+            pieces = (ids for ids, _ in self._encode(split, tokenizer))
+            ids = np.fromiter(itertools.chain.from_iterable(pieces), np.int32)
         lookup = np.arange(len(tokenizer), dtype=np.int32)
         return Stream(ids, lookup, start_id=tokenizer.start_id, sizes=tokenizer.sizes)
 
-    def _encode(self, split: str, tokenizer: BytePairs) -> np.ndarray:
-        pieces, dtype = self.pieces(split), np.min_scalar_type(len(tokenizer) - 1)
-        parts = [np.zeros(0, dtype)]
-        while batch := list(itertools.islice(pieces, _PIECES_PER_PASS)):
-            parts += [np.array(ids, dtype) for ids in tokenizer.encode_open(batch)]
-        return np.concatenate(parts)
+    def _encode(self, split: str, tokenizer: BytePairs) -> Iterator[tuple[list[int], bool]]:
+        """Yields each piece's ids, and whether it is the last of its record or its long text."""
+        for batch in _batches(self._marked_pieces(split)):
+            pieces, are_last = zip(*batch, strict=True)
+            for ids, is_last in zip(tokenizer.encode_open(pieces), are_last, strict=True):
+                if is_last and self.has_records:
+                    ids.append(tokenizer.eos_id)
+                yield ids, is_last
+
+    def _marked_pieces(self, split: str) -> Iterator[tuple[str, bool]]:
+        store = self.splits[split]
+        # A record's end token takes the place of its last line's end.
+        texts = (record[:-1] for record in store) if self.has_records else [store.values]
+        for content in texts:
+            for piece in _pieces(content):
+                yield piece, False
+            yield "", True
+
+
+def _pieces(content: np.ndarray) -> Iterator[str]:
+    starts = range(0, len(content), _BYTES_PER_PASS)
+    blocks = (content[start : start + _BYTES_PER_PASS].tobytes() for start in starts)
+    rest = ""
+    for block in codecs.iterdecode(blocks, "utf-8"):
+        *whole, rest = _PIECE.findall(rest + block)
+        yield from whole
+    if rest:
+        yield rest
+
+
+def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+    """Yields lists that are large enough to keep the tokenizer's threads busy."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece[0])
+        if size >= _BYTES_PER_PASS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

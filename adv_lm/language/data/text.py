@@ -1,22 +1,23 @@
-"""Streams of token ids, and a text stored as the ids of its words."""
+"""A corpus in the token store, and the streams of token ids that a model reads from it."""
 
-import array
+import abc
 import dataclasses
-import functools
 import hashlib
-import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from adv_core.data.chunks import chunks
-from adv_core.data.splits import bytes_key
 from adv_core.data.text import SPLITS
-from adv_lm.tokenizers.words import EOS, EOS_ID, Words
+from adv_core.storage import write_json
+from adv_lm.data.store import Store, writing
+from adv_lm.tokenizers.words import EOS_ID
 
+Texts = Iterable[Iterable[str]]  # each one as its lines
+
+_ABOUT = "about.json"
 _TOKENS_PER_PASS = 1 << 22  # NumPy widens ids to count them, so a long stream goes in pieces
 _PIECES_PER_LINE, _MIN_PIECE_LENGTH = 50, 20  # for a line that is too long
 
@@ -51,10 +52,11 @@ class Stream:
 
     def counts(self, vocab_size: int) -> np.ndarray:
         """[V] how often each id occurs."""
-        return _count_ids(self, vocab_size)
+        return count_ids(self, vocab_size)
 
 
-def _count_ids(ids: Stream | np.ndarray, size: int) -> np.ndarray:
+def count_ids(ids: Stream | np.ndarray, size: int) -> np.ndarray:
+    """Returns [size] how often each id occurs."""
     counts = np.zeros(size, np.int64)
     for start in range(0, len(ids), _TOKENS_PER_PASS):
         counts += np.bincount(ids[start : start + _TOKENS_PER_PASS], minlength=size)
@@ -83,77 +85,107 @@ def line_edges(is_end: np.ndarray, max_length: int) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Text:
-    """A corpus before a vocabulary is chosen: all its words, and its splits as ids into them."""
+class Text(abc.ABC):
+    """A corpus before a tokenizer is chosen. A subclass says what the stores' values are.
 
-    words: list[str]
-    splits: dict[str, np.ndarray]
-    notes: Sequence[str] = ()  # for the user, on the splits' overlap
+    Attributes:
+      splits: each split's records, or else the stretches of a long text, with their lines' ends.
+      has_records: whether the sequences are records, each of which gets the end token.
+      words: what the values stand for, unless they are bytes.
+      notes: for the user, on the splits' overlap.
+      fingerprint: a hash of the splits, the same however their source stored them.
+      unit: what to call the values.
+      dtype: their type.
+    """
 
-    unit = "tokens"
+    splits: dict[str, Store]
+    has_records: bool = False
+    words: list[str] = dataclasses.field(default_factory=list)
+    notes: Sequence[str] = ()
+    fingerprint: str = ""
+
+    unit: ClassVar[str]
+    dtype: ClassVar[type]
 
     @classmethod
-    def from_lines(cls, lines: Mapping[str, Iterable[str]]) -> "Text":
-        """Reads each split's lines once."""
-        ids: dict[str, int] = {}
-        splits = {}
-        for split, split_lines in lines.items():
-            stream = array.array("i")
-            for line in split_lines:
-                for chunk in chunks(line):
-                    stream.extend([ids.setdefault(word, len(ids)) for word in chunk.split()])
-                stream.append(ids.setdefault(EOS, len(ids)))
-            splits[split] = np.asarray(stream, np.int32)
-        return cls(list(ids), splits)
+    def write(cls, folder: Path, splits: Mapping[str, Texts]) -> Self:
+        """Reads each split's texts once, a line at a time, into stores in a folder."""
+        word_ids: dict[str, int] = {}
+        for split, texts in splits.items():
+            with writing(folder / split, cls.dtype) as writer:
+                for lines in texts:
+                    for line in lines:
+                        writer.write(cls.spell(line, word_ids))
+                    writer.end()
+        return cls({split: Store.open(folder / split) for split in splits}, words=list(word_ids))
+
+    def rewrite(self, folder: Path, splits: Mapping[str, Iterable[np.ndarray]]) -> Self:
+        """Returns a corpus of these sequences of this one's values, with its stores in a folder."""
+        for split, sequences in splits.items():
+            with writing(folder / split, self.dtype) as writer:
+                for sequence in sequences:
+                    writer.write(sequence)
+                    writer.end()
+        stores = {split: Store.open(folder / split) for split in splits}
+        return dataclasses.replace(self, splits=stores)
+
+    def save_description(self, folder: Path, notes: Sequence[str]) -> None:
+        """Writes all that `open` needs beside the stores."""
+        about = {"has_records": self.has_records, "words": self.words, "notes": notes}
+        write_json(folder / _ABOUT, about | {"fingerprint": self._hash()})
 
     @classmethod
-    def load(cls, folder: Path) -> "Text":
-        """Memory-maps the text that `save` wrote."""
-        splits = {split: np.load(folder / f"{split}.npy", mmap_mode="r") for split in SPLITS}
-        return cls(splits=splits, **json.loads((folder / "lists.json").read_bytes()))
+    def open(cls, folder: Path) -> Self:
+        """Returns the corpus in a folder, memory-mapped."""
+        stores = {split: Store.open(folder / split) for split in SPLITS}
+        return cls(stores, **json.loads((folder / _ABOUT).read_bytes()))
 
-    def save(self, folder: Path) -> None:
-        """Writes the words and the ids."""
-        for split, ids in self.splits.items():
-            np.save(folder / f"{split}.npy", ids)
-        lists = {"words": self.words, "notes": self.notes}
-        (folder / "lists.json").write_text(json.dumps(lists), encoding="utf-8")
+    def examples(self, split: str) -> Iterator[str]:
+        """Yields a split's records or, from a long text, its lines."""
+        for sequence in self.splits[split]:
+            if self.has_records:
+                yield self.decode(sequence).removesuffix("\n")
+                continue
+            ends = np.flatnonzero(self.is_line_end(sequence))
+            for line in np.split(sequence, ends + 1):
+                if len(line):
+                    yield self.decode(line).removesuffix("\n")
 
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """A hash of the tokens, the same however they were stored."""
-        sizes = [len(self.splits[split]) for split in SPLITS]
-        sha = hashlib.sha256(json.dumps([self.words, sizes]).encode())
-        for split in SPLITS:
-            sha.update(self.splits[split].data)
-        return sha.hexdigest()[:24]
-
-    def counts(self, split: str) -> dict[str, int]:
-        """How often each word occurs in a split, for those that do."""
-        counts = _count_ids(self.splits[split], len(self.words))
-        return {
-            word: count for word, count in zip(self.words, counts.tolist(), strict=True) if count
-        }
-
-    def has_words(self, split: str) -> bool:
-        """Whether a split is more than line ends."""
-        return bool(self.counts(split).keys() - {EOS})
-
-    def cut(self, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """The same positions, since a stream of words can be cut anywhere."""
+    def cut(self, values: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Returns each position, moved back to where the values may be cut."""
         return positions
 
-    def lines(self, ids: np.ndarray, max_length: int) -> Lines:
-        """Some of this text's ids as lines. One of over `max_length` is cut into pieces."""
-        edges = line_edges(ids == self.words.index(EOS), max_length)
-        caseless: dict[str, int] = {}
-        folded = np.array([caseless.setdefault(w.casefold(), len(caseless)) for w in self.words])
-        keys = (bytes_key(folded[ids[a:b]].tobytes()) for a, b in itertools.pairwise(edges))
-        return Lines(np.diff(edges), np.fromiter(keys, np.int64), np.diff(edges) - 1)
+    @staticmethod
+    @abc.abstractmethod
+    def spell(line: str, word_ids: dict[str, int]) -> bytes | Sequence[int]:
+        """Returns the values of a line and its end. New words are added to `word_ids`."""
 
-    def stream(self, split: str, vocabulary: Words) -> Stream:
-        """A split in a vocabulary's ids."""
-        unknown = sum(n for word, n in self.counts(split).items() if word not in vocabulary)
-        return Stream(
-            self.splits[split], vocabulary.lookup(self.words), unknown, vocabulary.start_id
-        )
+    @abc.abstractmethod
+    def decode(self, values: np.ndarray) -> str:
+        """Returns the text that values spell."""
+
+    @abc.abstractmethod
+    def is_line_end(self, values: np.ndarray) -> np.ndarray:
+        """Returns whether each value ends a line."""
+
+    @abc.abstractmethod
+    def has_words(self, split: str) -> bool:
+        """Returns whether a split is more than white space."""
+
+    @abc.abstractmethod
+    def lines(self, values: np.ndarray, max_length: int) -> Lines:
+        """Returns values as lines. One of over `max_length` is cut into pieces."""
+
+    @abc.abstractmethod
+    def stream(self, split: str, tokenizer: Any) -> Stream:
+        """Returns a split in a tokenizer's ids."""
+
+    def _hash(self) -> str:
+        stores = [self.splits[split] for split in SPLITS]
+        sizes = [len(store.values) for store in stores]
+        sha = hashlib.sha256(json.dumps([self.words, sizes] if self.words else sizes).encode())
+        for store in stores:
+            sha.update(store.values.data)
+            if self.has_records:
+                sha.update(store.ends.data)
+        return sha.hexdigest()[:24]

@@ -27,7 +27,7 @@ def test_bits_per_byte_are_the_texts_log_probability_over_its_size(run):
     bits = -score["log_prob"] / math.log(2)
     assert metrics["bits_per_byte"] == pytest.approx(bits / 23, rel=1e-5)
     assert (score["unknown"], metrics["unknown_share"]) == (0, 0)
-    test, size = run.evaluate(), len(run.dataset.splits["test"])
+    test, size = run.evaluate(), len(run.dataset.splits["test"].values)
     assert run.results["test_bits_per_byte"] == test["bits_per_byte"]
     assert test["bits_per_byte"] == pytest.approx(
         test["loss"] * test["tokens"] / size / math.log(2)

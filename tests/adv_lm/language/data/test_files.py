@@ -1,18 +1,26 @@
 import pytest
-from ml_collections import ConfigDict
 
 from adv_core import UserError
-from adv_lm.language.data.files import find_files, read_files, read_input
+from adv_lm.language.config import default_config
+from adv_lm.language.data.files import find_files, read_input, read_texts
 from tests.adv_core.data.formats import TABLES, encoded, write
 
 
 def data(**keys):
-    return ConfigDict({"encoding": "utf-8", "format": "", "text_column": "text"} | keys)
+    section = default_config().data
+    section.update(keys)
+    return section
 
 
 def read(path, **keys):
-    splits = read_files(find_files(path), data(**keys))
-    return {split: list(lines) for split, lines in splits.items()}
+    return {
+        split: [line for lines in read_texts(files, data(**keys)) for line in lines]
+        for split, files in find_files(path).items()
+    }
+
+
+def texts(path, **keys):
+    return ["\n".join(lines) for lines in read_texts([path], data(**keys))]
 
 
 @pytest.mark.parametrize("suffix", TABLES)
@@ -20,11 +28,37 @@ def test_a_table_gives_its_text_and_none_of_its_syntax(suffix, tmp_path):
     rows = [(1, 'a, "b"'), (2, ""), (3, "c\nd\n")]
     path = write(tmp_path / f"a{suffix}", encoded(suffix, ["id", "text"], rows))
     assert read(path) == {"train": ['a, "b"', "", "c", "d"]}
-    assert list(read_input(path, data())) == ['a, "b"', "", "c\nd"]
+    assert texts(path) == list(read_input(path, data())) == ['a, "b"', "", "c\nd"]
 
 
-def test_fasttexts_labels_are_no_words(tmp_path):
-    assert read(write(tmp_path / "a.txt", "__label__x a b\n\n")) == {"train": ["a b", ""]}
+def test_fasttexts_labels_are_text_unless_they_are_stripped(tmp_path):
+    path = write(tmp_path / "a.txt", "__label__x a b\n\n")
+    assert read(path) == {"train": ["__label__x a b", ""]}
+    assert list(read_input(path, data())) == ["__label__x a b", ""]
+    assert read(path, strip_labels=True) == {"train": ["a b", ""]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a\n\n  b\n{0}\nc\n{0}\n",
+        "a\n\n  b{0}c",
+        "{0}a\n\n  b {0} c{0}",
+        "\n{0}\r\n\r\na\r\n\r\n  b\r\n\r\n{0}\r\n{0}\r\nc\r\n{0}\r\n\r\n",
+    ],
+)
+def test_a_record_is_the_text_between_markers_however_they_are_set(content, tmp_path):
+    assert texts(write(tmp_path / "a.txt", content.format("<|endoftext|>"))) == ["a\n\n  b", "c"]
+
+
+def test_a_row_that_brings_its_own_marker_does_not_end_twice(tmp_path):
+    rows = [("a\n<|endoftext|>\n",), ("<|endoftext|>b <|endoftext|>",), ("c<|endoftext|>d",)]
+    path = write(tmp_path / "a.jsonl", encoded(".jsonl", ["text"], rows))
+    assert texts(path) == ["a", "b", "c<|endoftext|>d"]
+
+
+def test_a_file_without_markers_is_one_text_with_all_its_blank_lines(tmp_path):
+    assert texts(write(tmp_path / "a.txt", "\n \na\n\n")) == ["\n \na\n"]
 
 
 def test_each_cure_for_a_table_without_the_column_works(tmp_path):
@@ -94,6 +128,7 @@ def test_splits_among_other_data_are_refused_until_renamed(name, others, tmp_pat
 def test_a_numbered_column_is_taken_from_text_with_tabs(tmp_path, capsys):
     path = write(tmp_path / "a.txt", "\n1\ta, b\n2\tc\n")
     assert read(path, text_column="2") == {"train": ["a, b", "c"]}
+    assert texts(path, text_column="2") == ["a, b", "c"]
     assert read(write(path, "1,a b\n"), text_column="2") == {"train": ["1,a b"]}
     assert "format=csv" in capsys.readouterr().err
     assert read(path, text_column="2", format="csv") == {"train": ["a b"]}

@@ -1,53 +1,137 @@
+import collections
+import json
+
 import numpy as np
 import pytest
 
-from adv_lm.language.data.held_out import describe_overlap, with_held_out
-from adv_lm.language.data.text import Text
+from adv_core import load_config
+from adv_lm.language.data.sources import TextLoader, input_stream, load_text
+from adv_lm.language.vocabulary import fit_tokenizer
+
+pytestmark = pytest.mark.parametrize("tokenizer", ["words", "subwords"])
+
+RECORDS = [f"The same heading\nQ: What is in box {n} ?\nA: It holds {n % 7} ." for n in range(200)]
+BOOK = [line for n in range(900) for line in (f"line {n} of the story", "and the rain fell on")]
 
 
-def split_lines(lines, rule="blocks"):
-    text = with_held_out(Text.from_lines({"train": lines}), rule)
-    joined = {split: " ".join(np.take(text.words, ids)) for split, ids in text.splits.items()}
-    return {k: [x.strip() for x in own.split("<eos>") if x.strip()] for k, own in joined.items()}
+@pytest.fixture
+def save(tmp_path, tokenizer):
+    """Saves texts in one of the forms that records come in, and returns the `data` keys."""
+
+    def save(texts, form="jsonl", **keys):
+        path = tmp_path / f"corpus.{form}"
+        if form == "folder":
+            path.mkdir()
+            for number, text in enumerate(texts):
+                (path / f"{number:03}.py").write_text(f"{text}\n", "utf-8")
+        elif form == "jsonl":
+            path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        else:
+            path.write_text("\n<|endoftext|>\n".join(texts) + "\n", "utf-8")
+        data = load_config("lm").data
+        data.update(path=str(path), tokenizer=tokenizer, **keys)
+        return data
+
+    return save
 
 
-def test_a_book_is_not_judged_on_its_licence_unless_the_tail_is_chosen():
-    book = [f"chapter line {n} of the story" for n in range(900)]
-    licence = [f"clause {n} of the licence holds" for n in range(100)]
-    blocks, tail = split_lines(book + licence), split_lines(book + licence, "tail")
-    assert sorted(line for own in blocks.values() for line in own) == sorted(book + licence)
+def examples(data):
+    return {
+        split: [example["text"] for example in TextLoader(data).examples(None, split)]
+        for split in ("train", "valid", "test")
+    }
+
+
+def test_records_stay_whole_and_fall_alike_in_every_form(save):
+    found, *others = (examples(save(RECORDS, form)) for form in ("jsonl", "folder", "txt"))
+    assert sorted(record for own in found.values() for record in own) == sorted(RECORDS)
+    assert [len(own) for own in found.values()] == [180, 10, 10]
+    assert others == [found, found]
+
+
+def test_every_record_ends_with_the_end_token_and_the_first_is_read_after_it(save):
+    text = load_text(data := save(RECORDS), None)
+    tokenizer = fit_tokenizer(data, text).for_corpus(text.has_records)
+    stream, records = text.stream("valid", tokenizer), list(text.examples("valid"))
+    ends = np.flatnonzero(stream[:] == tokenizer.end_id)
+    assert (len(ends), ends[-1], stream.start_id) == (10, len(stream) - 1, tokenizer.end_id)
+    last = np.split(stream[:], ends + 1)[-2][:-1]
+    assert tokenizer.decode(last).endswith(" .\n" if data.tokenizer == "words" else " .")
+    np.testing.assert_array_equal(input_stream(records, data, tokenizer)[:], stream[:])
+
+
+def test_the_end_token_is_within_the_vocabulary_that_was_asked_for(save, tokenizer):
+    size = {"words": 20, "subwords": 270}[tokenizer]
+    text = load_text(data := save(RECORDS, max_vocabulary=size), None)
+    vocabulary = fit_tokenizer(data, text).for_corpus(True)
+    assert (len(vocabulary), vocabulary[vocabulary.end_id]) == (size, "<|endoftext|>")
+
+
+def test_copies_of_a_record_stay_on_one_side_and_blank_ones_are_left_out(save):
+    found = examples(save([*RECORDS, "", " \n", *map(str.upper, RECORDS)]))
+    assert [len(own) for own in found.values()] == [360, 20, 20]
+    assert [len(set(map(str.lower, own))) for own in found.values()] == [180, 10, 10]
+
+
+def test_the_tail_is_the_last_records(save):
+    found = examples(save(RECORDS, hold_out="tail"))
+    assert list(found.values()) == [RECORDS[:180], RECORDS[180:190], RECORDS[190:]]
+
+
+def test_a_handful_of_short_records_stay_whole(save):
+    assert sorted(map(len, examples(save(RECORDS[:4])).values())) == [1, 1, 2]
+
+
+def test_one_long_record_among_many_stays_whole_in_training(save):
+    long = "\n".join(BOOK[:300])
+    assert long in examples(save([*RECORDS, long]))["train"]
+
+
+@pytest.mark.parametrize(("form", "count"), [("txt", 1), ("jsonl", 1), ("folder", 3), ("txt", 4)])
+def test_a_few_long_texts_are_cut_only_at_the_blocks_and_get_no_end_token(form, count, save):
+    data = save(["\n".join(part) for part in np.array_split(BOOK, count)], form)
+    text, whole = load_text(data, None), "\n".join(BOOK) + "\n"
+    assert not text.has_records
+    assert fit_tokenizer(data, text).for_corpus(text.has_records).end_id is None
+    stretches = [text.decode(one) for store in text.splits.values() for one in store]
+    assert len(text.splits["train"]) <= 101
+    assert all(stretch in whole for stretch in stretches)
+    lines = collections.Counter(line for own in examples(data).values() for line in own)
+    assert lines == collections.Counter(BOOK)
+
+
+def test_a_book_is_not_judged_on_its_licence_unless_the_tail_is_chosen(save):
+    licence = [f"clause {n} of the licence" for n in range(220)]
+    blocks = examples(save(["\n".join(BOOK + licence)], "txt"))
+    tail = examples(save(["\n".join(BOOK + licence)], "txt", hold_out="tail"))
     for split in ("valid", "test"):
-        assert len(blocks[split]) == 50
-        assert sum(line in licence for line in blocks[split]) <= 6
-        assert set(tail[split]) <= set(licence)
+        assert len(blocks[split]) == pytest.approx(101, abs=3)
+        assert sum(line in licence for line in blocks[split]) <= 13
+        assert set(tail[split][1:-1]) <= set(licence)
 
 
-def test_copies_of_a_line_stay_on_one_side_but_short_lines_are_everywhere():
-    lines = [f"record {n} was saved more than once" for n in range(400)]
-    copies = [*lines, *(f"  {line.upper()}" for line in reversed(lines))]
-    found = split_lines([line for copy in copies for line in ("NURSE:", copy)])
-    assert sum(len({line.lower() for line in own} - {"nurse:"}) for own in found.values()) == 400
-    assert all("NURSE:" in own for own in found.values())
+def test_under_the_unit_of_older_runs_copies_of_a_line_stay_on_one_side(save):
+    lines = [f"entry {n} was saved more than once, as the others were" for n in range(400)]
+    copies = [*lines, *(line.upper() for line in reversed(lines))]
+    found = examples(save([f"NURSE:\n{copy}" for copy in copies], unit="line")).values()
+    assert sum(len({line.lower() for line in own} - {"nurse:"}) for own in found) == 400
+    assert all("NURSE:" in own for own in found)
 
 
 @pytest.mark.parametrize("lines", [[" ".join(map(str, range(20_000)))], ["a b c d e f g"] * 2500])
-def test_one_long_line_or_one_repeated_line_is_split_too(lines):
-    text = with_held_out(Text.from_lines({"train": lines}), "blocks")
-    assert bool(describe_overlap(text)) == (len(lines) > 1)
-    assert [len(text.splits[split]) for split in ("valid", "test")] == pytest.approx(
-        [1000] * 2, 0.03
-    )
+def test_one_long_line_or_one_repeated_line_is_split_too(lines, save):
+    text = load_text(save(lines), None)
+    assert bool(text.notes) == (len(lines) > 1)
+    sizes = np.array([len(store.values) for store in text.splits.values()])
+    assert sizes / sizes.sum() == pytest.approx([0.9, 0.05, 0.05], rel=0.03)
 
 
-@pytest.mark.parametrize("copies", [3, 30])
-def test_copies_of_short_examples_stay_on_one_side(copies):
-    lines = np.random.default_rng(0).permutation([f"请{n}号 来" for n in range(300)] * copies)
-    assert [len(set(own)) for own in split_lines(lines).values()] == [270, 15, 15]
-
-
-def test_given_splits_are_kept_and_their_overlap_is_told():
-    seen, unseen = "one two three four five six", "six five four three two one"
-    given = {"train": [seen, seen, "Yes ."] * 40, "test": [seen.upper(), unseen, "Yes ."]}
-    text = with_held_out(before := Text.from_lines(given), "blocks")
-    np.testing.assert_array_equal(text.splits["test"], before.splits["test"])
-    assert describe_overlap(text)[-1].startswith("Overlap: 1 of the 2 test lines")
+def test_given_splits_are_kept_and_their_overlap_is_told(tmp_path, save):
+    (tmp_path / "given").mkdir()
+    for split, records in {"train": RECORDS[:100], "test": [RECORDS[0], RECORDS[150]]}.items():
+        data = save(records)
+        (tmp_path / "corpus.jsonl").rename(tmp_path / "given" / f"{split}.jsonl")
+    data.path = str(tmp_path / "given")
+    data.hold_out = "tail"
+    assert examples(data)["test"] == [RECORDS[0], RECORDS[150]]
+    assert load_text(data, None).notes[0].startswith("Overlap: 1 of the 2 test records")

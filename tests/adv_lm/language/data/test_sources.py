@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adv_core import UserError, load_config
+from adv_core.data.streams import zstd
 from adv_core.data.text import read_lines
 from adv_lm.language.data import builders, corpora
 from adv_lm.language.data.builtin import sample_lines
@@ -32,7 +33,7 @@ def written(path, content):
 
 
 def words(text, *splits):
-    return [text.words[index] for split in splits for index in text.splits[split]]
+    return [text.words[index] for split in splits for index in text.splits[split].values]
 
 
 SAME = {
@@ -66,11 +67,16 @@ def test_any_lines_are_read_back_word_for_word(lines, space, end, form, encoding
     assert [line.split() for line in read_lines(path)] == lines
 
 
-def test_gzipped_text_is_read_and_a_cut_one_is_refused(tmp_path):
-    packed, clean = gzip.compress(CLEAN.encode()), load(written(tmp_path / "a.txt", CLEAN))
-    assert load(written(tmp_path / "a.txt.GZ", packed)).fingerprint == clean.fingerprint
-    with pytest.raises(UserError, match=r"Cannot read .*cut\.gz"):
-        load(written(tmp_path / "cut.gz", packed[:-20]))
+@pytest.mark.parametrize(("ending", "compress"), [("GZ", gzip.compress), ("zst", zstd.compress)])
+def test_compressed_text_is_read_to_its_last_part_and_a_cut_one_is_refused(
+    ending, compress, tmp_path
+):
+    packed = compress(CLEAN.encode()[:99]) + compress(CLEAN.encode()[99:])
+    clean = load(written(tmp_path / "a.txt", CLEAN))
+    assert load(written(tmp_path / f"a.txt.{ending}", packed)).fingerprint == clean.fingerprint
+    for damaged in (packed[:-20], CLEAN):
+        with pytest.raises(UserError, match=rf"Cannot read .*cut\.{ending}"):
+            load(written(tmp_path / f"cut.{ending}", damaged))
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le"])
@@ -105,7 +111,7 @@ def test_a_held_out_split_of_empty_lines_is_refused(tmp_path):
 
 def test_one_long_line_is_split_by_tokens(tmp_path):
     text = load(written(tmp_path / "a.txt", " ".join(map(str, range(199)))), hold_out="tail")
-    assert [len(text.splits[split]) for split in ("train", "valid", "test")] == [180, 10, 10]
+    assert [len(text.splits[split].values) for split in ("train", "valid", "test")] == [180, 10, 10]
     assert words(text, "valid")[0] == "180"
 
 
@@ -132,7 +138,7 @@ def test_a_folder_is_read_by_its_files_names(names, tmp_path):
 
 def test_ids_are_memory_mapped_and_follow_changes_to_the_file(tmp_path):
     first = load(written(tmp_path / "a.txt", CLEAN))
-    assert isinstance(first.splits["train"], np.memmap)
+    assert isinstance(first.splits["train"].values.base, np.memmap)
     assert words(load(written(tmp_path / "a.txt", "T" + CLEAN[1:])), "train")[0][0] == "T"
 
 
@@ -157,7 +163,7 @@ def test_a_copy_of_a_named_corpus_is_checked_by_its_counts(small_ptb):
 
 def test_a_builder_keeps_lines_in_order_and_prints_nothing(small_ptb, monkeypatch, capsys):
     direct = load(small_ptb / "ptb")
-    counts = tuple(len(ids) for ids in direct.splits.values())
+    counts = tuple(len(ids.values) for ids in direct.splits.values())
     published = corpora.PUBLISHED["ptb"]._replace(tokens=counts, vocab_size=len(direct.words))
     monkeypatch.setitem(corpora.PUBLISHED, "ptb", published)
     assert load(name="ptb", data_dir=small_ptb).fingerprint == direct.fingerprint
@@ -170,8 +176,8 @@ def test_a_prepared_tfds_dataset_is_read_by_field(small_ptb):
 
     config = tfds.download.DownloadConfig(try_download_gcs=False)
     Notes(corpora_dir=small_ptb, data_dir=small_ptb).download_and_prepare(download_config=config)
-    direct = load(small_ptb / "ptb" / "ptb.train.txt")
-    assert load(name="tfds:notes", data_dir=small_ptb).fingerprint == direct.fingerprint
+    text = load(name="tfds:notes", data_dir=small_ptb, hold_out="tail")
+    assert [record for split in text.splits for record in text.examples(split)] == sentences(40)
     with pytest.raises(UserError, match=r"no field 'body'\. Choose among text"):
         load(name="tfds:notes", data_dir=small_ptb, text_column="body")
 
@@ -190,5 +196,5 @@ def test_an_unprepared_tfds_dataset_gives_the_command_that_prepares_it(tmp_path)
 )
 def test_the_real_corpora_have_the_published_counts(name, tokens, size, real_data):
     text = load(name=name, data_dir=real_data)
-    assert [len(text.splits[split]) for split in ("train", "valid", "test")] == tokens
+    assert [len(text.splits[split].values) for split in ("train", "valid", "test")] == tokens
     assert len(Words.from_counts(text.counts("train"))) == size
