@@ -91,6 +91,15 @@ def test_only_the_first_share_of_the_epochs_is_sampled(share, words, epochs, tin
     assert sampled == list(range(task.windows.first_step(epochs)))
 
 
+def test_a_share_of_under_one_epoch_samples_that_share_of_the_steps(tiny):
+    config = tiny(epochs=1, sampled_softmax__share=0.5, sampled_softmax__words=8)
+    task, (phase,) = phases_of(config)
+    steps = task.windows.first_step(1)
+    sampled = [step for step in range(steps) if "negatives" in phase.batch_at(step).shared]
+    assert sampled == list(range((steps + 1) // 2))
+    assert phase.steps_per_dispatch == 1
+
+
 @pytest.mark.slow
 def test_a_run_with_muon_resumes_exactly_and_is_the_same_on_any_devices(
     tiny, tmp_path, use_devices
