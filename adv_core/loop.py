@@ -207,17 +207,19 @@ class Trainer:
         def read_reports(leave: int = 0) -> None:
             while len(unread) > leave:
                 steps_before, fetch = unread.pop(0)
-                counted = 0.0
-                for step, report in enumerate(fetch(), start=steps_before + 1):
+                reports = fetch()
+                counted = sum(float(report.examples) for report in reports)
+                self._log.count(counted)
+                for step, report in enumerate(reports, start=steps_before + 1):
                     total, count = report.metrics[phase.objectives[0].name]
                     loss = float(total / max(count, 1))
-                    counted += float(count)
                     self._record(phase, step, loss, report)
                     if step % self._config.log_every == 0 and step != next_validation:
                         self._log.write(step, phase.unit)
                 display.update(step, goal, loss, counted)  # its steps all arrive at one moment
 
-        any_host = hosts.ballot()
+        any_host, first_step = hosts.ballot(), progress.step
+        self._log.start_clock()
         while progress.step < goal:
             if any_host(bool(interrupted)):
                 interrupted.append(signal.SIGTERM)  # for a host that had no signal of its own
@@ -228,10 +230,14 @@ class Trainer:
             progress.step = end
             unread.append((start, fetch))
             # Reports are read a dispatch late, so that the devices never wait for the host.
-            read_reports(leave=0 if end in (next_validation, next_save, goal) else 1)
+            # The first is read at once, which keeps its compilation out of the later speeds.
+            must_wait = start == first_step or end in (next_validation, next_save, goal)
+            read_reports(leave=0 if must_wait else 1)
             if end == next_validation:
                 state = self._validate(phase, state)
                 goal, next_validation = self._goal(phase), phase.next_check(end)
+            if must_wait:
+                self._log.start_clock()
             # While steps are being skipped, the state may be why, so it must evict no checkpoint.
             if end == progress.best_step or (end == next_save and not progress.skipped_in_a_row):
                 self._save(state)

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import harmonic_mean
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -48,7 +47,7 @@ def growth(is_tiny: bool) -> dict[str, float]:
 
 
 def _watch(config: str, changes: dict[str, Any], workdir: Path) -> tuple[float, float]:
-    """The rate after the log's first line, and the seconds before that line's steps began."""
+    """The rate after the first save, and the seconds before the first line's steps began."""
     log, began = workdir / "metrics.jsonl", time.monotonic()
     written: list[float] = []
     with _train(config, changes, workdir) as process:
@@ -59,8 +58,8 @@ def _watch(config: str, changes: dict[str, Any], workdir: Path) -> tuple[float, 
             lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
             written += [time.monotonic() - began] * (len(lines) - len(written))
         process.kill()
-    logged = (item for line in lines[1:] for item in json.loads(line).items())
-    rate = harmonic_mean([value for key, value in logged if key.endswith("_per_second")])
+    last = json.loads(lines[_TIMED_LINES])  # a logged speed is the mean since the last save began
+    (rate,) = (value for key, value in last.items() if key.endswith("_per_second"))
     return rate, written[0] - (written[-1] - written[0]) / (len(written) - 1)
 
 

@@ -24,6 +24,9 @@ class MetricsLog:
 
     Its length and its running sums are kept in `progress`, and what was logged past the resumed
     checkpoint is cut off. So a resumed run writes the lines of an unbroken one, but for speeds.
+
+    A speed is the mean since `start_clock`. No shorter stretch can be timed: a dispatch's reports
+    arrive together, and may have been waiting while the host prepared the next.
     """
 
     def __init__(self, folder: Path, progress: Progress) -> None:
@@ -31,12 +34,20 @@ class MetricsLog:
         self._lines = (folder / _FILE).open("ab")
         self._lines.truncate(min(progress.log_size, self._lines.tell()))
         self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=progress.step + 1)
-        self._clock, self._counted = monotonic(), 0.0
+        self._started, self._examples, self._speed = monotonic(), 0.0, 0.0
+
+    def start_clock(self) -> None:
+        """Begins to time the steps. None may be in flight."""
+        self._started, self._examples = monotonic(), 0.0
+
+    def count(self, examples: float) -> None:
+        """Takes note of a dispatch that has just ended, for the speed."""
+        self._examples += examples
+        self._speed = self._examples / max(monotonic() - self._started, 1e-9)
 
     def add(self, report: StepReport) -> None:
         """Counts a step towards the next line."""
         sums = self._progress.unlogged
-        self._counted += float(report.examples)
         for name, (total, count) in report.metrics.items():
             old_total, old_count = sums.get(name, (0.0, 0.0))
             sums[name] = old_total + float(total), old_count + float(count)
@@ -45,14 +56,14 @@ class MetricsLog:
         self, step: int, unit: str | None, validation: dict[str, float] | None = None
     ) -> dict[str, float]:
         """Writes and returns a line, with the speed in `unit`s a second if one is given."""
-        progress, now = self._progress, monotonic()
+        progress = self._progress
         line = {name: total / max(count, 1) for name, (total, count) in progress.unlogged.items()}
         line |= validation or {}
         if progress.skipped_steps:
             line["skipped_steps"] = progress.skipped_steps
         if unit:
-            line[f"{unit}_per_second"] = round(self._counted / max(now - self._clock, 1e-9), 1)
-        progress.unlogged, self._clock, self._counted = {}, now, 0.0
+            line[f"{unit}_per_second"] = round(self._speed, 1)
+        progress.unlogged = {}
         self._lines.write(json.dumps({"step": step, **line}).encode() + b"\n")
         self._lines.flush()
         for name, value in line.items():

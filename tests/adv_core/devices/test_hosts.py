@@ -33,13 +33,14 @@ def environment(address, **more):
 
 
 @contextlib.contextmanager
-def pair(folder, flags, second_flags=()):
+def pair(folder, flags, second_flags=None):
     """Starts both hosts, each in a folder of its own. The first one's run is `folder/0/run`."""
     address, processes = free_address(), []
     for index in range(2):
         home = folder / str(index)
         home.mkdir(exist_ok=True)
-        command = [*COMMAND, *flags, *(second_flags if index else ()), "--workdir=run"]
+        own_flags = second_flags if index and second_flags else flags
+        command = [*COMMAND, *own_flags, "--workdir=run"]
         with (home / "out").open("w") as out, (home / "said").open("w") as said:
             processes.append(
                 subprocess.Popen(
@@ -196,7 +197,7 @@ def test_two_hosts_survive_a_signal_to_one_and_the_death_of_either(tmp_path):
 def test_hosts_with_different_data_are_refused_before_any_writing(tmp_path):
     data, other = write_data("lm", tmp_path), tmp_path / "other.txt"
     other.write_text(data.read_text().replace("heron", "egret"))
-    with pair(tmp_path, flags_of("lm", data), [f"--config.data.path={other}"]) as processes:
+    with pair(tmp_path, flags_of("lm", data), flags_of("lm", other)) as processes:
         assert 0 not in statuses(processes)
     assert "The hosts disagree: the data's fingerprint" in said(tmp_path)[1]
     assert not (tmp_path / "0" / "run").exists()
