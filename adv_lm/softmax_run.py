@@ -58,7 +58,7 @@ class SoftmaxRun(Run, abc.ABC):
 
     @property
     def output_embedding(self) -> Array:
-        """[V, D] the output vectors, which are also the input vectors."""
+        """[V, D] the softmax's weights, which in a tied model are also the input vectors."""
         return self.params["embedding"]
 
     def diversity(self, texts: Texts | None = None) -> dict[str, Any]:

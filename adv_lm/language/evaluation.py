@@ -13,7 +13,7 @@ from adv_lm import losses
 from adv_lm.language.body import State
 from adv_lm.language.data.text import Stream
 from adv_lm.language.data.windows import Window, evaluation_windows
-from adv_lm.language.model import Features, LanguageModel
+from adv_lm.language.model import Features, LanguageModel, output_embedding
 
 BATCH_LENGTH = 100  # time steps in a batch of a body that carries a state; it changes no result
 
@@ -26,7 +26,7 @@ def plain_loss(
     total = losses.adversarial_mos_cross_entropy_sum(
         features.hidden,
         features.prior_logits,
-        params["embedding"],
+        output_embedding(params),
         window["targets"],
         0.0,
         window["weights"],

@@ -16,7 +16,7 @@ from adv_lm.language.body import State
 from adv_lm.language.data.text import Stream
 from adv_lm.language.data.windows import Window, spans
 from adv_lm.language.evaluation import batches_of
-from adv_lm.language.model import Features, LanguageModel
+from adv_lm.language.model import Features, LanguageModel, output_embedding
 
 # A body that carries a state needs one compiled shape. Any other gets one for each power of two.
 _TOKENS_PER_BATCH, _MIN_LENGTH = 512, 32
@@ -28,13 +28,13 @@ def log_probabilities(params: Params, features: Features, targets_BT: Array) -> 
     """[B, T] log p of each target."""
     hidden, prior_logits, bias = features.hidden, features.prior_logits, params.get("output_bias")
     return -losses.adversarial_mos_cross_entropy(
-        hidden, prior_logits, params["embedding"], targets_BT, 0.0, bias=bias
+        hidden, prior_logits, output_embedding(params), targets_BT, 0.0, bias=bias
     )
 
 
 def next_token_log_probabilities(params: Params, features: Features) -> Array:
     """[B, T, V] log Σ_k prior_k · softmax(W·h_k + b). It is not fused, so keep B·T small."""
-    logits_BTKV = features.hidden @ params["embedding"].T + params.get("output_bias", 0.0)
+    logits_BTKV = features.hidden @ output_embedding(params).T + params.get("output_bias", 0.0)
     log_prior_BTK1 = jax.nn.log_softmax(features.prior_logits)[..., None]
     return jax.nn.logsumexp(log_prior_BTK1 + jax.nn.log_softmax(logits_BTKV), axis=-2)
 

@@ -1,4 +1,4 @@
-"""A language model: tied embeddings around any body, and a softmax or a mixture of softmaxes.
+"""A language model: embeddings around any body, and a softmax or a mixture of softmaxes.
 
 The model stops at the context vectors; `adv_lm.losses` multiplies them by the output embedding.
 The mixture is that of Yang et al. (2018).
@@ -22,6 +22,8 @@ from adv_core.state import Params
 from adv_lm.language.body import Body, Dropout, State, locked_dropout, project, uniform
 from adv_lm.language.registry import find_body
 
+UNTIED_HEAD = "output_embedding"  # a parameter only of a model that is not tied
+
 
 class Features(NamedTuple):
     """The model's outputs for a window. A plain softmax is a mixture with K = 1."""
@@ -33,8 +35,13 @@ class Features(NamedTuple):
     state: State  # the body's, after the last real step
 
 
+def output_embedding(params: Params) -> Array:
+    """Returns the softmax's weights [V, D]: the model's own head, or else its input embedding."""
+    return params.get(UNTIED_HEAD, params["embedding"])
+
+
 class LanguageModel(nn.Module):
-    """A body between tied input and output embeddings.
+    """A body between input and output embeddings.
 
     Attributes:
       body: the body's class.
@@ -46,6 +53,7 @@ class LanguageModel(nn.Module):
       dropout: the rates used in training.
       input_noise: σ of the Gaussian noise added to input embeddings in training.
       dtype: the type of matmuls' operands. Weights, states and sums stay float32.
+      tied: whether the input embedding is also the output embedding.
     """
 
     body: type[Body]
@@ -57,6 +65,7 @@ class LanguageModel(nn.Module):
     dropout: Dropout = Dropout()
     input_noise: float = 0.0
     dtype: DTypeLike = jnp.float32
+    tied: bool = True
 
     @classmethod
     def from_config(cls, config: ConfigDict, vocab_size: int) -> Self:
@@ -70,7 +79,7 @@ class LanguageModel(nn.Module):
                 f"{', '.join(sorted(known)) or 'none of its own'}."
             )
         sizes = vocab_size, model.embedding_size, model.layer_sizes, model.experts
-        return cls(body, *sizes, options=tuple(sorted(options.items())))
+        return cls(body, *sizes, options=tuple(sorted(options.items())), tied=model.tied)
 
     @nn.nowrap
     def initial_state(self, rows: int) -> State:
@@ -120,6 +129,8 @@ class LanguageModel(nn.Module):
         """Reads a window whose first `length` steps are real. Without `noise`, drops nothing."""
         rates = self.dropout
         embedding_VD = self.param("embedding", uniform(0.1), (self.vocab_size, self.embedding_size))
+        if not self.tied:
+            self.param(UNTIED_HEAD, uniform(0.1), embedding_VD.shape)
         if self.body.has_output_bias:
             self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
 
@@ -170,7 +181,7 @@ class LanguageModel(nn.Module):
             )
         if self.experts == 1 and shape[2] != width:
             raise UserError(
-                f"The embeddings are tied, so the outputs of {name} must be as wide as "
+                f"The outputs of {name} go to the softmax, so they must be as wide as "
                 f"model.embedding_size ({width}), not {shape[2]}."
             )
         if any(jnp.shape(x)[:1] != (rows,) for x in jax.tree.leaves(state)):

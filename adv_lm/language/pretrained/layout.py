@@ -8,6 +8,9 @@ from flax import traverse_util
 
 from adv_core.errors import UserError
 from adv_core.state import Params
+from adv_lm.language.model import UNTIED_HEAD
+
+HEAD, _EMBEDDING = "lm_head.weight", "wte.weight"
 
 # The settings that change the mathematics, and the values that we support, the default first.
 _DESIGN = {
@@ -16,7 +19,6 @@ _DESIGN = {
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "add_cross_attention": (False,),
-    "tie_word_embeddings": (True,),
 }
 _SIZES = {  # their name, and its default
     "model.embedding_size": ("n_embd", 768),
@@ -57,18 +59,38 @@ def their_settings(ours: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
         "vocab_size": vocab_size,
+        "tie_word_embeddings": ours["model.tied"],
         **{key: ours[name] for name, (key, _) in _SIZES.items()},
         **{key: supported[0] for key, supported in _DESIGN.items()},
     }
 
 
-def our_params(tensors: Mapping[str, np.ndarray], layers: int) -> Params:
-    """Our parameters, in float32. A missing tensor raises `KeyError`.
+def tie(
+    tensors: Mapping[str, np.ndarray], theirs: Mapping[str, Any], name: str
+) -> dict[str, np.ndarray]:
+    """Returns a file's tensors with `HEAD` only if `transformers` 5 would leave it untied.
+
+    Under a config that ties them, either matrix stands for both, unless both are there and differ.
+    """
+    tensors = {key.removeprefix("transformer."): x for key, x in tensors.items()}
+    if not theirs.get("tie_word_embeddings", True):
+        if HEAD not in tensors:
+            raise UserError(f"{name} has tie_word_embeddings=False, but no tensor {HEAD!r}.")
+    elif HEAD in tensors:
+        tensors.setdefault(_EMBEDDING, tensors[HEAD])
+        if np.array_equal(tensors[_EMBEDDING], tensors[HEAD]):
+            del tensors[HEAD]
+    return tensors
+
+
+def our_params(theirs: Mapping[str, np.ndarray], layers: int) -> Params:
+    """Our parameters, in float32, from what `tie` returns. A missing tensor raises `KeyError`.
 
     The keys' bias is dropped: it adds the same to all of a query's logits, and so changes nothing.
     """
-    theirs = {name.removeprefix("transformer."): x for name, x in tensors.items()}
     ours = {name: theirs[their_name] for name, their_name in _same_tensors(layers)}
+    if HEAD in theirs:
+        ours[UNTIED_HEAD] = theirs[HEAD]
     for layer in range(layers):
         for name, their_name in (("kernel", "weight"), ("bias", "bias")):
             parts = np.array_split(theirs[f"h.{layer}.attn.c_attn.{their_name}"], 3, axis=-1)
@@ -89,12 +111,15 @@ def their_tensors(params: Params, layers: int) -> dict[str, np.ndarray]:
         for name, their_name in (("kernel", "weight"), ("bias", "bias")):
             parts = [ours[f"{own}.{projection}.{name}"] for projection in _PROJECTIONS]
             theirs[f"h.{layer}.attn.c_attn.{their_name}"] = np.concatenate(parts, axis=-1)
-    return {f"transformer.{name}": np.ascontiguousarray(x) for name, x in theirs.items()}
+    theirs = {f"transformer.{name}": x for name, x in theirs.items()}
+    if UNTIED_HEAD in ours:
+        theirs[HEAD] = ours[UNTIED_HEAD]
+    return {name: np.ascontiguousarray(x) for name, x in theirs.items()}
 
 
 def _same_tensors(layers: int) -> Iterator[tuple[str, str]]:
     """Our name and theirs, for each tensor that differs in nothing else."""
-    yield from (("embedding", "wte.weight"), ("positions", "wpe.weight"))
+    yield from (("embedding", _EMBEDDING), ("positions", "wpe.weight"))
     yield from (("norm.scale", "ln_f.weight"), ("norm.bias", "ln_f.bias"))
     for layer in range(layers):
         for modules, weight in ((_NORMS, "scale"), (_DENSE, "kernel")):

@@ -2,24 +2,22 @@
 
 import dataclasses
 import functools
-import re
 from pathlib import Path
 from typing import Any
 
-import tokenizers
+import numpy as np
 
 from adv_core.errors import UserError
 from adv_core.state import Params
 from adv_core.storage import digest, read_json
-from adv_lm.language.pretrained import layout
+from adv_lm.language.pretrained import layout, tokenizer_files
+from adv_lm.language.pretrained.extras import Extras
 from adv_lm.tokenizers import byte_pairs
 
-SETTINGS, WEIGHTS = "config.json", "model.safetensors"
+SETTINGS, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"
 
-_OLD_TOKENIZER = ("vocab.json", "merges.txt")  # GPT-2's own files, which many models have instead
-_FILES = (SETTINGS, WEIGHTS, byte_pairs.FILE, *_OLD_TOKENIZER)
-_END_OF_TEXT = "<|endoftext|>"
-_SPECIAL = re.compile(r"<\|.+\|>|</?s>|<(bos|eos|pad|unk|mask)>|\[(BOS|EOS|CLS|SEP|PAD|UNK|MASK)\]")
+# Stored runs hold a hash of these files, so the list is fixed.
+_MAIN_FILES = (SETTINGS, WEIGHTS, byte_pairs.FILE, *tokenizer_files.OLD_DEFINITION)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,33 +36,26 @@ class Pretrained:
         return Path(self.name).expanduser().is_dir()
 
     def settings(self) -> dict[str, Any]:
-        """The model's sizes, as config keys. It refuses another architecture before any weights."""
-        return layout.our_settings(self._read_settings(self._find(SETTINGS)), self._label)
+        """The model's shape, as config keys. It refuses another architecture before any weights."""
+        sizes = layout.our_settings(self._read_settings(self._find(SETTINGS)), self._label)
+        return sizes | {"model.tied": layout.HEAD not in self._tensors()}
 
     def digest(self) -> str:
-        """A hash of its files."""
-        return digest(self._folder / file for file in _FILES)
+        """A hash of its sizes, weights and vocabulary."""
+        return digest(self._folder / file for file in _MAIN_FILES)
 
     def tokenizer(self) -> byte_pairs.BytePairs:
         """Its tokenizer, with a token for every row of the embedding."""
         folder = self._folder
-        is_old = not (folder / byte_pairs.FILE).exists()
-        if is_old and not all((folder / file).exists() for file in _OLD_TOKENIZER):
+        has_old = all((folder / file).exists() for file in tokenizer_files.OLD_DEFINITION)
+        if not (has_old or (folder / byte_pairs.FILE).exists()):
             raise UserError(f"{self._label} has no {byte_pairs.FILE}.")
         settings = self._read_settings(folder)
         rows = settings.get("vocab_size", 50_257)
         try:
-            if is_old:
-                files = (str(folder / file) for file in _OLD_TOKENIZER)
-                backend = tokenizers.Tokenizer.from_str(
-                    tokenizers.ByteLevelBPETokenizer(*files).to_str()
-                )
-            else:
-                backend = tokenizers.Tokenizer.from_file(str(folder / byte_pairs.FILE))
-            ends = _mark_special_tokens(backend, settings)
-            unused = range(backend.get_vocab_size(), rows)  # an embedding may be padded for speed
-            backend.add_special_tokens([f"<|unused{index}|>" for index in unused])
-            tokenizer = byte_pairs.BytePairs(backend, *ends)
+            tokenizer = tokenizer_files.read_tokenizer(folder, settings)
+        except UserError:
+            raise
         except Exception as error:  # the library raises nothing narrower
             raise UserError(
                 f"The tokenizer of {self._label} is damaged, or is not byte-level as GPT-2's is."
@@ -76,8 +67,22 @@ class Pretrained:
             )
         return tokenizer
 
+    def extras(self) -> Extras:
+        """What only an export needs of it."""
+        generation = read_json(self._folder / GENERATION) or self._read_settings(self._folder)
+        stop_ids = tokenizer_files.as_ids(generation.get("eos_token_id"))
+        return Extras(tokenizer_files.read_settings(self._folder), stop_ids)
+
     def params(self, layers: int, context: int | None = None) -> Params:
         """Its weights, with only the first `context` positions if that is given."""
+        try:
+            params = layout.our_params(self._tensors(), layers)
+        except KeyError as error:
+            raise UserError(f"The {WEIGHTS} of {self._label} has no tensor {error}.") from None
+        return params | {"positions": params["positions"][:context]}
+
+    def _tensors(self) -> dict[str, np.ndarray]:
+        """Its tensors, among which is a head only if that is not tied."""
         import safetensors.numpy
 
         if not (path := self._folder / WEIGHTS).exists():
@@ -88,12 +93,10 @@ class Pretrained:
                 * (not self.is_local)
             )
         try:
-            params = layout.our_params(safetensors.numpy.load_file(path), layers)
+            tensors = safetensors.numpy.load_file(path)
         except safetensors.SafetensorError as error:
             raise UserError(f"The {WEIGHTS} of {self._label} is damaged: {error}") from None
-        except KeyError as error:
-            raise UserError(f"The {WEIGHTS} of {self._label} has no tensor {error}.") from None
-        return params | {"positions": params["positions"][:context]}
+        return layout.tie(tensors, self._read_settings(self._folder), self._label)
 
     @property
     def _label(self) -> str:
@@ -101,7 +104,7 @@ class Pretrained:
 
     @functools.cached_property
     def _folder(self) -> Path:
-        return self._find(*_FILES)
+        return self._find(*_MAIN_FILES, GENERATION, *tokenizer_files.SIDE_FILES)
 
     def _read_settings(self, folder: Path) -> dict[str, Any]:
         if (settings := read_json(folder / SETTINGS)) is None:
@@ -133,15 +136,3 @@ class Pretrained:
                 f"Face Hub ({type(error).__name__}). Check the name and the network or, to work "
                 "offline, give a local folder with the model's files."
             ) from None
-
-
-def _mark_special_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> list[Any]:
-    """Marks them, which `vocab.json` cannot. Returns the ids that start and end a text, or None.
-
-    Many a `config.json` still has GPT-2's ids for another vocabulary, so only special ones count.
-    """
-    backend.add_special_tokens(sorted(filter(_SPECIAL.fullmatch, backend.get_vocab())))
-    special = [i for i, token in backend.get_added_tokens_decoder().items() if token.special]
-    ids = (settings.get(f"{name}_token_id") for name in ("bos", "eos"))
-    start, end = (x if x in special else backend.token_to_id(_END_OF_TEXT) for x in ids)
-    return [end if start is None else start, end]

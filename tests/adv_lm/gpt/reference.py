@@ -40,7 +40,7 @@ def hidden(tensors, heads, tokens):
 def next_token(tensors, heads, tokens):
     """[T, V] the log-probabilities of the token after each."""
     (table,) = (x for name, x in tensors.items() if name.endswith("wte.weight"))
-    return log_softmax(hidden(tensors, heads, tokens) @ table.T)
+    return log_softmax(hidden(tensors, heads, tokens) @ tensors.get("lm_head.weight", table).T)
 
 
 def log_probabilities(tensors, heads, tokens):

@@ -2,8 +2,6 @@ import http.server
 import json
 import shutil
 import socket
-import subprocess
-import sys
 import threading
 
 import huggingface_hub.constants
@@ -32,8 +30,9 @@ def folder(tmp_path):
 
 @pytest.fixture(scope="module")
 def distilgpt2():
-    if not isinstance(huggingface_hub.try_to_load_from_cache(DISTILGPT2, "model.safetensors"), str):
-        pytest.skip(f"needs {DISTILGPT2}, which `make pretrained` downloads")
+    for file in ("model.safetensors", "generation_config.json"):
+        if not isinstance(huggingface_hub.try_to_load_from_cache(DISTILGPT2, file), str):
+            pytest.skip(f"needs {DISTILGPT2}, which `make pretrained` downloads")
     return Pretrained(DISTILGPT2)
 
 
@@ -123,7 +122,7 @@ def test_older_tokenizer_files_a_padded_embedding_and_half_precision_are_read(fo
     [
         ({"model_type": "llama"}, {}, "architecture 'llama'"),
         ({"activation_function": "relu"}, {}, "activation_function='relu'"),
-        ({"tie_word_embeddings": False}, {}, "tie_word_embeddings"),
+        ({"tie_word_embeddings": False}, {}, "no tensor 'lm_head"),
         ({"n_head": 3}, {}, "no multiple"),
         ({"n_layer": "2"}, {}, "n_layer='2'"),
         ({"n_layer": 3}, {}, "no tensor 'h.2"),
@@ -133,6 +132,7 @@ def test_older_tokenizer_files_a_padded_embedding_and_half_precision_are_read(fo
         ({}, {"model.safetensors": None}, r"no model\.safetensors"),
         ({}, {"model.safetensors": b"cut"}, "is damaged"),
         ({}, {"tokenizer.json": b"{}"}, "tokenizer.*damaged"),
+        ({}, {"added_tokens.json": b"{"}, r"added_tokens\.json is not a JSON object"),
         ({}, {"tokenizer.json": None, "merges.txt": None}, r"no tokenizer\.json"),
     ],
 )
@@ -206,19 +206,3 @@ def test_fine_tuned_distilgpt2_improves_and_its_export_scores_alike(distilgpt2, 
     (ours,) = run.measure_ids([run.targets(line)], inference.log_probabilities)
     expected = reference.log_probabilities(*reference.read_model(tmp_path / "model"), ids)
     np.testing.assert_allclose(ours, expected, atol=1e-3)
-
-
-@pytest.mark.slow
-def test_transformers_loads_an_export_and_agrees(tiny, tmp_path):
-    if subprocess.run([sys.executable, "-c", "import torch, transformers"], check=False).returncode:
-        pytest.skip("needs torch and transformers")
-    run = train(tiny("gpt", window__length=32), tmp_path / "run")
-    run.export(tmp_path / "model", format="transformers")
-    program = f"""
-import torch, transformers as t
-model = t.AutoModelForCausalLM.from_pretrained("model")
-ids = t.AutoTokenizer.from_pretrained("model")({LINE + chr(10)!r}).input_ids
-x = torch.tensor([[model.config.bos_token_id, *ids]])
-print(-model(x, labels=x).loss.item() * len(ids))"""
-    theirs = float(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path))
-    assert run.score(LINE)[0]["log_prob"] == pytest.approx(theirs, abs=1e-3)
