@@ -24,7 +24,7 @@ def poems(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["words", "subwords"])
 def run(request, tiny, poems, tmp_path_factory):
-    config = tiny(data__path=poems, data__tokenizer=request.param, epochs=5)
+    config = tiny(data__path=poems, data__tokenizer=request.param, epochs=15)
     return load_run(train(config, tmp_path_factory.mktemp("run")).workdir)
 
 
