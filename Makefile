@@ -54,7 +54,8 @@ test-maths: $(VENV)/.installed-dev
 
 # Downloads the real model (350 MB) that a few tests need. They skip without it.
 pretrained: install
-	$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors tokenizer.json vocab.json merges.txt
+	$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors tokenizer.json vocab.json merges.txt \
+		tokenizer_config.json generation_config.json
 
 test-all: lint test test-maths test-newest
 	$(BIN)/pytest -m slow -rP

@@ -25,8 +25,9 @@ from adv_lm.language.data import files
 from adv_lm.language.data.sources import TextLoader, input_stream, load_text
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
-from adv_lm.language.model import Features, LanguageModel
+from adv_lm.language.model import Features, LanguageModel, output_embedding
 from adv_lm.language.pretrained import export
+from adv_lm.language.pretrained.extras import Extras
 from adv_lm.language.registry import BUILT_IN
 from adv_lm.language.sampling import Sampler, continue_text, sample
 from adv_lm.language.vocabulary import load_tokenizer
@@ -55,6 +56,11 @@ class LanguageModelRun(SoftmaxRun):
             if manifest and checks.has_body_changed(manifest):
                 say(f"Warning: the body's code has changed since {self.folder.name} was trained.")
         return model
+
+    @property
+    def output_embedding(self) -> Array:
+        """[V, D] the output vectors, which in a tied model are also the input vectors."""
+        return output_embedding(self.params)
 
     @property
     def output_bias(self) -> Array:
@@ -199,8 +205,9 @@ class LanguageModelRun(SoftmaxRun):
             raise UserError(f"format must be word2vec or transformers, not {format!r}.")
         export.check_exportable(self.config)
         assert isinstance(self.vocabulary, BytePairs)
+        extras = Extras.load(self.workdir)
         with self.writing_folder(output) as folder:
-            export.write_model(folder, self.config, self.params, self.vocabulary)
+            export.write_model(folder, self.config, self.params, self.vocabulary, extras)
         return {"output": str(Path(output).expanduser()), "parameters": self.parameters}
 
     def measure_ids(self, lines: list[np.ndarray], measure: inference.Measure) -> list[np.ndarray]:

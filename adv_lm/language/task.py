@@ -31,6 +31,7 @@ from adv_lm.language.data.windows import TrainingWindows
 from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.objective import TrainingLoss, make_optimizer
+from adv_lm.language.pretrained.extras import Extras
 from adv_lm.language.pretrained.source import WEIGHTS, Pretrained
 from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
@@ -64,8 +65,10 @@ class LanguageModelling(SoftmaxTask):
         pretrained = Pretrained(config.model.pretrained) if config.model.pretrained else None
         if vocabulary_from:
             tokenizer = load_tokenizer(data, vocabulary_from)
+            self._extras = Extras.load(vocabulary_from)
         else:
             tokenizer = pretrained.tokenizer() if pretrained else fit_tokenizer(data, text)
+            self._extras = pretrained.extras() if pretrained else None
         self.tokenizer = tokenizer.for_corpus(text.has_records)
         self._added_tokens = len(self.tokenizer) - len(tokenizer)
         self.model = LanguageModel.from_config(config, len(self.tokenizer))
@@ -131,7 +134,7 @@ class LanguageModelling(SoftmaxTask):
         ignored = set() if config.sampled_softmax.share else {"sampled_softmax.words"}
         if config.model.body != "transformer":
             return ignored
-        sizes = ("embedding_size", "layers", "heads", "feed_forward") * bool(
+        sizes = ("embedding_size", "layers", "heads", "feed_forward", "tied") * bool(
             config.model.pretrained
         )
         ignored |= {"model.layer_sizes", "dropout.recurrent", "window.variable"}
@@ -158,6 +161,11 @@ class LanguageModelling(SoftmaxTask):
         body = find_body(model.body).multiplies_per_token(config)
         head = model.experts * model.embedding_size * (data.max_vocabulary or vocab_size)
         return 6.0 * (body + head) * tokens
+
+    def save_vocabulary(self, folder: Path) -> None:
+        super().save_vocabulary(folder)
+        if self._extras:
+            self._extras.save(folder)
 
     def initial(self, key: Array) -> tuple[Params, ModelState]:
         state = self.model.initial_state(self._config.batch_size)
