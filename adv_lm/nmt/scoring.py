@@ -1,6 +1,7 @@
 """BLEU, chrF and the paired bootstrap, all by sacreBLEU."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -93,9 +94,10 @@ class Scorer:
             other, ours = scores[key]
             assert not isinstance(other, str) and not isinstance(ours, str)  # noqa: PT018
             results[name], results[f"{name}_difference"] = other.score, ours.score - other.score
-            # sacreBLEU counts only resamples strictly past the difference, so it would call the
-            # difference between a system and itself significant.
-            results[f"{name}_p_value"] = 1.0 if list(hypotheses) == list(others) else ours.p_value
+            # sacreBLEU counts only resamples strictly past the difference. When all resamples are
+            # alike, as for two scores of 0 or a lone sentence, it calls any difference significant.
+            has_no_evidence = math.isclose(ours.score, other.score) or len(references) == 1
+            results[f"{name}_p_value"] = 1.0 if has_no_evidence else ours.p_value
             results[f"{name}_signature"] = str(signatures[key])
         return results
 

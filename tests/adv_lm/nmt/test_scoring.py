@@ -100,3 +100,20 @@ def test_a_dotted_capital_i_matches_its_lower_case(ours):
     assert [scores[name] for name in ("bleu", "chrf", "tokenised_bleu")] == pytest.approx([100] * 3)
     assert "case:lc" in scores["bleu_signature"]
     assert scorer.compare(ours, ours, references)["bleu"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("ours", "others", "metrics"),
+    [
+        (["a b c d"] * 20, ["a b c d"] * 20, ["bleu", "chrf"]),
+        (["x"] * 20, ["y"] * 20, ["bleu", "chrf"]),  # both score 0
+        (["a b c d x"] * 20, ["a b c d y"] * 20, ["bleu", "chrf"]),
+        (["a b c d e", "x"] * 10, ["x", "a b c d e"] * 10, ["bleu", "chrf"]),
+        (["a b c d ex"] * 20, ["a b c d y"] * 20, ["bleu"]),
+        (["abcde"] * 20, ["a b c d e"] * 20, ["chrf"]),
+        (["a b c d e"], ["x"], ["bleu", "chrf"]),
+    ],
+)
+def test_only_equal_scores_or_a_lone_sentence_get_a_p_value_of_one(ours, others, metrics):
+    found = Scorer("en").compare(ours, others, ["a b c d e"] * len(ours))
+    assert [name for name in ("bleu", "chrf") if found[f"{name}_p_value"] == 1] == metrics
