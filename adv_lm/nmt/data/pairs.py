@@ -4,6 +4,7 @@ import array
 import dataclasses
 import itertools
 import json
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -13,18 +14,20 @@ from adv_core.data.splits import Share, copy_key, describe_overlap, hold_out_sam
 from adv_core.data.text import SPLITS, normalise
 from adv_core.errors import UserError
 from adv_core.storage import digest
+from adv_lm.data.store import Store, writing
 from adv_lm.tokenizers.subwords import tidy
 
 Pair = tuple[str, str]
 
 _HELD_OUT = Share(0.05, limit=1000)  # for each of validation and test
 _MIN_PAIRS = 3
+_PAIRS_PER_BLOCK = 1000
 _INCOMPLETE = 0  # the key of a pair with an empty side
 
 
 @dataclasses.dataclass(frozen=True)
 class Pairs:
-    """Three splits of tidied sentence pairs.
+    """Three splits of tidied sentence pairs. Each is a store of UTF-8 lines: source, tab, target.
 
     Attributes:
       folder: where they are.
@@ -57,21 +60,21 @@ class Pairs:
           name: the source, for messages.
           hold_out: "distinct" keeps pairs of one source sentence on one side, and "rows" does not.
         """
-        keys = {split: _write(folder / f"{split}.tsv", pairs) for split, pairs in splits.items()}
+        keys = {split: _write(folder / split, pairs) for split, pairs in splits.items()}
         if empty := [split for split, own in keys.items() if not len(own)]:
             raise UserError(f"{name} has no {empty[0]} pairs.")
         if held_out := [split for split in SPLITS if split not in keys]:
             if (total := len(keys["train"])) < _MIN_PAIRS:
                 raise UserError(f"{name} has only {total} pairs, too few to hold some out.")
-            whole = (folder / "train.tsv").rename(folder / "whole.tsv")
+            whole = (folder / "train").rename(folder / "whole")
             for split, mask in _draw(keys["train"], held_out, hold_out).items():
                 own = itertools.compress(_read(whole), mask)
-                keys[split] = _write(folder / f"{split}.tsv", own)
-            whole.unlink()
+                keys[split] = _write(folder / split, own)
+            shutil.rmtree(whole)
         about = {
             "counts": {split: len(own) for split, own in keys.items()},
             "held_out": held_out,
-            "fingerprint": digest(folder / f"{split}.tsv" for split in SPLITS),
+            "fingerprint": digest(folder / split / "values.uint8" for split in SPLITS),
             "notes": describe_overlap(
                 {split: own[own != _INCOMPLETE] for split, own in keys.items()}, "source sentences"
             ),
@@ -81,7 +84,7 @@ class Pairs:
 
     def read(self, split: str) -> Iterator[Pair]:
         """A split's pairs, in order."""
-        return _read(self.folder / f"{split}.tsv")
+        return _read(self.folder / split)
 
 
 def _draw(keys: np.ndarray, missing: list[str], hold_out: str) -> dict[str, np.ndarray]:
@@ -95,19 +98,20 @@ def _draw(keys: np.ndarray, missing: list[str], hold_out: str) -> dict[str, np.n
     return masks
 
 
-def _write(path: Path, pairs: Iterable[Pair]) -> np.ndarray:
+def _write(folder: Path, pairs: Iterable[Pair]) -> np.ndarray:
     """Writes pairs, and returns the `copy_key` of each one's source."""
     keys = array.array("q")
-    with path.open("w", encoding="utf-8", newline="\n") as file:
+    with writing(folder, np.uint8) as store:
         for source, target in pairs:
-            file.write(normalise(f"{tidy(source)}\t{tidy(target)}\n"))
+            store.write(normalise(f"{tidy(source)}\t{tidy(target)}\n").encode())
+            store.end()
             is_complete = source.strip() and target.strip()
             keys.append(copy_key(normalise(source)) if is_complete else _INCOMPLETE)
     return np.asarray(keys)
 
 
-def _read(path: Path) -> Iterator[Pair]:
-    with path.open(encoding="utf-8", newline="\n") as file:
-        for line in file:
-            source, _, target = line[:-1].partition("\t")
-            yield source, target
+def _read(folder: Path) -> Iterator[Pair]:
+    store = Store.open(folder)
+    for block in np.split(store.values, store.ends[::_PAIRS_PER_BLOCK]):
+        sides = block.tobytes().decode().replace("\n", "\t").split("\t")[:-1]
+        yield from zip(sides[::2], sides[1::2], strict=True)

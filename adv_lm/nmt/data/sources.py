@@ -1,6 +1,6 @@
 """Sentence pairs: how they are read from each kind of source, and how they are stored."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -22,7 +22,7 @@ def load_pairs(data: ConfigDict, data_dir: Path | None) -> Pairs:
 
 
 class PairLoader(Loader[Splits]):
-    """Stores sentence pairs as one tab-separated file a split."""
+    """Stores sentence pairs as `Pairs`."""
 
     kind = "pairs"
     keys = ("encoding", "format", "columns", "source", "target", "hold_out")
@@ -60,6 +60,10 @@ class PairLoader(Loader[Splits]):
         from adv_core.data.tfds import read_splits
 
         return read_splits(builder, self._languages, "data.source and data.target")
+
+    def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
+        for source, target in Pairs.load(self.load(data_dir)).read(split):
+            yield {"source": source, "target": target}
 
     def write(self, source: Source[Splits], folder: Path) -> None:
         counts = Pairs.write(folder, source.read(), source.name, self.data.hold_out).counts

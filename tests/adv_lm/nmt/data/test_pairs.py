@@ -1,3 +1,4 @@
+from adv_core.storage import digest
 from adv_lm.nmt.data.pairs import Pairs
 
 PAIRS = [(f"Satz {number}", f"sentence {number}") for number in range(100)]
@@ -25,3 +26,13 @@ def test_given_splits_are_kept_and_their_overlap_is_told(tmp_path):
     assert pairs.notes == [
         "Overlap: 2 of the 22 test source sentences (9.1%) are also in the training data."
     ]
+
+
+def test_the_fingerprint_is_that_of_tab_separated_files_as_stored_runs_have_it(tmp_path):
+    many = [(f"Größe {number}", f"size {number}") for number in range(2001)]
+    given = {"train": many, "valid": [("", ""), ("雪", "")], "test": PAIRS[:1]}
+    pairs = Pairs.write(tmp_path, given, "pairs", "distinct")
+    for split, own in given.items():
+        assert list(pairs.read(split)) == own
+        (tmp_path / f"{split}.tsv").write_bytes("".join(f"{a}\t{b}\n" for a, b in own).encode())
+    assert pairs.fingerprint == digest(tmp_path / f"{split}.tsv" for split in given)
