@@ -37,6 +37,7 @@ class TranslationReporter(SoftmaxReporter):
             return
         pairs = itertools.islice(first.dataset.read("valid"), _SENTENCES_SHOWN)
         sources, references = zip(*pairs, strict=True)
-        columns = [sources, references, *(run.translate(sources) for run in runs.values())]
+        translations = [run.translate_segments(sources) for run in runs.values()]
+        columns = [sources, references, *translations]
         table = Table(["source", "reference", *runs], list(zip(*columns, strict=True)))
         yield Section("The first validation sentences", [table])

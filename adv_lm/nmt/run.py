@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,16 +19,16 @@ from adv_core.run import Run
 from adv_lm.nmt import teacher_forcing
 from adv_lm.nmt.beam_search import LengthPenalty
 from adv_lm.nmt.config import WIDEST_BEAM
-from adv_lm.nmt.data import files
+from adv_lm.nmt.data import files, line_kinds
 from adv_lm.nmt.data.encoded import Encoded
 from adv_lm.nmt.data.files import aligned
 from adv_lm.nmt.data.pairs import Pair, Pairs
-from adv_lm.nmt.data.sources import PairLoader, load_pairs
+from adv_lm.nmt.data.sources import PairLoader, has_plain_spaces, load_pairs
 from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.scoring import Scorer
-from adv_lm.nmt.translator import Translator
+from adv_lm.nmt.translator import Translation, Translator
 from adv_lm.softmax_run import CONTEXTS, SoftmaxRun, Texts, choose_split
-from adv_lm.tokenizers.subwords import Subwords, tidy
+from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
 
 _SENTENCES_PER_BATCH = 64  # as `max_eval_batches` counts them
 
@@ -87,25 +87,23 @@ class TranslationRun(SoftmaxRun):
         """One translation for each text, or with `n_best`, its `translations` and their `scores`.
 
         Args:
-          texts: sentences. One that is longer than any in training is translated in pieces.
+          texts: lines. Several sentences are translated one by one, and a line with no word in it
+            is copied, unless the model was trained on such lines.
           beam: 1 is greedy. By default it is the config's, or `n_best` if that is more.
           n_best: how many translations to give, best first.
           first_line: the number that warnings give the first text.
         """
-        for name, value in {"beam": beam, "n_best": n_best}.items():
-            if value is not None and not 1 <= value <= WIDEST_BEAM:
-                raise UserError(f"{name} must be from 1 to {WIDEST_BEAM}, not {value}.")
-        decoding, results = self.config.decoding, n_best or 1
-        beam = beam or max(decoding.beam, results)
-        if results > beam:
-            raise UserError(f"n_best ({n_best}) cannot be more than beam ({beam}).")
-        lines = self._translator.translate(as_lines(texts), beam, results, first_line)
+        lines = self._translate(texts, self._trained_kinds, beam, n_best, first_line)
         if n_best is None:
             return [best.text for (best,) in lines]
         return [
             {"translations": [one.text for one in line], "scores": [one.score for one in line]}
             for line in lines
         ]
+
+    def translate_segments(self, texts: Texts, beam: int | None = None) -> list[str]:
+        """Returns the model's translation of each text as it stands, which is what is scored."""
+        return [best.text for (best,) in self._translate(texts, line_kinds.KINDS, beam)]
 
     def evaluate(
         self,
@@ -128,7 +126,7 @@ class TranslationRun(SoftmaxRun):
         other = None if against is None else self._other_run(against)
         split, pairs, total = self._choose_pairs(texts, reference, split)
         sources, references = ([tidy(text) for text in side] for side in zip(*pairs, strict=True))
-        hypotheses = self.translate(sources, beam)
+        hypotheses = self.translate_segments(sources, beam)
         data, beam_used = self.config.data, beam or self.config.decoding.beam
         scorer = Scorer(data.target, data.lowercase, **self.config.evaluation.to_dict())
         metrics = {
@@ -142,9 +140,31 @@ class TranslationRun(SoftmaxRun):
             "references": self._save(f"{split}.references.txt", references),
         }
         if other is not None:
-            comparison = scorer.compare(hypotheses, other.translate(sources, beam), references)
+            others = other.translate_segments(sources, beam)
+            comparison = scorer.compare(hypotheses, others, references)
             metrics["against"] = {"workdir": other.folder.name, **comparison}
         return metrics
+
+    def _translate(
+        self,
+        texts: Texts,
+        kinds: Set[str],
+        beam: int | None,
+        n_best: int | None = None,
+        first_line: int = 1,
+    ) -> list[list[Translation]]:
+        for name, value in {"beam": beam, "n_best": n_best}.items():
+            if value is not None and not 1 <= value <= WIDEST_BEAM:
+                raise UserError(f"{name} must be from 1 to {WIDEST_BEAM}, not {value}.")
+        decoding, results = self.config.decoding, n_best or 1
+        beam = beam or max(decoding.beam, results)
+        if results > beam:
+            raise UserError(f"n_best ({n_best}) cannot be more than beam ({beam}).")
+        return self._translator.translate(as_lines(texts), kinds, beam, results, first_line)
+
+    @functools.cached_property
+    def _trained_kinds(self) -> frozenset[str]:
+        return line_kinds.load_kinds(self.workdir, self.vocabulary)
 
     @functools.cached_property
     def _translator(self) -> Translator:
@@ -153,6 +173,7 @@ class TranslationRun(SoftmaxRun):
             self.model,
             self.params,
             self.vocabulary,
+            self.config.data.source,
             self.config.data.max_length,
             decoding.length_ratio,
             LengthPenalty(decoding.length_offset, decoding.length_power),
@@ -166,12 +187,14 @@ class TranslationRun(SoftmaxRun):
             pairs = sources[:count], references[:count]
         else:
             sources = tuple(as_lines(texts))
-            pairs = sources, tuple(self.translate(sources))
+            pairs = sources, tuple(self.translate_segments(sources))
         return self.hidden(*pairs)[:, None], self.targets(*pairs)
 
     def _encode(self, texts: Texts, reference: Texts | None) -> list[list[list[int]]]:
-        sources = as_lines(texts)
-        targets = self.translate(sources) if reference is None else as_lines(reference)
+        sources = list(map(plain_spaces, as_lines(texts)))
+        targets = self.translate_segments(sources) if reference is None else as_lines(reference)
+        if has_plain_spaces(self.config.data):
+            targets = list(map(plain_spaces, targets))
         return [
             self.vocabulary.encode(side) for side in zip(*_paired(sources, targets), strict=True)
         ]

@@ -10,6 +10,7 @@ import regex
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
+from adv_lm.nmt.sentences import primary_code
 from adv_lm.tokenizers.subwords import lower
 
 # sacreBLEU's own choices, then the languages without spaces for which it has no rule.
@@ -35,7 +36,7 @@ def choose_tokenizer(language: str, references: Sequence[str]) -> str:
     >>> [choose_tokenizer(language, []) for language in ("de", "zh-CN", "th")]
     ['13a', 'zh', 'char']
     """
-    name = _TOKENIZERS.get(_primary_code(language))
+    name = _TOKENIZERS.get(primary_code(language))
     if name is None:
         return "char" if _is_unspaced(references) else "13a"
     try:
@@ -118,7 +119,7 @@ class Scorer:
     def _tokenised(self, texts: Sequence[str]) -> list[str]:
         from sacremoses import MosesTokenizer  # slow to import
 
-        moses = MosesTokenizer(_primary_code(self.language))
+        moses = MosesTokenizer(primary_code(self.language))
         if self.lowercase:
             # Moses reads case to tell a sentence's end from an abbreviation, and lower-case output
             # has none. So both sides lose theirs, and get rules that do without it.
@@ -131,11 +132,6 @@ class Scorer:
         if self.moses == "split_compounds":
             return [re.sub(r"(\S)-(\S)", r"\1 ##AT##-##AT## \2", line) for line in lines]
         return lines
-
-
-def _primary_code(language: str) -> str:
-    """The language's code without its script or region: zh for zh-CN, zh_Hans or ZH."""
-    return re.split(r"[-_.]", language.lower())[0]
 
 
 def _is_unspaced(texts: Sequence[str]) -> bool:

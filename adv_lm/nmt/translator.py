@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -18,15 +18,18 @@ from adv_core.devices.sharding import Layout
 from adv_core.display import say
 from adv_core.state import Batch, Params
 from adv_lm.nmt.beam_search import Hypotheses, LengthPenalty, beam_search
+from adv_lm.nmt.data.line_kinds import wordless_kind
 from adv_lm.nmt.model import Rows, Transformer
 from adv_lm.nmt.sentences import join_sentences, split_sentences
-from adv_lm.tokenizers.subwords import EOS, WORD_START, Subwords, tidy
+from adv_lm.tokenizers.subwords import EOS, WORD_START, Subwords, plain_spaces, tidy
 
 _SHORTEST_SHAPE = 16
 _EXTRA_LENGTH = 10
 _CPU_BATCH, _ACCELERATOR_BATCH = 2560, 40_960  # sentences × beams × source positions, a device
 _CPU_THREADS = 3
 _CONTINUATION = regex.compile(r"<0x[89AB].>|\p{Mark}")  # a character's later byte, or its accent
+
+Piece = tuple[int, ...]  # the ids that the model translates at once
 
 
 class Translation(NamedTuple):
@@ -44,7 +47,8 @@ class Translator:
       model: the Flax module.
       params: its weights.
       subwords: its vocabulary.
-      max_length: the longest source that it trained on. A longer line is translated in pieces.
+      language: the source's.
+      max_length: the longest source that it trained on. A longer one is translated in pieces.
       length_ratio: a translation has at most this many subwords for each of its source's, plus 10.
       penalty: on a translation's length.
     """
@@ -52,49 +56,69 @@ class Translator:
     model: Transformer
     params: Params
     subwords: Subwords
+    language: str
     max_length: int
     length_ratio: float
     penalty: LengthPenalty
 
     def translate(
-        self, texts: Sequence[str], beams: int, results: int, first_line: int = 1
+        self, texts: Sequence[str], kinds: Set[str], beams: int, results: int, first_line: int = 1
     ) -> list[list[Translation]]:
         """Each text's best translations, best first. An empty text has one, which is empty.
 
-        The n-th translation of a line in pieces joins their n-th ones, and averages their scores.
-        Warnings number the texts from `first_line`.
+        Args:
+          texts: the lines.
+          kinds: the `line_kinds` that the model gets as they are. Of the others, several sentences
+            are translated one by one, and a text with no word in it is copied.
+          beams: the search's width.
+          results: the most translations to give for a text.
+          first_line: the number that warnings give the first text.
         """
-        encoded = zip(texts, self.subwords.encode(texts), strict=True)
-        lines = [self._pieces(text, ids) for text, ids in encoded]
+        lines, is_long = [], []
+        for text in map(tidy, texts):
+            parts, was_cut = self._parts(text, kinds)
+            lines.append(parts)
+            is_long.append(was_cut)
+        _warn(is_long, f"over {self.max_length} subwords, so translated in pieces", first_line)
+        pieces_by_line = [[part for part in line if isinstance(part, tuple)] for line in lines]
+        found = self._search(sorted(set(itertools.chain(*pieces_by_line))), beams, results)
         _warn(
-            [len(pieces) > 1 for pieces in lines],
-            f"over {self.max_length} subwords, so translated in pieces",
-            first_line,
-        )
-        found = self._search(sorted({piece for line in lines for piece in line}), beams, results)
-        _warn(
-            [any(self._is_cut(piece, found[piece]) for piece in pieces) for pieces in lines],
+            [any(self._is_cut(piece, found[piece]) for piece in line) for line in pieces_by_line],
             "the translation was stopped at its length limit (decoding.length_ratio)",
             first_line,
         )
-        return [self._joined([found[piece] for piece in pieces]) for pieces in lines]
+        return [self._joined(line, found, results) for line in lines]
 
-    def _pieces(self, text: str, ids: list[int]) -> list[tuple[int, ...]]:
-        """A line's ids in one piece or, if it is too long, in a piece or more for each sentence."""
-        fits = len(ids) <= self.max_length
-        sentences = [ids] if fits else self.subwords.encode(split_sentences(tidy(text)))
-        return [piece for sentence in sentences for piece in self._cut(sentence[:-1])]
+    def _parts(self, line: str, kinds: Set[str]) -> tuple[list[Piece | str], bool]:
+        """Returns a line's pieces to translate and texts to copy, and whether length cut it."""
+        is_long = "sentences" in kinds and len(self._encode(line)) >= self.max_length
+        stays_whole = "sentences" in kinds and not is_long
+        parts: list[Piece | str] = []
+        for sentence in [line] if stays_whole else split_sentences(line, self.language):
+            kind = wordless_kind(sentence)
+            if kind and kind not in kinds:
+                parts.append(sentence)
+            else:
+                ids = self._encode(sentence)
+                parts += self._cut(ids)
+                is_long |= len(ids) >= self.max_length
+        return parts, is_long
 
-    def _cut(self, ids: list[int]) -> Iterator[tuple[int, ...]]:
-        """Cuts a sentence that is too long between words, or else between characters."""
+    def _encode(self, text: str) -> list[int]:
+        """Returns a source's ids, without EOS."""
+        return self.subwords.encode([plain_spaces(text)])[0][:-1]
+
+    def _cut(self, ids: list[int]) -> Iterator[Piece]:
+        """Cuts a sentence that is too long at a semicolon, or else between words or characters."""
         start, names = 0, self.subwords.pieces
         while start < len(ids):
             end = start + self.max_length - 1
             if end < len(ids):
                 cuts = range(end, start, -1)
+                clauses = (cut for cut in cuts if names[ids[cut - 1]].endswith((";", "<0x3B>")))
                 words = (cut for cut in cuts if names[ids[cut]].startswith(WORD_START))
                 characters = (cut for cut in cuts if not _CONTINUATION.match(names[ids[cut]]))
-                end = next(itertools.chain(words, characters), end)
+                end = next(itertools.chain(clauses, words, characters), end)
             yield (*ids[start:end], EOS)
             start = end
 
@@ -104,9 +128,7 @@ class Translator:
         layout, whole = Layout(), (self.params, self.subwords.is_writable, self.penalty)
         return layout, hosts.put(whole, layout.replicated)
 
-    def _search(
-        self, sources: list[tuple[int, ...]], beams: int, results: int
-    ) -> dict[tuple[int, ...], Hypotheses]:
+    def _search(self, sources: list[Piece], beams: int, results: int) -> dict[Piece, Hypotheses]:
         is_cpu, (layout, whole) = backend.is_cpu(), self._on_devices
         counts = Counter(map(_padded_length, sources))
 
@@ -116,7 +138,7 @@ class Translator:
             budget = _CPU_BATCH if is_cpu else _ACCELERATOR_BATCH
             return layout.mesh.size * max(1, budget // (beams * length))
 
-        def decode(batch: list[tuple[int, ...]]) -> Hypotheses:
+        def decode(batch: list[Piece]) -> Hypotheses:
             length = _padded_length(batch[0])
             rows = layout.shard(self._padded(batch, size(length), length)).rows
             shape = beams, results, int(self._limit(length))
@@ -139,7 +161,7 @@ class Translator:
             for ids, tokens_RT, scores_R in zip(batch, *hosts.fetch(hypotheses), strict=False)
         }
 
-    def _padded(self, sources: list[tuple[int, ...]], size: int, length: int) -> Batch:
+    def _padded(self, sources: list[Piece], size: int, length: int) -> Batch:
         tokens_BS, lengths_B = np.zeros((size, length), np.int32), np.zeros(size, np.int32)
         for row, ids in enumerate(sources):
             tokens_BS[row, : len(ids)], lengths_B[row] = ids, len(ids)
@@ -151,20 +173,42 @@ class Translator:
     def _limit(self, source_length: Any) -> Any:
         return np.int32(np.ceil(self.length_ratio * source_length)) + _EXTRA_LENGTH
 
-    def _is_cut(self, source: tuple[int, ...], found: Hypotheses) -> bool:
+    def _is_cut(self, source: Piece, found: Hypotheses) -> bool:
         return np.count_nonzero(found.tokens[0] != EOS) + 1 >= self._limit(len(source))
 
-    def _joined(self, pieces: list[Hypotheses]) -> list[Translation]:
-        if not pieces:
-            return [Translation("", 0.0)]
-        scores_R = np.mean([piece.scores for piece in pieces], axis=0)
-        return [
-            Translation(
-                join_sentences(self.subwords.decode(piece.tokens[rank]) for piece in pieces),
-                float(scores_R[rank]),
-            )
-            for rank in np.flatnonzero(np.isfinite(scores_R))
+    def _joined(
+        self, parts: list[Piece | str], found: dict[Piece, Hypotheses], results: int
+    ) -> list[Translation]:
+        """Returns a line's best translations. A score is the mean of its translated pieces'."""
+        pieces = {i: found[part] for i, part in enumerate(parts) if isinstance(part, tuple)}
+        translations = []
+        for ranks in _best_ranks({i: piece.scores for i, piece in pieces.items()}, results):
+            texts = [part if isinstance(part, str) else "" for part in parts]
+            total = 0.0
+            for i, piece in pieces.items():
+                texts[i] = self.subwords.decode(piece.tokens[ranks.get(i, 0)])
+                total += float(piece.scores[ranks.get(i, 0)])
+            translations.append(Translation(join_sentences(texts), total / max(1, len(pieces))))
+        return translations
+
+
+def _best_ranks(scores: dict[int, Any], results: int) -> list[dict[int, int]]:
+    """Returns the choices of one hypothesis for each piece that have the highest total score.
+
+    Each piece's scores are in falling order. A choice holds only the ranks that are not 0.
+
+    >>> _best_ranks({0: [-1, -4], 1: [-2, -3]}, 3)
+    [{}, {1: 1}, {0: 1}]
+    """
+    best: list[tuple[float, dict[int, int]]] = [(0.0, {})]  # each with what it loses to the first
+    for piece, scores_R in scores.items():
+        others = [
+            (loss + scores_R[0] - scores_R[rank], ranks | {piece: rank})
+            for loss, ranks in best
+            for rank in range(1, np.isfinite(scores_R).sum())
         ]
+        best = sorted(best + others, key=lambda choice: choice[0])[:results]
+    return [ranks for _, ranks in best]
 
 
 def _padded_length(ids: Sequence[int]) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -26,15 +27,28 @@ _MAX_CHARACTERS = 4192 // 4  # SentencePiece skips a sentence of more than 4,192
 # Ends a model whose text was lower-cased by `lower`; one without it learned from `str.lower`.
 # It is field 200 of the protocol buffer, which SentencePiece leaves for extensions.
 _PLAIN_I = b"\xc2\x0c\x07plain-i"
+# White space that is no typographic space (Unicode's Zs), and the plain space.
+_BREAKS = re.compile(r"[ \t-\r\x1c-\x1f\x85\u2028\u2029]+")
+
+
+def plain_spaces(text: str) -> str:
+    r"""Returns the words with one plain space between them.
+
+    >>> plain_spaces(" a\u2028b\tc\xa0? ")
+    'a b c ?'
+    """
+    return " ".join(text.split())
 
 
 def tidy(text: str) -> str:
-    r"""Leaves one space between words, so that a sentence holds no tab or line break.
+    r"""Returns `plain_spaces(text)`, but for no-break, thin and other typographic spaces.
 
-    >>> tidy(" a\u2028b\tc ")
-    'a b c'
+    >>> tidy(" a\u2028b\tc\xa0? ")
+    'a b c\xa0?'
     """
-    return " ".join(text.split())
+    if text.isprintable():  # it has only plain spaces, which is usual, and this way is quicker
+        return plain_spaces(text)
+    return _BREAKS.sub(" ", text).strip()
 
 
 def lower(text: str) -> str:

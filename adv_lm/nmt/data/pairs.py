@@ -15,7 +15,7 @@ from adv_core.data.text import SPLITS, normalise
 from adv_core.errors import UserError
 from adv_core.storage import digest
 from adv_lm.data.store import Store, writing
-from adv_lm.tokenizers.subwords import tidy
+from adv_lm.tokenizers.subwords import plain_spaces, tidy
 
 Pair = tuple[str, str]
 
@@ -28,6 +28,8 @@ _INCOMPLETE = 0  # the key of a pair with an empty side
 @dataclasses.dataclass(frozen=True)
 class Pairs:
     """Three splits of tidied sentence pairs. Each is a store of UTF-8 lines: source, tab, target.
+
+    Only targets keep typographic spaces: a source means the same however its spaces were typed.
 
     Attributes:
       folder: where they are.
@@ -103,7 +105,7 @@ def _write(folder: Path, pairs: Iterable[Pair]) -> np.ndarray:
     keys = array.array("q")
     with writing(folder, np.uint8) as store:
         for source, target in pairs:
-            store.write(normalise(f"{tidy(source)}\t{tidy(target)}\n").encode())
+            store.write(normalise(f"{plain_spaces(source)}\t{tidy(target)}\n").encode())
             store.end()
             is_complete = source.strip() and target.strip()
             keys.append(copy_key(normalise(source)) if is_complete else _INCOMPLETE)

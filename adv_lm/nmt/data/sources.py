@@ -11,7 +11,8 @@ from adv_core.errors import UserError
 from adv_lm.nmt.data.builtin import sample_pairs
 from adv_lm.nmt.data.corpora import LANGUAGES, PUBLISHED
 from adv_lm.nmt.data.files import find_files, read_files
-from adv_lm.nmt.data.pairs import Pairs
+from adv_lm.nmt.data.pairs import Pair, Pairs
+from adv_lm.tokenizers.subwords import plain_spaces
 
 Splits = Mapping[str, Iterable[Any]]  # each split's sources and targets
 
@@ -21,11 +22,16 @@ def load_pairs(data: ConfigDict, data_dir: Path | None) -> Pairs:
     return Pairs.load(PairLoader(data).load(data_dir))
 
 
+def has_plain_spaces(data: ConfigDict) -> bool:
+    """Whether targets lose their typographic spaces, as the named corpora's did when scored."""
+    return data.spaces == "plain" or (not data.path and data.name in PUBLISHED)
+
+
 class PairLoader(Loader[Splits]):
     """Stores sentence pairs as `Pairs`."""
 
     kind = "pairs"
-    keys = ("encoding", "format", "columns", "source", "target", "hold_out")
+    keys = ("encoding", "format", "columns", "source", "target", "hold_out", "spaces")
     corpora: ClassVar = {name: published.corpus for name, published in PUBLISHED.items()}
 
     def __init__(self, data: ConfigDict) -> None:
@@ -66,7 +72,10 @@ class PairLoader(Loader[Splits]):
             yield {"source": source, "target": target}
 
     def write(self, source: Source[Splits], folder: Path) -> None:
-        counts = Pairs.write(folder, source.read(), source.name, self.data.hold_out).counts
+        splits = source.read()
+        if has_plain_spaces(self.data):
+            splits = {split: map(_with_plain_target, pairs) for split, pairs in splits.items()}
+        counts = Pairs.write(folder, splits, source.name, self.data.hold_out).counts
         expected = PUBLISHED[self.name].counts if self.name in PUBLISHED else {}
         for split, count in expected.items():
             if counts[split] != count:
@@ -74,3 +83,8 @@ class PairLoader(Loader[Splits]):
                     f"{source.name} has {counts[split]:,} {split} pairs, not {count:,}. Replace "
                     "it with the published files, or give it as data.path."
                 )
+
+
+def _with_plain_target(pair: Pair) -> Pair:
+    source, target = pair
+    return source, plain_spaces(target)

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,7 +28,8 @@ def sacrebleu(*arguments):
 
 
 def test_translate_gives_one_line_for_each_line_in_order(translator, tmp_path, capsys):
-    lines = [GERMAN[3], "", "  ", "☃ 雪\u2028だるま\r.", ". ".join(GERMAN), GERMAN[30], GERMAN[3]]
+    long = " ".join(GERMAN)
+    lines = [GERMAN[3], "", "  ", "☃ 雪\u2028だるま\r.", long, GERMAN[30], GERMAN[3]]
     (tmp_path / "in.txt").write_bytes("\n".join(lines).encode())
     flags = [f"--workdir={translator.workdir}", f"--input={tmp_path / 'in.txt'}"]
     out, err = command(capsys, "translate", *flags)
@@ -36,8 +38,17 @@ def test_translate_gives_one_line_for_each_line_in_order(translator, tmp_path, c
     assert found[1] == found[2] == ""
     assert found[0] == found[6] != found[5]
     assert [found[0], found[5]] == [translator.translate(line)[0] for line in (lines[0], lines[5])]
-    assert found[4] == " ".join(translator.translate([f"{x}." for x in GERMAN[:-1]] + GERMAN[-1:]))
     assert "line 5: over 64 subwords, so translated in pieces" in err
+
+
+def test_translate_splits_and_copies_but_evaluate_scores_segments_as_they_are(translator):
+    sentences = [f"{text}." for text in GERMAN[:2]]
+    lines = [" ".join(sentences), "1984"]
+    assert translator.translate(lines) == [" ".join(translator.translate(sentences)), "1984"]
+    saved = translator.evaluate(lines, reference=["one", "two"])["hypotheses"]
+    scored = Path(saved).read_text("utf-8").splitlines()
+    assert scored == translator.translate_segments(lines)
+    assert not set(scored) & set(translator.translate(lines))
 
 
 def test_batches_decoded_side_by_side_come_back_in_order(translator, monkeypatch):
@@ -83,7 +94,7 @@ def test_our_scores_are_the_sacrebleu_commands_on_the_saved_files(translator):
 def test_the_bootstrap_is_the_sacrebleu_commands(tmp_path):
     systems = {
         "other": [text.replace("two", "ten") for text in ENGLISH],
-        "ours": [text.replace("three", "ten") for text in ENGLISH],
+        "ours": [text.replace("three", "ten ten") for text in ENGLISH],
         "references": ENGLISH,
     }
     for name, lines in systems.items():

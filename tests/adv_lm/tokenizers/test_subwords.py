@@ -1,4 +1,5 @@
 import io
+import unicodedata
 
 import pytest
 import sentencepiece
@@ -91,3 +92,10 @@ def test_a_dotted_capital_i_is_lower_cased_to_i(tmp_path):
 def test_a_stored_model_keeps_pythons_lower_case(texts):
     subwords = Subwords(plain_sentencepiece(map(str.lower, texts), 300), lowercase=True)
     assert subwords.decode(*subwords.encode(["İyi"])) == "i\u0307yi"
+
+
+def test_of_all_white_space_only_typographic_spaces_come_back():
+    for space in filter(str.isspace, map(chr, range(0x3001))):
+        (ids,) = SUBWORDS.encode([f"eins{space}?"])
+        expected = space if unicodedata.category(space) == "Zs" else " "
+        assert SUBWORDS.decode(ids) == f"eins{expected}?"

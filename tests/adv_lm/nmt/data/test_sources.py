@@ -6,9 +6,11 @@ import tensorflow_datasets as tfds
 
 from adv_core import UserError
 from adv_core.data import tfds as tfds_data
+from adv_lm import nmt
 from adv_lm.nmt.data import builders
 from adv_lm.nmt.data.builtin import in_words, sample_pairs
 from adv_lm.nmt.data.corpora import PUBLISHED
+from adv_lm.nmt.data.sources import PairLoader, has_plain_spaces
 from tests.adv_lm.nmt.conftest import SPLITS, TABLE, contents, load, table, write_folder
 
 
@@ -143,3 +145,26 @@ def test_a_tfds_translation_dataset_is_read_by_language(data_dir):
     assert found == {split: [(f"le {split} été", f"the {split}")] for split in SPLITS}
     with pytest.raises(UserError, match=r"no field 'de'.*data\.source"):
         load(name="tfds:phrases", data_dir=data_dir)
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\u202f", "\u2009", "\u3000"])
+def test_only_targets_keep_typographic_spaces_unless_they_are_plain(space, tmp_path):
+    typed = [(f"Wer{space}? ", f"{space}Qui \u2028va{space}?")]
+    folder = write_folder(tmp_path, dict.fromkeys(SPLITS, typed))
+    assert list(load(folder).read("test")) == [("Wer ?", f"Qui va{space}?")]
+    assert list(load(folder, spaces="plain").read("test")) == [("Wer ?", "Qui va ?")]
+
+
+def test_a_named_corpus_has_plain_spaces():
+    data = nmt.default_config().data
+    data.name = "multi30k_raw"
+    assert has_plain_spaces(data)
+    data.path = "pairs.tsv"
+    assert not has_plain_spaces(data)
+
+
+def test_examples_are_a_splits_pairs(numbers):
+    data = nmt.default_config().data
+    data.path = str(numbers)
+    expected = [{"source": german, "target": english} for german, english in SPLITS["valid"]]
+    assert list(PairLoader(data).examples(None, "valid")) == expected
