@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from adv_core.errors import UserError
+from adv_core.errors import DivergenceError
 from adv_core.progress import Progress
 
 _MAX_SKIPPED_IN_A_ROW = 10
@@ -13,12 +13,12 @@ _MAX_BAD_AT_THE_END = 5
 _SMOOTHING = 0.2
 
 
-def diverged(evidence: str, progress: Progress | None = None) -> UserError:
+def diverged(evidence: str, progress: Progress | None = None) -> DivergenceError:
     """The error for a run that has diverged."""
     message = f"Training diverged: {evidence}. Start a new run with a lower learning rate."
     if progress and progress.best_step is not None:
         message += f" The other commands still open this one, at step {progress.best_step}."
-    return UserError(message)
+    return DivergenceError(message)
 
 
 def add_step(progress: Progress, loss: float | None, loss_limit: Callable[[float], float]) -> None:

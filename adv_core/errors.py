@@ -8,6 +8,10 @@ class UserError(ValueError):
     """A mistake in a command, a config or a file. Its message names the cause and the cure."""
 
 
+class DivergenceError(UserError):
+    """Training has diverged. Only a new run with other settings can cure that."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choice, or nothing when none is close.
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from adv_core.analysis.measures import SPLIT_NAMES, Condition
 from adv_core.analysis.page import Section, Table
 from adv_core.analysis.reporter import Reporter, corpus_name
 from adv_docgan.evaluation import FRACTIONS
@@ -26,6 +27,25 @@ class DocumentReporter(Reporter):
         "valid_precision": "Validation precision",
         "valid_half_match": "Validation half match",
     }
+    adversary_test = "The generator was tested on the autoencoder, where it is tuned."
+
+    def conditions(self, run: Any) -> Iterator[Condition]:
+        """Precision needs the same labelled queries and database, and the half match the same bags.
+
+        For precision, a document is known by its start, so that other rules for words compare.
+        """
+        corpus, documents = run.corpus, run.dataset
+        for split, name in SPLIT_NAMES.items():
+            roles = {
+                f"the {name} documents or their labels": corpus.queries(split),
+                "the searched documents or their labels": corpus.database(split),
+            }
+            for role, rows in roles.items():
+                labelled = [(documents.snippets[row], documents.labels[row]) for row in rows]
+                content = sorted((start, label) for start, label in labelled if label)
+                yield Condition.of(f"{split}_precision*", role, content)
+        bags = documents.copy_keys()[corpus.queries("valid")].tolist()
+        yield Condition.of("valid_half_match", "the validation documents' words", bags)
 
     def published(self, run: Any) -> Table | None:
         rows = [[f"news20_{name}", *curve.split()] for name, curve in PRECISION.items()]

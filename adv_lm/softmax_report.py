@@ -5,12 +5,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from adv_core.analysis.measures import Condition
 from adv_core.analysis.page import Section, Table
 from adv_core.analysis.reporter import Reporter
 from adv_core.config import flatten
 from adv_core.workdir.metrics import read_log
 from adv_lm.adversary import DROP, SHARE, Adversary
 from adv_lm.softmax_run import SoftmaxRun
+
+# The patterns of the metrics that are measured on the validation data's context vectors.
+CONTEXT_METRICS = ("diversity.dominating_words.*", "diversity.mean_context_norm")
 
 
 class SoftmaxReporter(Reporter):
@@ -35,6 +39,9 @@ class SoftmaxReporter(Reporter):
         diversity = run.diversity()
         del diversity["contexts"], diversity["spectrum"]
         return super().metrics(run) | _mean_effect(run) | flatten(diversity, "diversity.")
+
+    def conditions(self, run: SoftmaxRun) -> Iterator[Condition]:
+        yield Condition.of("diversity.*", "the vocabulary", sorted(run.vocabulary))
 
     def sections(self, runs: Mapping[str, SoftmaxRun]) -> Iterator[Section]:
         from adv_core.analysis.plots import line_plot  # slow to import

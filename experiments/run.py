@@ -106,7 +106,7 @@ def _evaluate(workdir: Path, flag: str) -> dict[str, Any]:
 def _bzip2(workdir: Path) -> dict[str, float]:
     """The bits per byte that each held-out split adds to the compressed training text."""
     run: Any = adv_core.load_run(workdir)
-    texts = {split: content.tobytes() for split, content in run.dataset.splits.items()}
+    texts = {split: store.values.tobytes() for split, store in run.dataset.splits.items()}
     train = texts.pop("train")
     alone = len(bz2.compress(train))
     return {

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from adv_core.analysis import comparison
+from adv_core.analysis.measures import Mismatches, mismatches, obstacles
 from adv_core.analysis.page import Image, Section, Table, render
 from adv_core.analysis.plots import line_plot
 from adv_core.analysis.reporter import Reporter, find_reporter, result_metrics
-from adv_core.analysis.verdict import answer
+from adv_core.analysis.verdict import answer, sound_arms
 from adv_core.config import flatten
 from adv_core.errors import UserError
-from adv_core.loading import load_run
+from adv_core.loading import load_run, stored_config
 from adv_core.own_files import REPORT
 from adv_core.run import Run
+from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.metrics import read_log
 from adv_core.workdir.mirror import is_in_bucket
 from adv_core.workdir.outputs import check_output, writing
@@ -33,26 +35,28 @@ def write_report(workdirs: Sequence[str], data_dir: str | None) -> str:
     People pass reports on, so it shows only the end of an absolute path.
     """
     folder, names = Path(workdirs[0]).expanduser(), _shortened(workdirs)
-    folders = {names[workdir]: workdir for workdir in workdirs}
-    if compared := comparison.read_comparison(folder) if len(workdirs) == 1 else None:
-        compared["arms"] = arms = _with_short_names(compared["arms"])
-        folders = {name: str(folder / arm["runs"][0]) for name, arm in arms.items()}
-    runs = {label: load_run(path, data_dir=data_dir) for label, path in folders.items()}
-    first = next(iter(runs.values()))
+    title = _TITLE + ", ".join(names.values())
+    compared = comparison.read_comparison(folder) if len(workdirs) == 1 else None
+    if compared:
+        _write(folder / REPORT, title, _on_comparison(folder, compared, data_dir))
+        return f"{folder}/{REPORT}"
+    runs = {names[workdir]: load_run(workdir, data_dir=data_dir) for workdir in workdirs}
     if len(tasks := {run.config.task for run in runs.values()}) > 1:
         raise UserError(f"A report is on one task, not on {' and '.join(sorted(tasks))}.")
-    path = (folder if compared else first.workdir) / REPORT
-    check_output(path, [], first.workdir)
+    first = next(iter(runs.values()))
+    reporter = find_reporter(first.config.task)
+    _write(first.workdir / REPORT, title, _on_runs(runs, reporter, _mismatches(runs, reporter)))
+    first.folder.upload(prune=False)
+    return f"{first.folder.name}/{REPORT}"
+
+
+def _write(path: Path, title: str, sections: Iterable[Section]) -> None:
+    check_output(path, [], path.parent)
     if path.is_file() and f"<title>{_TITLE}".encode() not in path.read_bytes():
         raise UserError(f"{path} is not a report of advtext's. Move it.")
-    reporter = find_reporter(first.config.task)
-    sections = [_comparison(compared, reporter)] if compared else []
-    sections += [_results(runs, reporter), _curves(runs, reporter)]
-    sections += [*reporter.sections(runs), _settings(runs)]
+    page = render(title, sections)
     with writing(path) as file:
-        file.write(render(_TITLE + ", ".join(names.values()), sections).encode(errors="replace"))
-    first.folder.upload(prune=False)
-    return f"{folder if compared else first.folder.name}/{REPORT}"
+        file.write(page.encode(errors="replace"))
 
 
 def _shortened(texts: Iterable[str]) -> dict[str, str]:
@@ -81,17 +85,59 @@ def _with_short_names(arms: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(names, arms.values(), strict=True))
 
 
-def _comparison(compared: Mapping[str, Any], reporter: Reporter) -> Section:
-    last = f"The later sections show seed {compared['seeds'][0]}."
-    return Section("Comparison", [*answer(compared, reporter), last])
-
-
-def _results(runs: Mapping[str, Run], reporter: Reporter) -> Section:
-    columns = {
-        label: {"step": run.step, "parameters": f"{run.parameters:,}"} | result_metrics(run)
-        for label, run in runs.items()
+def _on_comparison(
+    folder: Path, compared: dict[str, Any], data_dir: str | None
+) -> Iterator[Section]:
+    compared = compared | {"arms": _with_short_names(compared["arms"])}
+    any_run = next(iter(compared["arms"].values()))["runs"][0]
+    reporter = find_reporter(stored_config(RunFolder(folder / any_run)).task)
+    runs = {
+        name: load_run(folder / arm["runs"][0], data_dir=data_dir)
+        for name, arm in sound_arms(compared).items()
     }
-    parts: list[Any] = [Table.of_columns("metric", columns)]
+    if "mismatches" not in compared:  # an earlier release stored none
+        compared["mismatches"] = _mismatches(runs, reporter)
+    parts = answer(compared, reporter)
+    if not runs:
+        yield Section("Comparison", parts)
+        return
+    yield Section("Comparison", [*parts, f"The later sections show seed {compared['seeds'][0]}."])
+    yield from _on_runs(runs, reporter, compared["mismatches"])
+
+
+def _mismatches(runs: Mapping[str, Run], reporter: Reporter) -> Mismatches:
+    if len(runs) < 2:
+        return []
+    if not all(run.has_dataset() for run in runs.values()):
+        reporter = Reporter()  # whose stricter conditions need no corpus
+    return mismatches([list(reporter.conditions(run)) for run in runs.values()])
+
+
+def _on_runs(runs: Mapping[str, Run], reporter: Reporter, found: Mismatches) -> Iterator[Section]:
+    """What is not one measure in all the runs is shown for each by itself."""
+    yield _results(runs, reporter, found)
+    yield _curves(runs, reporter, found)
+    for group in _groups(runs, are_apart=bool(found)):
+        yield from reporter.sections(group)
+    yield _settings(runs)
+
+
+def _groups(items: Mapping[str, Any], are_apart: bool) -> list[Mapping[str, Any]]:
+    return [{label: item} for label, item in items.items()] if are_apart else [items]
+
+
+def _results(runs: Mapping[str, Run], reporter: Reporter, found: Mismatches) -> Section:
+    together: dict[str, dict[str, Any]] = {}
+    apart: dict[str, dict[str, float]] = {}
+    for label, run in runs.items():
+        metrics = result_metrics(run)
+        apart[label] = {key: value for key, value in metrics.items() if obstacles([key], found)}
+        together[label] = {"step": run.step, "parameters": f"{run.parameters:,}"}
+        together[label] |= {key: value for key, value in metrics.items() if key not in apart[label]}
+    parts: list[Any] = [Table.of_columns("metric", together)]
+    if causes := obstacles([key for own in apart.values() for key in own], found):
+        parts.append(f"The scores below cannot be compared, since the runs differ in {causes}.")
+        parts += [Table.of_columns("metric", {label: own}) for label, own in apart.items() if own]
     for label, run in runs.items():
         if not run.results:
             parts.append(f"{label} has not finished.")
@@ -102,9 +148,9 @@ def _results(runs: Mapping[str, Run], reporter: Reporter) -> Section:
     return Section("Results", parts)
 
 
-def _curves(runs: Mapping[str, Run], reporter: Reporter) -> Section:
+def _curves(runs: Mapping[str, Run], reporter: Reporter, found: Mismatches) -> Section:
     logs = {label: _log(run, reporter.training_loss) for label, run in runs.items()}
-    parts: list[Any] = list(_plots(logs, reporter.curves))
+    parts: list[Any] = list(_plots(logs, reporter.curves, found))
     if any("valid_loss" in log for log in logs.values()):
         parts.append(
             "The training loss has dropout, noise, the adversary and any label smoothing in it, "
@@ -113,11 +159,15 @@ def _curves(runs: Mapping[str, Run], reporter: Reporter) -> Section:
     return Section("Learning curves", parts or ["No step has been logged."])
 
 
-def _plots(logs: Mapping[str, dict[str, np.ndarray]], curves: Mapping[str, str]) -> Iterator[Image]:
+def _plots(
+    logs: Mapping[str, dict[str, np.ndarray]], curves: Mapping[str, str], found: Mismatches
+) -> Iterator[Image]:
     titles = {"training": "Training loss", **curves, "gap": "Validation less training loss"}
     for key, title in titles.items():
         if lines := {label: tuple(_thinned(log[key])) for label, log in logs.items() if key in log}:
-            yield line_plot(lines, "Step", title)
+            measure = key if key in curves else "valid_loss"  # which has the training loss's unit
+            for group in _groups(lines, are_apart=bool(obstacles([measure], found))):
+                yield line_plot(group, "Step", title)
 
 
 def _log(run: Run, training_loss: str) -> dict[str, np.ndarray]:

@@ -1,8 +1,9 @@
 """What a task adds to comparisons and reports."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from adv_core.analysis.measures import Condition
 from adv_core.analysis.page import Section, Table
 from adv_core.config import flatten
 from adv_core.registry import find_task
@@ -13,11 +14,12 @@ class Reporter:
     """Describes the runs of one task. A task may name a subclass as its `reporter_class`.
 
     Attributes:
-      headline: validation `metrics`. A comparison's verdict is on the first that its arms share.
+      headline: validation `metrics`. A verdict is on the first that is one measure in every arm.
       higher_is_better: whether that holds for them.
       phrases: plain words for parts of the metrics' keys, replaced in this order.
       training_loss: the logged metric to plot as the training loss.
       curves: a title for each logged validation metric to plot.
+      adversary_test: says what a comparison tests once `Task.adversary_settings` has changed keys.
     """
 
     headline: ClassVar[tuple[str, ...]] = ("valid_loss",)
@@ -25,14 +27,28 @@ class Reporter:
     phrases: ClassVar[Mapping[str, str]] = {}
     training_loss: ClassVar[str] = "loss"
     curves: ClassVar[Mapping[str, str]] = {"valid_loss": "Validation loss"}
+    adversary_test: ClassVar[str] = "The adversary was tested on the settings that suit it."
 
     def metrics(self, run: Any) -> dict[str, float]:
         """The numbers that runs are compared by, under dotted keys."""
         return result_metrics(run)
 
-    def comparable(self, comparison: Mapping[str, Any]) -> Sequence[str]:
-        """The metrics that mean the same in all arms of a comparison."""
-        return list(next(iter(comparison["arms"].values()))["figures"])
+    def conditions(self, run: Any) -> Iterator[Condition]:
+        """What the run's metrics are measured on. Runs that differ there are not compared.
+
+        By default, every metric depends on all that could change its meaning. A subclass may read
+        the run's dataset to say exactly what each one depends on.
+        """
+        settings = {
+            key: value
+            for key, value in flatten(run.config).items()
+            if key.startswith(("data.", "evaluation.", "max_eval_batches"))
+            and key not in ("data.path", "data.name")  # the fingerprint stands for them
+        }
+        yield Condition.of("*", "the data", [run.folder.manifest().data_fingerprint])
+        yield Condition.of("*", "the vocabulary", map(str, getattr(run, "vocabulary", ())))
+        for key, value in settings.items():
+            yield Condition.of("*", key, [value])
 
     def plain_name(self, key: str) -> str:
         """What a person calls a metric.

@@ -2,18 +2,19 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from scipy import stats
 from tabulate import tabulate
 
+from adv_core.analysis.measures import Mismatches, obstacles
 from adv_core.analysis.page import Table
 from adv_core.analysis.reporter import Reporter
+from adv_core.config import flatten
 from adv_core.display import number
 
-_POWER, _MAX_SEEDS = 0.8, 100
+_NO_VERDICT = "We cannot tell which arm is better"
 
 
 def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> dict[str, Any]:
@@ -31,31 +32,28 @@ def paired_difference(values: Sequence[float], baseline: Sequence[float]) -> dic
     return {"difference": mean, "interval": interval, "includes_zero": abs(mean) <= half}
 
 
-def seeds_needed(effect_size: float) -> int | None:
-    """The fewest pairs whose interval leaves out zero four times in five; None if over 100.
-
-    Args:
-      effect_size: the true mean of a pair's difference, over its standard deviation.
-
-    >>> seeds_needed(1.0), seeds_needed(0.1)
-    (10, None)
-    """
-    for pairs in range(2, _MAX_SEEDS + 1):
-        critical, shift = stats.t.ppf(0.975, pairs - 1), abs(effect_size) * math.sqrt(pairs)
-        if stats.nct.sf(critical, pairs - 1, shift) >= _POWER:
-            return pairs
-    return None
+def sound_arms(comparison: Mapping[str, Any]) -> dict[str, Any]:
+    """The arms that diverged with no seed. The first is the baseline."""
+    return {name: arm for name, arm in comparison["arms"].items() if not arm.get("diverged")}
 
 
 def answer(comparison: Mapping[str, Any], reporter: Reporter) -> list[str | Table]:
-    """A sentence on each arm but the first, the best first; any caveats; and the details."""
-    (baseline, first), *others = arms = [(k, x["figures"]) for k, x in comparison["arms"].items()]
-    keys = [key for key in reporter.comparable(comparison) if all(key in x for _, x in arms)]
-    is_adversary = comparison.get("varies_adversary", False)
-    sentences = ["We cannot tell which arm is better: they share no validation metric to rank by."]
+    """A sentence on each arm but the baseline, the best first; any caveats; and the details."""
+    arms = {name: arm["figures"] for name, arm in sound_arms(comparison).items()}
+    notes = [*_divergences(comparison), *_changed_settings(comparison, reporter)]
+    if len(arms) < 2:
+        finished = f"only {next(iter(arms))}" if arms else "no arm"
+        return ["\n".join([f"{_NO_VERDICT}: {finished} finished with every seed.", *notes])]
+
+    (baseline, first), *others = arms.items()
+    found = comparison["mismatches"]
+    shared = [key for key in first if all(key in figures for figures in arms.values())]
+    keys = [key for key in shared if not obstacles([key], found)]
+    sentences = [f"{_NO_VERDICT}: no validation score is the same measure in every arm."]
     if key := next((key for key in reporter.headline if key in keys), None):
         sign = -1 if reporter.higher_is_better else 1
         others.sort(key=lambda arm: sign * arm[1][key]["difference"])
+        is_adversary = comparison.get("varies_adversary", False)
         sentences = [
             _sentence(
                 "the adversary" if is_adversary else f"setting {name} in place of {baseline}",
@@ -66,6 +64,10 @@ def answer(comparison: Mapping[str, Any], reporter: Reporter) -> list[str | Tabl
             )
             for name, figures in others
         ]
+    sentences += _unfit_headlines(arms, found, reporter)
+    caveats = _caveats(comparison)
+    if unlike := [key for key in shared if key not in keys]:
+        caveats += f" Metrics are left out where the arms differ in {obstacles(unlike, found)}."
     tables = [
         Table(
             ["metric", baseline, name, "difference", "95% interval", ""],
@@ -78,7 +80,7 @@ def answer(comparison: Mapping[str, Any], reporter: Reporter) -> list[str | Tabl
         )
         for name, figures in others
     ]
-    return ["\n".join(sentences), _caveats(comparison), *tables]
+    return ["\n".join([*sentences, *notes]), caveats, *(table for table in tables if table.rows)]
 
 
 def as_plain_text(parts: Sequence[str | Table]) -> str:
@@ -93,9 +95,8 @@ def _sentence(
     subject: str, metric: str, before: Mapping[str, Any], after: Mapping[str, Any], is_gain: bool
 ) -> str:
     seeds, change = len(after["values"]), after["difference"]
-    differences = np.subtract(after["values"], before["values"])
     unclear = f"We cannot tell what {subject} does"
-    if not differences.any():
+    if after["values"] == before["values"]:
         return f"{unclear}: {metric} is the same with every seed."
     share = f" ({change / abs(before['mean']):+.1%})" if before["mean"] else ""
     facts = f"{metric} changes by {_signed(change)}{share} from {number(before['mean'])}"
@@ -103,11 +104,42 @@ def _sentence(
         return f"{unclear}: {facts}, but one seed gives no interval, so run 3 seeds or more."
     facts += f", with a 95% interval of {_interval(after)}"
     if after["includes_zero"]:
-        needed = seeds_needed(change / differences.std(ddof=1))
-        count = f"about {needed}" if needed else f"over {_MAX_SEEDS}"
-        return f"{unclear}: {facts}, and it would take {count} seeds, not {seeds}, to settle it."
+        low, high = after["interval"]  # it leaves out zero once the change is over half its width
+        smallest = f"the smallest difference that these {seeds} seeds could have shown"
+        return f"{unclear}: {facts}, and {smallest} is {number((high - low) / 2)}."
     verdict = f"{subject[0].upper()}{subject[1:]} {'helps' if is_gain else 'hurts'}"
     return f"{verdict}: {facts}, so these {seeds} seeds settle it."
+
+
+def _unfit_headlines(
+    arms: Mapping[str, Mapping[str, Any]], found: Mismatches, reporter: Reporter
+) -> Iterator[str]:
+    """Says why each headline before the one with the verdict has none, if any arm has it."""
+    for key in reporter.headline:
+        lacking = [name for name, figures in arms.items() if key not in figures]
+        opening = f"There is no verdict on {reporter.plain_name(key)}, since"
+        if len(lacking) == len(arms):
+            continue
+        if lacking:
+            yield f"{opening} it is not measured for {' and '.join(lacking)}."
+        elif causes := obstacles([key], found):
+            yield f"{opening} the arms differ in {causes}."
+        else:
+            return
+
+
+def _divergences(comparison: Mapping[str, Any]) -> Iterator[str]:
+    for name, arm in comparison["arms"].items():
+        if seeds := arm.get("diverged"):
+            count = f"{len(seeds)} of {len(comparison['seeds'])} seeds"
+            yield f"{name} diverged with {count} ({', '.join(map(str, seeds))}), and is left out."
+
+
+def _changed_settings(comparison: Mapping[str, Any], reporter: Reporter) -> Iterator[str]:
+    if changed := comparison.get("adversary_settings"):
+        settings = ", ".join(f"{key}={value}" for key, value in flatten(changed).items())
+        yield reporter.adversary_test
+        yield f"In place of the config's values, both arms have {settings}."
 
 
 def _caveats(comparison: Mapping[str, Any]) -> str:
@@ -118,8 +150,6 @@ def _caveats(comparison: Mapping[str, Any]) -> str:
     ]
     if comparison["partial"]:
         lines.append("Only a part of the data was evaluated.")
-    if comparison.get("varies_data"):
-        lines.append("The arms read different data: check that they are scored on the same.")
     return " ".join(lines)
 
 

@@ -98,7 +98,7 @@ def _compare(invocation: Invocation, config: ConfigDict) -> str:
 
     _keep_compiled_programs()
     seeds, vary = flags.get("seeds", 3), flags.get("vary", [])
-    comparison = compare(config, workdir, seeds, vary, flags.get("data_dir"))
+    comparison = compare(config, workdir, seeds, vary, flags.get("data_dir"), overrides)
     say(f"The comparison is in {Path(workdir, COMPARISON)}. `advtext report` draws it.")
     return as_plain_text(answer(comparison, find_reporter(config.task)))
 

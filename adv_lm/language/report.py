@@ -1,16 +1,17 @@
 """A language model's part of a comparison or a report."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
+from adv_core.analysis.measures import SPLIT_NAMES, Condition
 from adv_core.analysis.page import Section, Table
 from adv_core.analysis.reporter import corpus_name
 from adv_lm.language import inference
-from adv_lm.language.evaluation import BATCH_LENGTH
-from adv_lm.softmax_report import SoftmaxReporter
+from adv_lm.language.evaluation import batches_of
+from adv_lm.softmax_report import CONTEXT_METRICS, SoftmaxReporter
 
 _FREQUENCY_BANDS = {"top_100": (0, 100), "next_900": (100, 1000), "rest": (1000, math.inf)}
 _RANKED_TOKENS = 10_000_000  # enough to tell those bands apart
@@ -47,28 +48,33 @@ class LanguageModelReporter(SoftmaxReporter):
     training_loss = "cross_entropy"
 
     def metrics(self, run: Any) -> dict[str, float]:
-        columns, cap = run.config.evaluation.valid_columns, run.config.max_eval_batches
-        valid = run.dataset.stream("valid", run.vocabulary)
-        ids_N = valid.head(None if cap is None else cap * columns * BATCH_LENGTH)[:]
+        metrics = super().metrics(run) | {"vocab_size": float(len(run.vocabulary))}
+        columns = run.config.evaluation.valid_columns
+        ids_N = _scored_ids(run, "valid", columns)
         pieces = np.array_split(ids_N, min(columns, len(ids_N)))
         log_p_N = np.concatenate(run.measure_ids(pieces, inference.log_probabilities))
-        ranks_N = _frequency_ranks(run)[ids_N]
-        return (
-            super().metrics(run)
-            | {"vocab_size": float(len(run.vocabulary))}
-            | {
-                f"valid_perplexity_by_frequency.{name}": float(np.exp(-np.mean(log_p, dtype=float)))
-                for name, (first, end) in _FREQUENCY_BANDS.items()
-                if len(log_p := log_p_N[(first <= ranks_N) & (ranks_N < end)])
-            }
-        )
+        for key, is_in_N in _frequency_bands(run, ids_N).items():
+            metrics[key] = float(np.exp(-np.mean(log_p_N[is_in_N], dtype=float)))
+        return metrics
 
-    def comparable(self, comparison: Mapping[str, Any]) -> Sequence[str]:
-        sizes = {
-            arm["figures"].get("vocab_size", {}).get("mean") for arm in comparison["arms"].values()
-        }
-        keys = super().comparable(comparison)
-        return [key for key in keys if len(sizes) == 1 or "perplexity" not in key]
+    def conditions(self, run: Any) -> Iterator[Condition]:
+        """Bits per byte need one text, and a perplexity one sequence of tokens, `<unk>` and all."""
+        yield from super().conditions(run)
+        config, tokens_V = run.config, np.array(list(run.vocabulary), object)
+        for split, name in SPLIT_NAMES.items():
+            columns = {f"{split}_": config.evaluation[f"{split}_columns"]}
+            columns |= {f"{split}_{x}*": 1 for x in ("dynamic", "cache") if config[x].enabled}
+            for prefix, count in columns.items():
+                ids_N = _scored_ids(run, split, count)
+                yield Condition.of(f"{prefix}perplexity", f"the {name} tokens", tokens_V[ids_N])
+                if config.data.tokenizer != "words":
+                    text = _spelled(run.vocabulary, ids_N)
+                    yield Condition.of(f"{prefix}bits_per_byte", f"the {name} text", [text])
+        ids_N = _scored_ids(run, "valid", config.evaluation.valid_columns)
+        for pattern in ("valid_loss", *CONTEXT_METRICS):
+            yield Condition.of(pattern, "the validation tokens", tokens_V[ids_N])
+        for key, is_in_N in _frequency_bands(run, ids_N).items():
+            yield Condition.of(key, "the validation tokens", np.where(is_in_N, tokens_V[ids_N], ""))
 
     def published(self, run: Any) -> Table | None:
         if run.config.data.tokenizer != "words":  # the papers' perplexities are of words
@@ -80,6 +86,33 @@ class LanguageModelReporter(SoftmaxReporter):
         yield from super().sections(runs)
         samples = [[label, run.generate(length=80)] for label, run in runs.items()]
         yield Section("Samples", [Table(["run", "text"], samples)])
+
+
+def _scored_ids(run: Any, split: str, columns: int) -> np.ndarray:
+    """[N] the tokens that a split's score is of, in the text's order."""
+    stream = run.dataset.stream(split, run.vocabulary)
+    batches = list(batches_of(run.model, stream, columns, run.config.max_eval_batches))
+    targets_BT = np.hstack([batch["targets"] for batch in batches])
+    weights_BT = np.hstack([batch["weights"] for batch in batches])
+    return targets_BT[weights_BT > 0]
+
+
+def _spelled(tokenizer: Any, ids_N: np.ndarray) -> str:
+    """A character for each byte that the tokens spell, and one that is no byte for an end token."""
+    spellings_V = np.array([x.decode("latin-1") for x in tokenizer.spellings], object)
+    if tokenizer.end_id is not None:
+        spellings_V[tokenizer.end_id] = chr(256)
+    return "".join(spellings_V[ids_N])
+
+
+def _frequency_bands(run: Any, ids_N: np.ndarray) -> dict[str, np.ndarray]:
+    """[N] masks of the tokens in each band that has any, under the key of its perplexity."""
+    ranks_N = _frequency_ranks(run)[ids_N]
+    bands = {
+        f"valid_perplexity_by_frequency.{name}": (first <= ranks_N) & (ranks_N < end)
+        for name, (first, end) in _FREQUENCY_BANDS.items()
+    }
+    return {key: is_in_N for key, is_in_N in bands.items() if is_in_N.any()}
 
 
 def _frequency_ranks(run: Any) -> np.ndarray:

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from adv_core.analysis.measures import SPLIT_NAMES, Condition
 from adv_core.analysis.page import Section, Table
 from adv_core.analysis.reporter import corpus_name
-from adv_lm.softmax_report import SoftmaxReporter
+from adv_lm.softmax_report import CONTEXT_METRICS, SoftmaxReporter
 
 _SENTENCES_SHOWN = 10
 
@@ -24,6 +25,23 @@ class TranslationReporter(SoftmaxReporter):
     headline = ("valid_bleu",)
     higher_is_better = True
     phrases: ClassVar = SoftmaxReporter.phrases | {"bleu": "BLEU", "chrf": "chrF"}
+
+    def conditions(self, run: Any) -> Iterator[Condition]:
+        """BLEU and chrF need the same sentences and rules, and a loss the same subwords too."""
+        yield from super().conditions(run)
+        config, results = run.config, run.results
+        for split, name in SPLIT_NAMES.items():
+            yield Condition.of(f"{split}_*", f"the {name} sentences", run.dataset.read(split))
+        cap = config.max_eval_batches if results.get("partial") else None
+        for name in ("bleu", "chrf"):
+            signature = results.get(f"{name}_signature")
+            yield Condition.of(f"*_{name}", "sacreBLEU's signature", [signature])
+            yield Condition.of(f"*_{name}", "max_eval_batches", [cap])
+        yield Condition.of("*_tokenised_bleu", "evaluation.moses", [config.evaluation.moses])
+        batches = config.max_eval_batches and (config.max_eval_batches, config.data.max_length)
+        tokens = [*run.vocabulary, config.data.lowercase, batches, *run.dataset.read("valid")]
+        for pattern in ("valid_loss", "valid_perplexity", *CONTEXT_METRICS):
+            yield Condition.of(pattern, "the validation tokens", tokens)
 
     def published(self, run: Any) -> Table | None:
         rows = BLEU.get((corpus_name(run), run.config.data.target))

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from adv_core import UserError, divergence, load_run, train
+from adv_core.errors import DivergenceError
 from adv_core.loop import Check
 from adv_core.progress import Progress
 from adv_lm.language.task import LanguageModelling
@@ -23,7 +24,7 @@ def test_a_run_that_diverges_fails_and_has_no_results(model, rate, max_steps, tm
     changes = {"optimizer.learning_rate": rate, "max_steps": max_steps}
     config = config_of(model, write_data(model, tmp_path), **changes)
     for _ in ("at first", "when the command is repeated"):
-        with pytest.raises(UserError, match=r"diverged.*lower learning rate"):
+        with pytest.raises(DivergenceError, match=r"diverged.*lower learning rate"):
             train(config, tmp_path / "run")
     assert not (tmp_path / "run" / "results.json").exists()
 

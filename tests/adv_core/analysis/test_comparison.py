@@ -8,9 +8,10 @@ from html.parser import HTMLParser
 import pytest
 
 from adv_core import load_config, load_run
-from adv_core.analysis.comparison import _arms
+from adv_core.analysis.comparison import _adversary_settings, _arms
 from adv_core.cli import main
 from adv_core.registry import find_task
+from tests.models import flags_of, write_data
 from tests.stored_runs import FOLDER
 from tests.support import assert_same_bits, snapshot
 
@@ -27,6 +28,15 @@ class Page(HTMLParser):
 
     def handle_data(self, text):
         self.texts.append(text)
+
+
+def outcome(workdir, capsys):
+    """What `compare` has printed and stored, and its report."""
+    out = capsys.readouterr().out
+    main(["report", f"--workdir={workdir}"])
+    capsys.readouterr()
+    stored = json.loads((workdir / "comparison.json").read_bytes())
+    return out, stored, Page(workdir / "report.html")
 
 
 def test_arms_are_every_combination_and_a_list_is_one_value():
@@ -53,9 +63,64 @@ def test_by_default_only_the_adversary_changes(name, adversary, switch):
     assert find_task(config.task).adversary_switch(config) == switch
 
 
-def test_both_arms_of_the_default_document_model_are_autoencoders():
+def test_the_users_own_keys_hold_against_the_adversarys_settings(monkeypatch):
     config = load_config("adm")
-    assert find_task(config.task).adversary_settings(config) == {"model.kind": "autoencoder"}
+    suited = {"model.kind": "autoencoder", "steps": 7, "model.size": 3, "seed": config.seed}
+    monkeypatch.setattr(find_task(config.task), "adversary_settings", lambda _: suited)
+    changed = _adversary_settings(config, given_keys=["steps", "model.kind"])
+    assert changed == {"model.kind": "autoencoder", "model.size": 3}
+
+
+def test_the_answer_says_that_the_generator_was_tested_on_the_autoencoder(tmp_path, capsys):
+    flags = ["--config=adm:tiny", f"--config.data.path={write_data('adm', tmp_path)}"]
+    flags += ["--config.max_steps=0", "--config.figures=False", "--seeds=1"]
+    main(["compare", *flags, f"--workdir={tmp_path / 'ab'}"])
+    out, stored, page = outcome(tmp_path / "ab", capsys)
+    assert stored["adversary_settings"]["model.kind"] == "autoencoder"
+    assert "generator was tested on the autoencoder" in out
+    assert all(f"{key}={value}" in out for key, value in stored["adversary_settings"].items())
+    assert out.partition("\n\n")[0] in page.texts
+
+
+@pytest.mark.parametrize("rates", [("1e38", "0.01", "0.02"), ("1e38", "2e38")])
+def test_a_sweep_goes_on_past_a_diverged_arm_and_does_not_train_it_again(rates, tmp_path, capsys):
+    changes = {"adversary.negatives": "none", "max_steps": 1}
+    command = ["compare", *flags_of("adm", write_data("adm", tmp_path), **changes), "--seeds=1"]
+    command += [f"--vary=optimizer.learning_rate={','.join(rates)}", f"--workdir={tmp_path / 'ab'}"]
+    main(command)
+    out, stored, page = outcome(tmp_path / "ab", capsys)
+    diverged = [arm["diverged"] for arm in stored["arms"].values()]
+    assert diverged == [[0] if float(rate) > 1 else [] for rate in rates]
+    assert "optimizer.learning_rate=1e+38 diverged with 1 of 1 seeds" in out
+    assert ("=0.02 in place of optimizer.learning_rate=0.01" in out) == ("0.01" in rates)
+    assert out.partition("\n\n")[0].strip() in page.texts
+
+    main(command)
+    again = capsys.readouterr()
+    assert again.out == out
+    assert "Training on" not in again.err
+    with pytest.raises(SystemExit):  # what diverged was another config
+        main([*command, "--config.model.leak=0.3"])
+    assert "another config" in capsys.readouterr().err
+
+
+def test_words_get_no_verdict_against_subwords_even_in_an_earlier_releases_file(tmp_path, capsys):
+    data, workdir = write_data("lm", tmp_path), tmp_path / "ab"
+    flags = ["--config=lm:tiny", f"--config.data.path={data}", "--config.max_steps=0", "--seeds=1"]
+    main(["compare", *flags, "--vary=data.tokenizer=subwords,words", f"--workdir={workdir}"])
+    out, stored, page = outcome(workdir, capsys)
+    assert "on validation perplexity, since the arms differ in the validation tokens" in out
+    assert "difference" not in stored["arms"]["data.tokenizer=words"]["figures"]["valid_perplexity"]
+    assert page.texts.count("valid_perplexity") == 2  # each in a table of its own
+
+    del stored["mismatches"], stored["adversary_settings"]
+    for arm in stored["arms"].values():
+        del arm["diverged"]
+    (workdir / "comparison.json").write_text(json.dumps(stored))
+    data.unlink()
+    _, _, page = outcome(workdir, capsys)
+    assert any(text.startswith("We cannot tell which arm is better") for text in page.texts)
+    assert page.texts.count("valid_perplexity") == 2
 
 
 def test_a_comparison_pairs_its_runs_reuses_them_and_has_a_report(corpus, tmp_path, capsys):
