@@ -15,6 +15,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from adv_core.display import say
+from adv_core.errors import UserError
+
 # TPUs and recent GPUs round a float32 matmul's operands to bfloat16 or TF32 unless told not to.
 float32_matmuls = functools.partial(jax.default_matmul_precision, "float32")
 
@@ -24,9 +27,10 @@ _SMALL_MATMUL_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
     "xla_cpu_prefer_vector_width": 512,
 }
-# A loop is one CUDA graph, which the host launches once. Collectives run beside the matmuls.
+# A loop is one CUDA graph, which the host launches once. XLA takes only a whole list here, with no
+# "+WHILE". Collectives stay out of the graphs, and run beside the matmuls.
 _GPU_OPTIONS = {
-    "xla_gpu_enable_command_buffer": "+WHILE",
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE",
     "xla_gpu_enable_latency_hiding_scheduler": True,
 }
 # cuBLAS adds a bias and a ReLU within its matmul, unless XLA has merged that with its neighbours.
@@ -83,6 +87,13 @@ def matmul_dtype(precision: str) -> DTypeLike:
     return jnp.dtype(precision)
 
 
+def check_precision(precision: str) -> None:
+    """Raises `UserError` for bfloat16 on a card before Ampere, where attention does not compile."""
+    for device in devices():
+        if precision == "bfloat16" and _is_nvidia(device) and not _has_bfloat16(device):
+            raise UserError(f"The {device.device_kind} has no bfloat16. Set precision=auto.")
+
+
 def matmul_precision(dtype: DTypeLike) -> lax.Precision:
     """The `precision` for a matmul whose operands were cast to `dtype`, and for its gradients.
 
@@ -108,8 +119,14 @@ def scan_unroll() -> int:
     return 1 if is_cpu() else _UNROLL
 
 
-def has_cudnn_attention(dtype: DTypeLike, head_size: int, length: int) -> bool:
-    """Whether cuDNN's attention applies. It needs half precision and sizes that it knows."""
+def has_cudnn_attention(dtype: DTypeLike, head_size: int, length: int, masked: bool = True) -> bool:
+    """Whether cuDNN's attention applies. It needs half precision and sizes that it knows.
+
+    Under a mask other than the causal one, keys that end halfway through a tile of 128 can give
+    NaN gradients on Hopper (pytorch/pytorch#196678).
+    """
+    if masked and length % 128 == 64:
+        return False
     fits = head_size % 8 == 0 and head_size <= 128 and length % 2 == 0
     return fits and dtype == jnp.bfloat16 and all(map(_is_ampere_or_later, devices()))
 
@@ -142,17 +159,18 @@ def small_matmul_options() -> dict[str, Any]:
 
 def _usable(options: dict[str, Any]) -> dict[str, Any]:
     """Those that XLA has, and that the user has not set."""
-    flags = os.environ.get("XLA_FLAGS", "")
+    flags = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
     return {name: x for name, x in options.items() if name not in flags and _is_known(name, x)}
 
 
 @functools.cache
 def _is_known(name: str, value: Any) -> bool:
-    """XLA's options come and go, so each is tried first."""
+    """XLA's options come and go, so each is tried first. A refusal costs only speed."""
     try:
         with jax.default_device(None):
             jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
     except jax.errors.JaxRuntimeError:
+        say(f"JAX {jax.__version__} refuses {name}={value}, so training may be slower.")
         return False
     return True
 

@@ -83,7 +83,7 @@ class Transformer(Body):
     @nn.nowrap
     def _architecture(self, steps: int) -> Architecture:
         width = self.embedding_size
-        has_cudnn = has_cudnn_attention(self.dtype, width // self.heads, steps)
+        has_cudnn = has_cudnn_attention(self.dtype, width // self.heads, steps, masked=False)
         return Architecture(
             self.layers,
             width,

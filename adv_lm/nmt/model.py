@@ -30,7 +30,7 @@ class Rows(NamedTuple):
 class Cache(NamedTuple):
     """The key-value cache of decoding."""
 
-    is_source: Array  # [B, S]
+    source_mask: Array  # [B, 1, S]
     memory: list[KeysAndValues]  # for each layer, of the source
     past: list[Past]  # for each layer; beam k's token t is at position t·K + k
 
@@ -62,8 +62,8 @@ class Transformer(nn.Module):
         memory_BSD = self._encode(source, noise)
         inputs_BT = jnp.where(target.positions == 0, BOS, jnp.roll(target.tokens, 1, axis=1))
         x = self._embed("target", inputs_BT, target.positions, noise)
-        own_BTT = jnp.tril(_same_sentence(target, target))
-        source_BTS = _same_sentence(target, source)
+        own_BTT = jnp.tril(_mask(target, target))
+        source_BTS = _mask(target, source)
         for layer in self.decoder:
             x, _ = layer(x, own_BTT, noise, layer.project_memory(memory_BSD), source_BTS)
         return self.decoder_norm(x)
@@ -73,7 +73,8 @@ class Transformer(nn.Module):
         memory_BSD, spec = self._encode(source, None), self.spec
         past = empty_past(len(memory_BSD), steps * beams, spec.width, spec.heads)
         memory = [layer.project_memory(memory_BSD) for layer in self.decoder]
-        return Cache(source.sentences > 0, memory, [past] * spec.layers)
+        is_source_BS = jnp.asarray(source.sentences > 0).at[:, 0].set(True)  # even in an empty row
+        return Cache(is_source_BS[:, None], memory, [past] * spec.layers)
 
     def advance(
         self, cache: Cache, tokens_BK: Array, ancestors_BKT: Array, step: Array
@@ -87,9 +88,7 @@ class Transformer(nn.Module):
         own_BKL = (ancestors_BKT[..., None] == jnp.arange(beams)).reshape(rows, beams, -1)
         x, past = self._embed("target", tokens_BK, step, None), []
         for layer, memory, before in zip(self.decoder, cache.memory, cache.past, strict=True):
-            x, after = layer(
-                x, own_BKL, None, memory, cache.is_source[:, None], before, step * beams
-            )
+            x, after = layer(x, own_BKL, None, memory, cache.source_mask, before, step * beams)
             assert after is not None  # it is None only without a past
             past.append(after)
         return self.decoder_norm(x) @ self.embedding.T, cache._replace(past=past)
@@ -97,7 +96,7 @@ class Transformer(nn.Module):
     def _encode(self, source: Rows, noise: Noise | None) -> Array:
         x = self._embed("source", source.tokens, source.positions, noise)
         for layer in self.encoder:
-            x, _ = layer(x, _same_sentence(source, source), noise)
+            x, _ = layer(x, _mask(source, source), noise)
         return self.encoder_norm(x)
 
     def _embed(self, side: str, tokens: Array, positions: Array, noise: Noise | None) -> Array:
@@ -112,5 +111,10 @@ class Transformer(nn.Module):
         return dropout(x, noise, side, spec.dropout)
 
 
-def _same_sentence(queries: Rows, keys: Rows) -> Array:
-    return queries.sentences[:, :, None] == keys.sentences[:, None, :]
+def _mask(queries: Rows, keys: Rows) -> Array:
+    """[B, queries, keys] what a query sees: its own sentence or, if it is padding, every key.
+
+    A softmax over no key is undefined, and cuDNN's can put NaN into every weight's gradient.
+    """
+    sentences_BL1 = queries.sentences[:, :, None]
+    return (sentences_BL1 == keys.sentences[:, None, :]) | (sentences_BL1 == 0)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -89,8 +89,17 @@ class Translation(SoftmaxTask):
             self.summary += f"\nTraining pairs left out: {len(train) - len(kept):,}; {left_out}"
 
     @staticmethod
+    def check_devices(config: ConfigDict) -> None:
+        if config.attention == "cudnn" and not _has_cudnn(config):
+            raise UserError(
+                "attention=cudnn needs bfloat16 on an NVIDIA GPU from Ampere on, heads of a width "
+                "that is a multiple of 8 up to 128, and an even data.max_length other than 64, "
+                "192, 320 and so on. Set attention=auto."
+            )
+
+    @staticmethod
     def resumable_keys(config: ConfigDict) -> set[str]:
-        return {"rematerialise"}
+        return {"attention", "rematerialise"}
 
     @staticmethod
     def flops(config: ConfigDict) -> float:
@@ -108,7 +117,7 @@ class Translation(SoftmaxTask):
             dropout=config.dropout,
             input_noise=config.adversary.input_noise,
             dtype=matmul_dtype(config.precision),
-            attention=_attention(config),
+            attention="cudnn" if config.attention != "xla" and _has_cudnn(config) else "xla",
         )
         rematerialise = config.rematerialise
         if rematerialise is None:
@@ -218,8 +227,6 @@ def _step_flops(config: ConfigDict) -> int:
     return 6 * _passes(config) * _parameters(config) * config.batch_size
 
 
-def _attention(config: ConfigDict) -> Literal["xla", "cudnn"]:
-    if config.attention != "auto":
-        return config.attention
+def _has_cudnn(config: ConfigDict) -> bool:
     dtype, head_size = matmul_dtype(config.precision), config.model.width // config.model.heads
-    return "cudnn" if has_cudnn_attention(dtype, head_size, config.data.max_length) else "xla"
+    return has_cudnn_attention(dtype, head_size, config.data.max_length)

@@ -41,7 +41,6 @@ def cpu_attention(
     query, key, value = (x.swapaxes(1, 2) for x in (query_BTNH * size**-0.5, key_BLNH, value_BLNH))
 
     def attend(query: Array, keys: int, mask: Array) -> Array:
-        # Not −∞, since a query of padding may see no key at all.
         logits = jnp.where(mask, query @ key[:, :, :keys].mT, jnp.finfo(query.dtype).min / 2)
         exp = jnp.exp(logits - lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
         return exp @ value[:, :, :keys] / exp.sum(axis=-1, keepdims=True)
@@ -56,7 +55,7 @@ def cpu_attention(
 
 
 class Attention(nn.Module):
-    """Multi-head attention. The caller's mask says which keys a query sees."""
+    """Multi-head attention. The caller's mask says which keys a query sees: at least one."""
 
     width: int
     heads: int

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import pytest
 from jax.extend.core import jaxprs_in_params
 
-from adv_core import train
+from adv_core import UserError, load_config, train
 from adv_core.devices import backend
 from adv_core.registry import find_task
 from adv_core.state import TrainState
 from adv_core.step import make_step
+from adv_core.training import checked_config
 from adv_lm.language import sampling
 from adv_lm.language.model import LanguageModel
 from adv_lm.lstm.body import LSTM
@@ -141,3 +142,67 @@ def test_a_resumed_run_ends_with_the_same_weights(precision, tiny, tmp_path):
         for name in ("resumed", "unbroken")
     )
     assert_same_bits(resumed.params, unbroken.params)
+
+
+def use_card(monkeypatch, kind, capability):
+    card = types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
+    monkeypatch.setattr(backend, "devices", lambda: [card])
+
+
+def test_xla_accepts_every_option_that_we_mean_to_set(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    if backend.is_cpu():
+        assert backend.small_matmul_options() == backend._SMALL_MATMUL_OPTIONS
+    use_card(monkeypatch, "NVIDIA H100", "9.0")
+    assert backend.step_options() == backend._GPU_OPTIONS
+    assert backend.transformer_options() == backend._GPU_TRANSFORMER_OPTIONS
+    graphs = backend.step_options()["xla_gpu_enable_command_buffer"].split(",")
+    assert {"WHILE", "FUSION", "CUBLAS"} <= set(graphs)  # a loop is a graph only if its body is
+
+
+def test_an_option_that_xla_refuses_is_left_out_and_named(capsys):
+    assert backend._usable({"xla_gpu_enable_command_buffer": "NO_SUCH_KIND"}) == {}
+    assert "xla_gpu_enable_command_buffer=NO_SUCH_KIND" in capsys.readouterr().err
+
+
+def test_a_users_flag_replaces_only_the_option_of_that_very_name(monkeypatch):
+    use_card(monkeypatch, "NVIDIA H100", "9.0")
+    flags = "--xla_gpu_enable_cublaslt=false --xla_gpu_enable_triton_gemm_int4=true"
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    left_out = backend._GPU_TRANSFORMER_OPTIONS.keys() - backend.transformer_options().keys()
+    assert left_out == {"xla_gpu_enable_cublaslt"}
+
+
+@pytest.mark.parametrize(("length", "sound"), [(64, 0), (96, 1), (128, 1), (192, 0), (256, 1)])
+def test_masked_cudnn_attention_is_used_only_at_sound_lengths(length, sound, tmp_path, monkeypatch):
+    config = config_of("nmt", write_data("nmt", tmp_path), precision="auto")
+    config.data.max_length, config.batch_size, config.model.width = length, 256, 32
+    task, phases = find_task(config.task)(config, None, None), []
+    use_card(monkeypatch, "NVIDIA H100", "9.0")
+    task.recipe(phases.append)
+    assert phases[0].objectives[0].loss.model.spec.attention == ("cudnn" if sound else "xla")
+    assert backend.has_cudnn_attention(jnp.bfloat16, 64, length, masked=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "settings"),
+    [
+        ("nmt", ("cpu", ""), {"attention": "cudnn", "precision": "bfloat16"}),
+        ("nmt", ("NVIDIA H100", "9.0"), {"attention": "cudnn", "precision": "float32"}),
+        ("nmt", ("NVIDIA H100", "9.0"), {"attention": "cudnn", "data.max_length": 192}),
+        ("nmt", ("Tesla T4", "7.5"), {"precision": "bfloat16"}),
+        ("gpt", ("Tesla T4", "7.5"), {"precision": "bfloat16"}),
+    ],
+)
+def test_what_a_device_cannot_run_is_refused_before_the_data_is_read(
+    name, card, settings, tmp_path, monkeypatch
+):
+    config = load_config(name)
+    config.data.path = str(tmp_path / "missing")
+    config.update_from_flattened_dict({"data.max_length": 128} if name == "nmt" else {})
+    config.update_from_flattened_dict(settings)
+    use_card(monkeypatch, *card)
+    checked_config(config)  # it may be meant for another machine
+    with pytest.raises(UserError, match=f"Set {next(iter(settings))}=auto"):
+        train(config, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
