@@ -1,4 +1,4 @@
-"""The adversary's radius, as both softmax models set it, and how hard it acts."""
+"""The adversary's radius or margin, as both softmax models set it, and how hard it acts."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from adv_lm.losses import margin_epsilon, relative_epsilon
+from adv_lm.losses import relative_epsilon
 
 SHARE, DROP = "adversary_share", "adversary_drop"  # the logged metrics
 
@@ -17,7 +17,7 @@ _MIN_SHARE, _MIN_DROP, _MAX_DROP = 0.1, 0.001, 1.0
 
 @dataclasses.dataclass(frozen=True)
 class Adversary:
-    """The adversary's settings: how far the target's output vector may move.
+    """The adversary's settings: how far the target's output vector, or its logit, may move.
 
     At most one of `alpha`, `epsilon` and `margin` is not 0.
 
@@ -25,8 +25,7 @@ class Adversary:
       alpha: the radius, as a share of that vector's length.
       epsilon: the radius as a fixed length.
       gate: with `alpha` or `epsilon`, perturb only where w·h > 0.
-      margin: the radius, as the nats that it takes off the target's logit. It has no gate, which
-        depends on an offset of the embedding that differs from model to model.
+      margin: the nats taken off the target's logit, in place of a radius. It has no gate.
     """
 
     alpha: float = 0.0
@@ -42,8 +41,6 @@ class Adversary:
 
     def radius(self, hidden: Array, embedding: Array, targets: Array) -> Array | float:
         """The radius ε for each of `hidden`'s vectors, or one scalar for all."""
-        if self.margin:
-            return margin_epsilon(hidden, self.margin)
         if not (self.alpha or self.epsilon):
             return 0.0
         relative = relative_epsilon(hidden, embedding, targets, self.alpha or 1.0, gate=self.gate)
@@ -51,12 +48,26 @@ class Adversary:
             return relative
         return jnp.where(relative > 0, self.epsilon, 0) if self.gate else self.epsilon
 
+    def effect(self, hidden: Array, radius: Array | float, weights: Array) -> dict[str, Array]:
+        """Weighted totals of the vectors that the adversary acts on, and of its drop in nats.
+
+        Args:
+          hidden: [..., D] context vectors.
+          radius: a scalar or [...].
+          weights: [...], 0 for padding.
+        """
+        drop = jnp.full_like(weights, self.margin, jnp.float32)
+        if self.alpha or self.epsilon:
+            norm = jnp.linalg.norm(lax.stop_gradient(hidden).astype(jnp.float32), axis=-1)
+            drop += jnp.where(weights > 0, radius * norm, 0)
+        return {SHARE: jnp.sum(jnp.where(drop > 0, weights, 0.0)), DROP: jnp.sum(weights * drop)}
+
     def advice(self, metrics: Mapping[str, float]) -> str:
         """A sentence if these logged means show it to be in effect off or overwhelming; else ""."""
         if not (self.alpha or self.epsilon or self.margin) or SHARE not in metrics:
             return ""
         share, drop = metrics[SHARE], metrics[DROP]
-        if drop > _MAX_DROP:
+        if drop > _MAX_DROP and not self.margin:  # a radius's drop also pulls h towards 0
             verdict = "overwhelming"
         elif share < _MIN_SHARE or drop < _MIN_DROP:
             verdict = "in effect off"
@@ -67,28 +78,3 @@ class Adversary:
             f"The adversary is {verdict}: it acts on {share:.0%} of the tokens, and takes a mean "
             f"of {drop:.2g} nats off the target's logit. Try adversary.margin=0.05{cure}."
         )
-
-
-def with_constant_coordinate(hidden: Array, embedding: Array) -> tuple[Array, Array]:
-    """[..., D + 1] h with a 1 and [V, D + 1] w with a 0, which leaves every logit as it is.
-
-    A margin m pulls h towards 0 with a force of m/‖h‖, which an LSTM's short first vectors cannot
-    escape. With this coordinate the drop is still m, and the force is m‖h‖/(‖h‖² + 1).
-    """
-    ones, zeros = jnp.ones_like(hidden[..., :1]), jnp.zeros_like(embedding[:, :1])
-    return jnp.concatenate([hidden, ones], axis=-1), jnp.concatenate([embedding, zeros], axis=-1)
-
-
-def effect(hidden: Array, radius: Array | float, weights: Array) -> dict[str, Array]:
-    """Weighted totals of the vectors that the adversary acts on, and of its drop ε‖h‖ in nats.
-
-    Args:
-      hidden: [..., D] context vectors.
-      radius: a scalar or [...].
-      weights: [...], 0 for padding.
-    """
-    drop = jnp.zeros_like(weights, jnp.float32)
-    if not (isinstance(radius, float) and radius == 0):
-        norm = jnp.linalg.norm(lax.stop_gradient(hidden).astype(jnp.float32), axis=-1)
-        drop = jnp.where(weights > 0, radius * norm, 0)
-    return {SHARE: jnp.sum(jnp.where(drop > 0, weights, 0.0)), DROP: jnp.sum(weights * drop)}

@@ -3,14 +3,17 @@
 An adversary may move the target word's output vector w by any δ with ‖δ‖ ≤ ε. Its best move is
 δ = −ε·h/‖h‖, which turns the target's logit into w·h − ε‖h‖ and leaves the others alone.
 
+A `margin` is a constant taken off that logit, as if the adversary moved the target's bias. Unlike a
+radius, it acts equally hard in any model and does not pull on h. The two drops add up.
+
 `perturbed_log_softmax` is the readable definition. The four cross-entropies give the same values
 through `adv_lm.fused`, which never holds tokens × vocabulary, and differentiate in reverse mode
 only. They multiply in their inputs' type and accumulate in float32 or better, so a gradient is
-rounded to half precision only once, after any loss scale. `epsilon` never gets a gradient.
+rounded to half precision only once, after any loss scale. `epsilon` and `margin` get none.
 
 A word whose bias is −∞ is not in the vocabulary. A token whose target is not in the vocabulary, or
-whose `epsilon` is NaN, has the value NaN and adds exactly 0 to every gradient, so `jnp.where` can
-mask it. A token whose target is `ignore_index` has the value 0, and adds 0 to every gradient too.
+whose `epsilon` or `margin` is NaN, has the value NaN and adds exactly 0 to every gradient, so
+`jnp.where` can mask it. One whose target is `ignore_index` has the value 0, and adds 0 to them too.
 
 Shape key: K experts, D width, V vocabulary.
 """
@@ -92,7 +95,8 @@ def relative_epsilon(
 def margin_epsilon(hidden: Array, margin: ArrayLike) -> Array:
     """The radius that lowers the target's logit by `margin` nats: ε = margin/‖h‖.
 
-    Unlike `relative_epsilon`, it acts equally hard in any model. It has no gradient.
+    The radius has no gradient, but a loss under it pulls on log ‖h‖ without bound, which can shrink
+    h to zero. The losses' `margin=` gives the same drop with no such pull.
 
     Args:
       hidden: [..., D] context vectors.
@@ -113,8 +117,9 @@ def perturbed_log_softmax(
     hidden: Array,
     embedding: Array,
     targets: Array,
-    epsilon: ArrayLike,
+    epsilon: ArrayLike = 0.0,
     *,
+    margin: ArrayLike = 0.0,
     bias: Array | None = None,
     soft_cap: float | None = None,
 ) -> Array:
@@ -124,7 +129,8 @@ def perturbed_log_softmax(
       hidden: [..., D] context vectors.
       embedding: [V, D] output vectors.
       targets: [...] word ids.
-      epsilon: the radius, a scalar or broadcast against [...]. Zero gives the plain softmax.
+      epsilon: the radius, a scalar or broadcast against [...].
+      margin: the nats taken off the target's logit, likewise. Two zeros give the plain softmax.
       bias: [V] output bias.
       soft_cap: c, which turns each logit x, after the adversary's move, into c·tanh(x/c).
 
@@ -138,14 +144,16 @@ def perturbed_log_softmax(
     _check(hidden, embedding, bias, targets, jnp.shape(hidden)[:-1])
     _check_positive("soft_cap", soft_cap, numbers.Real)
     epsilon = _broadcast("epsilon", epsilon, jnp.shape(targets))
+    margin = _broadcast("margin", lax.stop_gradient(margin), jnp.shape(targets))
     known, targets = _known(targets, len(embedding), bias)
-    known &= ~jnp.isnan(epsilon)
+    known &= ~jnp.isnan(epsilon) & ~jnp.isnan(margin)
     hidden, epsilon = keep_only(known, hidden), keep_only(known, epsilon)
     logits = fused.matmul("...d,vd->...v", hidden, embedding)
     if bias is not None:
         logits += _widen(bias)
     is_target = targets[..., None] == jnp.arange(len(embedding))
     shift = jnp.sum(worst_case_perturbation(hidden, epsilon) * hidden, axis=-1)  # δ·h = −ε‖h‖
+    shift -= keep_only(known, margin)
     logits = fused.capped(logits + jnp.where(is_target, shift[..., None], 0), soft_cap)
     return jnp.where(known[..., None], jax.nn.log_softmax(keep_only(known, logits)), jnp.nan)
 
@@ -154,8 +162,9 @@ def adversarial_cross_entropy(
     hidden: Array,
     embedding: Array,
     targets: Array,
-    epsilon: ArrayLike,
+    epsilon: ArrayLike = 0.0,
     *,
+    margin: ArrayLike = 0.0,
     bias: Array | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -169,7 +178,8 @@ def adversarial_cross_entropy(
       hidden: [..., D] context vectors.
       embedding: [V, D] output vectors.
       targets: [...] word ids.
-      epsilon: the radius, a scalar or broadcast against [...]. Zero gives the plain loss.
+      epsilon: the radius, a scalar or broadcast against [...].
+      margin: the nats taken off the target's logit, likewise. Two zeros give the plain loss.
       bias: [V] output bias.
       label_smoothing: the share of the target's mass that is spread over the whole vocabulary.
       z_loss: the weight of a further term, (log Σ exp(logits))², which keeps the logits small.
@@ -184,7 +194,7 @@ def adversarial_cross_entropy(
     >>> round(float(loss), 4)  # ln 2: the adversary has used up the target's lead
     0.6931
     """
-    options = _Options(ignore_index, soft_cap, chunk_size, label_smoothing, z_loss)
+    options = _Options(margin, ignore_index, soft_cap, chunk_size, label_smoothing, z_loss)
     return _softmax_loss(hidden, embedding, targets, epsilon, None, bias, options)
 
 
@@ -195,6 +205,7 @@ def adversarial_cross_entropy_sum(
     epsilon: ArrayLike,
     weights: Array,
     *,
+    margin: ArrayLike = 0.0,
     bias: Array | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -212,7 +223,7 @@ def adversarial_cross_entropy_sum(
     >>> round(float(total), 4)
     0.6931
     """
-    options = _Options(ignore_index, soft_cap, chunk_size, label_smoothing, z_loss)
+    options = _Options(margin, ignore_index, soft_cap, chunk_size, label_smoothing, z_loss)
     return _softmax_loss(hidden, embedding, targets, epsilon, jnp.asarray(weights), bias, options)
 
 
@@ -221,8 +232,9 @@ def adversarial_mos_cross_entropy(
     prior_logits: Array,
     embedding: Array,
     targets: Array,
-    epsilon: ArrayLike,
+    epsilon: ArrayLike = 0.0,
     *,
+    margin: ArrayLike = 0.0,
     bias: Array | None = None,
     ignore_index: int | None = None,
     soft_cap: float | None = None,
@@ -235,7 +247,8 @@ def adversarial_mos_cross_entropy(
       prior_logits: [..., K] the experts' weights, before their softmax.
       embedding: [V, D] output vectors.
       targets: [...] word ids.
-      epsilon: the radius, a scalar or [..., K]. Zero gives the plain Mixture of Softmaxes.
+      epsilon: the radius, a scalar or [..., K].
+      margin: the nats taken off each expert's logit of the target: a scalar, [...] or [..., K].
       bias: [V] output bias.
       ignore_index: the target that marks padding, such as −100. It may be a word's id.
       soft_cap: c, which turns each logit x, after the adversary's move, into c·tanh(x/c).
@@ -249,7 +262,7 @@ def adversarial_mos_cross_entropy(
     >>> round(float(loss), 4)
     0.6931
     """
-    options = _Options(ignore_index, soft_cap, chunk_size)
+    options = _Options(margin, ignore_index, soft_cap, chunk_size)
     return _mixture_loss(hidden, prior_logits, embedding, targets, epsilon, None, bias, options)
 
 
@@ -261,17 +274,20 @@ def adversarial_mos_cross_entropy_sum(
     epsilon: ArrayLike,
     weights: Array,
     *,
+    margin: ArrayLike = 0.0,
     bias: Array | None = None,
     ignore_index: int | None = None,
     soft_cap: float | None = None,
     chunk_size: int | None = None,
 ) -> Array:
     """Σ weights · `adversarial_mos_cross_entropy`; see `adversarial_cross_entropy_sum`."""
-    weights, options = jnp.asarray(weights), _Options(ignore_index, soft_cap, chunk_size)
+    weights = jnp.asarray(weights)
+    options = _Options(margin, ignore_index, soft_cap, chunk_size)
     return _mixture_loss(hidden, prior_logits, embedding, targets, epsilon, weights, bias, options)
 
 
 class _Options(NamedTuple):
+    margin: ArrayLike
     ignore_index: int | None
     soft_cap: float | None
     chunk_size: int | None
@@ -292,6 +308,7 @@ def _softmax_loss(
     _check(hidden, embedding, bias, targets, jnp.shape(hidden)[:-1])
     if not _is_constant_zero(epsilon):
         epsilon = _broadcast("epsilon", epsilon, jnp.shape(targets))[..., None]
+    _broadcast("margin", options.margin, jnp.shape(targets))  # only a mixture's has an axis more
     prior_logits = jnp.zeros((*jnp.shape(targets), 1))
     return _mixture_loss(
         hidden[..., None, :], prior_logits, embedding, targets, epsilon, weights, bias, options
@@ -319,11 +336,15 @@ def _mixture_loss(
         _check_shape("epsilon", epsilon, prior_logits.shape)
     is_plain = _is_constant_zero(epsilon)
     epsilon = _broadcast("epsilon", epsilon, prior_logits.shape)
+    margin = lax.stop_gradient(options.margin)
+    if jnp.ndim(margin) < prior_logits.ndim:
+        margin = _broadcast("margin", margin, jnp.shape(targets))[..., None]
+    margin = _broadcast("margin", margin, prior_logits.shape)
     ignored = jnp.zeros(jnp.shape(targets), bool)
     if options.ignore_index is not None:
         ignored = _as_ids(targets) == options.ignore_index
     known, targets = _known(targets, len(embedding), bias)
-    used = known = known & ~ignored & ~jnp.isnan(epsilon).any(axis=-1)
+    used = known = known & ~ignored & ~jnp.isnan(epsilon + margin).any(axis=-1)
     if weights is not None:
         _check_shape("weights", weights, targets.shape)
         weights = keep_only(~ignored, _widen(lax.stop_gradient(weights)))
@@ -342,6 +363,8 @@ def _mixture_loss(
         return keep_only(used, jnp.sum(hidden * keep_only(used, vectors), axis=-1))
 
     shift = 0.0 if is_plain else dot(worst_case_perturbation(hidden, epsilon))
+    if not _is_constant_zero(options.margin):
+        shift -= keep_only(used, margin)
     target_logit = dot(embedding[targets][..., None, :])
     target_logit += keep_only(used, bias[targets])[..., None] + shift
     target_logit = fused.capped(target_logit, options.soft_cap)

@@ -47,6 +47,7 @@ def r_drop_loss_sum(
     weights: Array,
     *,
     alpha: float,
+    margin: float = 0.0,
     label_smoothing: float = 0.0,
     chunk_size: int | None = None,
 ) -> Array:
@@ -59,6 +60,7 @@ def r_drop_loss_sum(
       epsilon: the adversary's radius, a scalar or [..., 2].
       weights: [...], which get no gradient.
       alpha: the weight of the disagreement, as the paper has it.
+      margin: the nats taken off the target's logit in both passes.
       label_smoothing: the share of the target's mass that is spread over the whole vocabulary.
       chunk_size: the most rows of logits held at once, two for each token. None suits the device.
     """
@@ -66,7 +68,7 @@ def r_drop_loss_sum(
     wide, is_used = jnp.result_type(dtype, jnp.float32), weights != 0
     hidden = keep_only(is_used, hidden).astype(wide)
     epsilon = keep_only(is_used, jnp.broadcast_to(epsilon, hidden.shape[:-1]))
-    shift = jnp.sum(worst_case_perturbation(hidden, epsilon) * hidden, axis=-1)
+    shift = jnp.sum(worst_case_perturbation(hidden, epsilon) * hidden, axis=-1) - margin
     tokens = jax.tree.map(
         lambda x: x.reshape(targets.size, *x.shape[targets.ndim :]),
         _Tokens(hidden, shift, targets, weights.astype(wide)),

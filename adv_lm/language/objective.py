@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm import losses
-from adv_lm.adversary import Adversary, effect, with_constant_coordinate
+from adv_lm.adversary import Adversary
 from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.sampled_softmax import sampled_cross_entropy
 from adv_lm.optimizers import adaptive_optimizer
@@ -28,7 +28,7 @@ class TrainingLoss:
 
     Attributes:
       model: the model, with its dropout rates and input noise.
-      adversary: sets the radius.
+      adversary: sets the radius or the margin.
       activation: the weight of mean(dropped last layer²).
       temporal: the weight of mean((h_t − h_t−1)²), on the undropped last layer.
       chunk_size: the fused loss's.
@@ -50,14 +50,12 @@ class TrainingLoss:
         features = self.model.read(
             params, batch.rows["inputs"], state, length, Noise(key, batch.row_ids)
         )
-        if self.adversary.margin and not self.model.max_length:  # a Transformer normalises h
-            hidden, embedding = with_constant_coordinate(features.hidden, params["embedding"])
-            features, params = features._replace(hidden=hidden), params | {"embedding": embedding}
         radius = self.adversary.radius(features.hidden, params["embedding"], targets_BT[..., None])
         cross_entropy = self._cross_entropy(params, features, radius, batch)
         total = cross_entropy + self._penalties(features, weights_BT, length)
         weights_BTK = weights_BT[..., None] * jax.nn.softmax(features.prior_logits)
-        metrics = {"cross_entropy": cross_entropy, **effect(features.hidden, radius, weights_BTK)}
+        effect = self.adversary.effect(features.hidden, radius, weights_BTK)
+        metrics = {"cross_entropy": cross_entropy, **effect}
         return total, Aux(weights_BT.sum(), ModelState(rows=features.state), metrics)
 
     def _cross_entropy(
@@ -66,9 +64,10 @@ class TrainingLoss:
         hidden, prior_logits, dtype = features.hidden, features.prior_logits, self.model.dtype
         embedding, bias = params["embedding"], params.get("output_bias")
         targets_BT, weights_BT = batch.rows["targets"], batch.rows["weights"]
-        if negatives := batch.shared.get("negatives"):
+        margin, negatives = self.adversary.margin, batch.shared.get("negatives")
+        if negatives:
             losses_BT = sampled_cross_entropy(
-                hidden, prior_logits, embedding, targets_BT, radius, negatives, bias, dtype
+                hidden, prior_logits, embedding, targets_BT, radius, negatives, bias, dtype, margin
             )
             return jnp.sum(weights_BT * losses_BT)
         return losses.adversarial_mos_cross_entropy_sum(
@@ -78,6 +77,7 @@ class TrainingLoss:
             targets_BT,
             radius,
             weights_BT,
+            margin=margin,
             bias=bias,
             chunk_size=self.chunk_size,
         )

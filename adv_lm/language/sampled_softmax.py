@@ -59,6 +59,7 @@ def sampled_cross_entropy(
     negatives: Negatives,
     bias: Array | None = None,
     dtype: DTypeLike = jnp.float32,
+    margin: float = 0.0,
 ) -> Array:
     """`losses.adversarial_mos_cross_entropy`, with each expert's normaliser estimated.
 
@@ -71,13 +72,14 @@ def sampled_cross_entropy(
       negatives: the sample.
       bias: [V] output bias.
       dtype: the type of the matmul's operands.
+      margin: the nats taken off each expert's logit of the target.
 
     Returns:
       [...] losses, unreduced.
     """
     bias = jnp.zeros(len(embedding)) if bias is None else bias
     moved = embedding[targets][..., None, :] + worst_case_perturbation(hidden, epsilon)
-    target_logit = jnp.sum(moved * hidden, axis=-1) + bias[targets][..., None]
+    target_logit = jnp.sum(moved * hidden, axis=-1) + bias[targets][..., None] - margin
 
     logits = matmul(hidden.reshape(-1, hidden.shape[-1]), embedding[negatives.ids].T, dtype)
     logits += bias[negatives.ids] - negatives.log_chances

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
-from adv_lm.adversary import Adversary, effect
+from adv_lm.adversary import Adversary
 from adv_lm.losses import adversarial_cross_entropy_sum
 from adv_lm.nmt.model import Transformer
 from adv_lm.optimizers import adaptive_optimizer
@@ -44,7 +44,7 @@ class TranslationLoss:
 
         noise = None if key is None else Noise(key, batch.row_ids)
         hidden, radius = one_pass(noise)
-        aux = Aux(is_token_BT.sum(), model_state, effect(hidden, radius, is_token_BT))
+        effect = self.adversary.effect(hidden, radius, is_token_BT)
         loss_sum: Callable[..., Array] = adversarial_cross_entropy_sum
         if self.r_drop and noise is not None:
             second_hidden, second_radius = one_pass(noise.fork("second pass"))
@@ -57,10 +57,11 @@ class TranslationLoss:
             target.tokens,
             radius,
             is_token_BT,
+            margin=self.adversary.margin,
             label_smoothing=self.label_smoothing,
             chunk_size=self.chunk_size,
         )
-        return total, aux
+        return total, Aux(is_token_BT.sum(), model_state, effect)
 
 
 def learning_rate(settings: ConfigDict, steps: int) -> optax.Schedule:

@@ -74,9 +74,9 @@ def training(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
     @wrap
     def mean_loss(inputs: Tensor, targets: Tensor) -> Tensor:
         hidden = model(inputs).flatten(0, 1)
-        norm, targets = hidden.norm(dim=1, keepdim=True), targets.reshape(-1, 1)
+        targets = targets.reshape(-1, 1)
         logits = F.linear(hidden, model.embedding)
-        logits.scatter_add_(1, targets, (-margin * norm / norm.detach()).to(logits.dtype))
+        logits.scatter_add_(1, targets, torch.full_like(targets, -margin, dtype=logits.dtype))
         return F.cross_entropy(logits, targets[:, 0])
 
     def step(batch: dict[str, Any]) -> tuple[Tensor, int]:

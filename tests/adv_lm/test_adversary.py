@@ -2,7 +2,6 @@ import copy
 import itertools
 import pickle
 
-import jax
 import numpy as np
 import pytest
 
@@ -11,9 +10,8 @@ from adv_core.analysis.report import write_report
 from adv_core.analysis.reporter import find_reporter
 from adv_core.config import with_overrides
 from adv_core.training import checked_config
-from adv_lm.adversary import Adversary, effect, with_constant_coordinate
+from adv_lm.adversary import Adversary
 from adv_lm.adversary_config import check_one_radius, radius_switch, switch_off_adversary
-from adv_lm.losses import adversarial_cross_entropy
 from tests.models import write_data
 from tests.support import logged
 
@@ -24,8 +22,9 @@ def test_the_effect_counts_real_tokens_that_pass_the_gate():
     targets = np.array([0, 0, 1, 0])
 
     def totals(**settings):
-        radius = Adversary(**settings).radius(hidden, embedding, targets)
-        return [float(x) for x in effect(hidden, radius, weights).values()]
+        adversary = Adversary(**settings)
+        radius = adversary.radius(hidden, embedding, targets)
+        return [float(x) for x in adversary.effect(hidden, radius, weights).values()]
 
     assert totals() == [0, 0]
     assert totals(alpha=0.1) == pytest.approx([2, 0.1 * (2 * 5 + 1 * 2)])
@@ -33,20 +32,8 @@ def test_the_effect_counts_real_tokens_that_pass_the_gate():
     assert totals(margin=0.1) == pytest.approx([3, 0.3])
 
 
-@pytest.mark.parametrize("length", [0.0, 1e-3, 1.0, 30.0])
-def test_a_constant_coordinate_keeps_a_margins_drop_and_bounds_its_pull(length):
-    margin, targets = 0.3, np.array([1])
-    hidden, embedding = length * np.float32([[0.6, 0.8]]), np.zeros((5, 2), np.float32)
-
-    def loss(hidden):
-        longer = with_constant_coordinate(hidden, embedding)
-        radius = Adversary(margin=margin).radius(*longer, targets)
-        return adversarial_cross_entropy(*longer, targets, radius).sum()
-
-    value, gradient = jax.value_and_grad(loss)(hidden)
-    p = np.exp(-margin) / (np.exp(-margin) + 4)
-    assert value == pytest.approx(-np.log(p), rel=1e-6)
-    np.testing.assert_allclose(gradient, (1 - p) * margin * hidden / (length**2 + 1), rtol=1e-5)
+def test_a_large_margin_is_not_called_overwhelming():
+    assert not Adversary(margin=3.0).advice({"adversary_share": 1.0, "adversary_drop": 3.0})
 
 
 @pytest.mark.parametrize(
@@ -98,20 +85,20 @@ def test_two_radii_that_the_user_sets_are_refused_even_if_one_is_the_default(nam
 
 
 def test_a_mixture_logs_its_margin_and_warns_once_and_in_the_report(tiny, tmp_path, capsys):
-    keys = {"adversary__margin": 1.25, "model__experts": 2}
+    keys = {"adversary__margin": 1e-4, "model__experts": 2}
     run = train(tiny(**keys), tmp_path)
-    assert capsys.readouterr().err.count("The adversary is overwhelming") == 1
+    assert capsys.readouterr().err.count("The adversary is in effect off") == 1
     for metrics in [*logged(tmp_path), find_reporter(run.config.task).metrics(run)]:
         assert metrics["adversary_share"] == pytest.approx(1)
-        assert metrics["adversary_drop"] == pytest.approx(1.25)
+        assert metrics["adversary_drop"] == pytest.approx(1e-4)
     write_report([str(tmp_path)], None)
-    assert "The adversary is overwhelming" in (tmp_path / "report.html").read_text("utf-8")
+    assert "The adversary is in effect off" in (tmp_path / "report.html").read_text("utf-8")
 
 
 @pytest.mark.slow
 def test_a_margin_does_not_collapse_an_lstm(tmp_path):
     config = load_config("lm")
-    config.update(max_steps=300, max_eval_batches=2, adversary={"margin": 0.3})
+    config.update(max_steps=300, max_eval_batches=2, adversary={"margin": 1.5})
     run = train(config, tmp_path)
     assert np.linalg.norm(run.hidden(["The value is returned."]), axis=-1).mean() > 0.5
 

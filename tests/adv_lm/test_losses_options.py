@@ -1,4 +1,4 @@
-"""`ignore_index`, `z_loss`, `soft_cap` and `chunk_size`, and the radius from a margin."""
+"""`margin`, `ignore_index`, `z_loss`, `soft_cap` and `chunk_size`, and `margin_epsilon`."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from tests.adv_lm.test_losses import example
 from tests.adv_lm.test_losses_precision import BOUND, rounded, text_like
 from tests.support import assert_close
 
-ALL = {"soft_cap": 2.0, "z_loss": 0.05, "label_smoothing": 0.1}
+ALL = {"margin": 1.5, "soft_cap": 2.0, "z_loss": 0.05, "label_smoothing": 0.1}
 
 
 def ours(x, c, is_sum, **options):
@@ -28,10 +28,11 @@ def ours(x, c, is_sum, **options):
     return jnp.sum(c["weights"] * getattr(losses, name)(*arguments, **options))
 
 
-def formula(x, c, soft_cap=None, z_loss=0, label_smoothing=0):
+def formula(x, c, soft_cap=None, z_loss=0, label_smoothing=0, margin=0):
     hidden, words = x["hidden"], len(x["bias"])
     is_target = np.eye(words)[c["targets"][:, None] if "prior" in x else c["targets"]]
     drop = c["epsilon"] * np.sqrt((hidden * hidden).sum(axis=-1))
+    drop = (drop.T + np.transpose(margin)).T  # a token's margin is each of its experts'
     logits = hidden @ x["embedding"].T + x["bias"] - is_target * drop[..., None]
     logits = soft_cap * np.tanh(logits / soft_cap) if soft_cap else logits
     wanted = (1 - label_smoothing) * is_target + label_smoothing / words
@@ -59,6 +60,8 @@ def actual(x, c, is_sum, **options):
         ("softmax", {"soft_cap": 2.0}),
         ("softmax", {"z_loss": 0.05, "label_smoothing": 0.1}),
         ("softmax", ALL),
+        ("softmax", {"margin": 1.5, "label_smoothing": 0.1}),
+        ("mos", {"margin": 1.5}),
         ("mos", {"soft_cap": 2.0}),
     ],
     ids=str,
@@ -70,13 +73,51 @@ def test_value_and_gradients_match_the_float64_formula(form, options, is_sum):
 
 def test_the_capped_definition_matches_the_formula():
     x, c = example("definition")
+    options = {"soft_cap": 2, "margin": np.linspace(0, 2, 13)}
 
     def loss(x):
         arguments = x["hidden"], x["embedding"], c["targets"], c["epsilon"]
-        log_p = losses.perturbed_log_softmax(*arguments, bias=x["bias"], soft_cap=2)
+        log_p = losses.perturbed_log_softmax(*arguments, bias=x["bias"], **options)
         return -jnp.sum(c["weights"] * log_p[np.arange(13), c["targets"]])
 
-    assert_close(jax.jit(jax.value_and_grad(loss))(x), expected(x, c, soft_cap=2))
+    assert_close(jax.jit(jax.value_and_grad(loss))(x), expected(x, c, **options))
+
+
+@pytest.mark.parametrize("is_sum", [False, True])
+@pytest.mark.parametrize(("form", "shape"), [("softmax", (3,)), ("mos", (3,)), ("mos", (3, 3))])
+def test_each_token_may_have_its_own_margin_which_gets_no_gradient(form, shape, is_sum):
+    x, c = example(form, (3,))  # as many tokens as experts
+    c["epsilon"], margin = 0.0, np.float32(np.random.default_rng(0).uniform(0, 3, shape))
+    function = jax.value_and_grad(lambda x, m: ours(x, c, is_sum, margin=m), (0, 1))
+    value, (gradient, of_margin) = jax.jit(function)(x, margin)
+    assert_close((value, gradient), expected(x, c, margin=margin))
+    assert not of_margin.any()
+
+
+@pytest.mark.parametrize("length", [0.0, 1e-3, 30.0])
+def test_a_margin_does_not_pull_on_the_context_vector(length):
+    def loss(hidden):
+        return losses.adversarial_cross_entropy(hidden, np.zeros((5, 2)), np.array(1), margin=1.5)
+
+    value, gradient = jax.jit(jax.value_and_grad(loss))(length * np.float32([0.6, 0.8]))
+    assert value == pytest.approx(np.log(1 + 4 * np.exp(1.5)))
+    assert not gradient.any()
+
+
+@pytest.mark.parametrize("is_sum", [False, True])
+def test_a_margin_of_nan_spoils_a_token_only_if_it_counts(is_sum):
+    (x, c), margin = example("softmax"), np.float32([np.nan, *[1] * 12])
+    assert np.isnan(actual(x, c, is_sum, margin=margin)[0])
+    c["weights"][0] = 0
+    wanted = expected(x, c, **ALL | {"margin": 1})
+    c["targets"][0] = -100
+    assert_close(actual(x, c, is_sum, ignore_index=-100, **ALL | {"margin": margin}), wanted)
+
+
+@pytest.mark.parametrize(("form", "shape"), [("softmax", (13, 1)), ("mos", (3,))])
+def test_a_margin_of_another_shape_is_refused_by_name(form, shape):
+    with pytest.raises(ValueError, match="margin must"):
+        ours(*example(form), False, margin=np.ones(shape))
 
 
 @pytest.mark.parametrize("is_sum", [False, True])
@@ -134,13 +175,14 @@ def test_gradients_match_autodiff_through_optax_at_a_real_size(dtype):
     c = {"targets": targets, "epsilon": 0.0, "weights": np.full(512, 1 / 512, np.float32)}
 
     def plain(x):
-        logits = 15 * jnp.tanh((x["hidden"] @ x["embedding"].T + x["bias"]) / 15)
-        labels = optax.smooth_labels(jax.nn.one_hot(targets, 10_000), 0.1)
+        is_target = jax.nn.one_hot(targets, 10_000)
+        logits = 15 * jnp.tanh((x["hidden"] @ x["embedding"].T + x["bias"] - 1.3 * is_target) / 15)
+        labels = optax.smooth_labels(is_target, 0.1)
         z = jax.nn.logsumexp(logits, axis=-1)
         return jnp.mean(optax.softmax_cross_entropy(logits, labels) + 1e-2 * z**2)
 
     wanted = jax.jit(jax.grad(plain))(rounded(x, np.float32))
-    _, found = actual(x, c, True, soft_cap=15, z_loss=1e-2, label_smoothing=0.1)
+    _, found = actual(x, c, True, margin=1.3, soft_cap=15, z_loss=1e-2, label_smoothing=0.1)
     for name, true in wanted.items():
         error = np.linalg.norm(np.float32(found[name]) - true) / np.linalg.norm(true)
         assert error < (1e-5 if dtype == jnp.float32 else BOUND), name

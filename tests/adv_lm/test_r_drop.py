@@ -24,11 +24,11 @@ def inputs(seed, tokens, width, words, dtype=jnp.float32):
     )
 
 
-def definition(hidden, embedding, targets, epsilon, weights, *, alpha, label_smoothing):
+def definition(hidden, embedding, targets, epsilon, weights, *, alpha, label_smoothing, margin=0):
     is_target = jax.nn.one_hot(targets, len(embedding))[:, None]
     direction = hidden / jnp.linalg.norm(hidden, axis=-1, keepdims=True)
     delta = jax.lax.stop_gradient(-epsilon[..., None] * direction)
-    logits = hidden @ embedding.T + is_target * (delta * hidden).sum(-1, keepdims=True)
+    logits = hidden @ embedding.T + is_target * ((delta * hidden).sum(-1, keepdims=True) - margin)
     wanted = (1 - label_smoothing) * is_target + label_smoothing / len(embedding)
     both = jax.nn.log_softmax(logits)
     log_p, log_q = both[:, 0], both[:, 1]
@@ -78,3 +78,8 @@ def test_a_token_of_weight_zero_may_hold_anything():
     )
     jax.tree.map(np.testing.assert_array_equal, dirty, clean)
     assert not np.any(dirty[1][0][is_padding])
+
+
+def test_a_margin_comes_off_the_targets_logit_in_both_passes():
+    arrays, settings = inputs(0, 9, 4, 12), {"alpha": 3.0, "label_smoothing": 0.1, "margin": 1.5}
+    assert_close(actual(*arrays, **settings), expected(*arrays, **settings), 1e-4)

@@ -59,8 +59,9 @@ def test_loss_and_gradients_match_float64_at_the_size_of_the_gpt_config(dtype, t
 
     def formula(tensors):
         h = np.vstack([reference.hidden(tensors, 4, row[:-1]) for row in tokens])
-        epsilon = 0.3 / np.linalg.norm(h.real, axis=1)
-        return cross_entropy(h, tensors["wte.weight"], tokens[:, 1:].ravel(), epsilon, 0).sum()
+        targets = tokens[:, 1:].ravel()
+        bias = -0.3 * np.eye(1300)[targets]
+        return cross_entropy(h, tensors["wte.weight"], targets, 0, bias).sum()
 
     assert value == pytest.approx(formula(tensors), rel=tolerance / 10)
     gradient = layout.their_tensors(jax.device_get(gradient), 2)

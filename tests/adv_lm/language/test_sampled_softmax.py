@@ -23,16 +23,16 @@ def head(tokens, experts, width, vocab_size):
     return arrays, random.integers(vocab_size, size=tokens)
 
 
-def ours(arrays, targets, negatives, dtype=jnp.float32):
-    return sampled_cross_entropy(*arrays[:3], targets, 0.1, negatives, arrays[3], dtype)
+def ours(arrays, targets, negatives, dtype=jnp.float32, margin=0.0):
+    return sampled_cross_entropy(*arrays[:3], targets, 0.1, negatives, arrays[3], dtype, margin)
 
 
-def by_definition(arrays, targets, negatives):
+def by_definition(arrays, targets, negatives, margin=0.0):
     """The full softmax, with a bias that weighs the sampled words and all but removes the rest."""
     hidden, prior_logits, embedding, bias = arrays
     shift = np.full((len(targets), len(bias)), -1e4)
     shift[:, negatives.ids] = -negatives.log_chances
-    shift[np.arange(len(targets)), targets] = 0
+    shift[np.arange(len(targets)), targets] = -margin
     biases = (bias + shift)[:, None]
     log_p = reference.perturbed_log_softmax(hidden, embedding, targets[:, None], 0.1, biases)
     log_p = log_p[np.arange(len(targets)), :, targets]
@@ -68,6 +68,14 @@ def test_the_loss_is_its_definitions_at_a_real_size(experts, dtype, tolerance):
     assert 0 < np.isin(targets, negatives.ids).sum() < 200
     expected = by_definition(reference.float64(arrays), targets, negatives)
     assert_close(ours(arrays, targets, negatives, dtype), expected, tolerance)
+
+
+def test_a_margin_is_a_constant_off_the_targets_logit():
+    arrays, targets = head(9, 2, 4, 12)
+    negatives = draw(inclusion_chances(zipf(12), 5), np.random.default_rng(0))
+    found = jax.jit(jax.grad(lambda x: ours(x, targets, negatives, margin=1.5).sum()))(arrays)
+    wanted = reference.gradient(lambda x: by_definition(x, targets, negatives, 1.5).sum(), arrays)
+    assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("size", [5, 12])

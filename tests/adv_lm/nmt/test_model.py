@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import itertools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +16,10 @@ from adv_lm.nmt.data.encoded import Encoded
 from adv_lm.nmt.model import Rows, Transformer
 from adv_lm.nmt.objective import TranslationLoss
 from adv_lm.tokenizers.subwords import BOS, EOS
+from adv_lm.transformer.attention import Attention
 from adv_lm.transformer.blocks import Architecture
 from tests.adv_lm.nmt import reference
-from tests.adv_lm.reference import float64, gradient, log_softmax
+from tests.adv_lm.reference import cross_entropy, float64, gradient, log_softmax
 from tests.support import assert_close
 
 WORDS, WRITABLE = 6, [3, 4, 5]
@@ -34,13 +36,14 @@ def weights(spec):
     return jax.tree.map(lambda x: np.float32(0.8 * random.normal(size=x.shape)), shapes)
 
 
-def summed_loss(spec, r_drop=0.0, **changes):
+def summed_loss(spec, r_drop=0.0, adversary=None, **changes):
     """The value and gradient on the pairs, packed into two rows beside an empty one."""
     packed = Packed(Encoded.of(SOURCES, TARGETS), np.arange(3), 8)
     assert len(packed) == 2
     batch = packed.batch(np.arange(2), 3)._replace(row_ids=np.arange(3))
     model = Transformer(WORDS, dataclasses.replace(spec, **changes))
-    loss = TranslationLoss(model, Adversary(alpha=0.3), label_smoothing=0.1, r_drop=r_drop)
+    adversary = adversary or Adversary(alpha=0.3)
+    loss = TranslationLoss(model, adversary, label_smoothing=0.1, r_drop=r_drop)
     (total, aux), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(
         weights(spec), ModelState(), batch, jax.random.key(0)
     )
@@ -65,6 +68,20 @@ def test_packed_loss_and_gradients_match_an_independent_implementation_of_each_p
     assert_same_loss(summed_loss(spec), expected, 1e-4)
 
 
+@pytest.mark.parametrize("r_drop", [0.0, 5.0])
+def test_a_margin_is_a_constant_off_the_targets_logit(r_drop):
+    def formula(params):
+        total = 0
+        for source, target in zip(SOURCES, TARGETS, strict=True):
+            hidden = reference.hidden(params, source, target, PRE)
+            arguments = hidden, params["embedding"], np.array(target), 0
+            total += cross_entropy(*arguments, -1.5 * np.eye(WORDS)[target], 0.1).sum()
+        return total
+
+    expected = formula(float64(weights(PRE))), gradient(formula, weights(PRE))
+    assert_same_loss(summed_loss(PRE, r_drop, Adversary(margin=1.5)), expected, 1e-4)
+
+
 def test_r_drop_penalises_only_what_dropout_changes():
     assert_same_loss(summed_loss(PRE, r_drop=5.0), summed_loss(PRE), 1e-5)
     weak, strong = (summed_loss(PRE, r_drop=alpha, dropout=0.2)[0] for alpha in (1.0, 5.0))
@@ -85,6 +102,30 @@ def padded(sources, length):
     tokens = np.array([[*source, *[5] * (length - len(source))] for source in sources])
     positions = np.tile(np.arange(length), (len(sources), 1))
     return Rows(tokens, np.int32(positions < [[len(source)] for source in sources]), positions)
+
+
+def test_every_query_sees_a_key_even_where_only_one_side_has_padding_or_a_row_is_empty():
+    source, target = padded([[3, 4, EOS], [EOS], []], 3), padded([[EOS], [3, 4, EOS], []], 3)
+    apply = functools.partial(Transformer(WORDS, PRE).apply, {"params": weights(PRE)})
+
+    @jax.jit
+    def masks():
+        found = []
+
+        def record(method, arguments, keywords, context):
+            is_attention = isinstance(context.module, Attention)
+            if is_attention and context.method_name in ("__call__", "extend"):
+                found.append(arguments[-1])
+            return method(*arguments, **keywords)
+
+        with nn.intercept_methods(record):
+            apply(source, target)
+            cache = apply(source, 1, 1, method="begin")
+            ancestors = np.zeros((3, 1, 1), int)
+            apply(cache, np.full((3, 1), BOS), ancestors, jnp.int32(0), method="advance")
+        return found
+
+    assert [bool(mask.any(axis=-1).all()) for mask in masks()] == [True] * 6
 
 
 def next_log_p(source, prefix, spec=POST):
