@@ -64,6 +64,11 @@ class Task(abc.ABC):
         """Raises `UserError` for a value that cannot work."""
 
     @staticmethod
+    def check_devices(config: ConfigDict) -> None:
+        """Raises `UserError` for a value that this machine's devices cannot train with."""
+        return
+
+    @staticmethod
     def resumable_keys(config: ConfigDict) -> set[str]:
         """The task's own keys that may change when a run resumes."""
         return set()

@@ -121,6 +121,8 @@ def _train_locked(config: ConfigDict, folder: RunFolder, data_dir: Path | None) 
     elif not begun:
         inherited = task_class.starting_settings(config)
     config = _inherit(config, kept | inherited)
+    backend.check_precision(config.precision)
+    task_class.check_devices(config)
     _advise_on_hardware(task_class, config)
 
     if begun:
