@@ -59,4 +59,5 @@ TRANSLATION = {
         kept={"data.hold_out": "rows", "row_multiple": 1},
         convert=_bleu_tokenizer_by_language,
     ),
+    3: Step(kept={"data.spaces": "plain"}),
 }

@@ -22,6 +22,7 @@ from adv_lm import migrations
 from adv_lm.adversary import Adversary
 from adv_lm.nmt import teacher_forcing
 from adv_lm.nmt.config import batch_rows, check_config, default_config
+from adv_lm.nmt.data import line_kinds
 from adv_lm.nmt.data.batches import TrainingBatches
 from adv_lm.nmt.data.encoded import Encoded, learn_subwords
 from adv_lm.nmt.data.sources import load_pairs
@@ -74,6 +75,7 @@ class Translation(SoftmaxTask):
             raise UserError(f"No training pair can be used: {left_out}")
         tokens = batch_rows(config) * data.max_length
         self.batches = TrainingBatches(train, kept, data.max_length, tokens, config.seed)
+        self._kept, self._vocabulary_from = kept, vocabulary_from
         self.data_fingerprint, self._counts = pairs.fingerprint, pairs.counts | {"train": len(kept)}
         self.summary = (
             f"{len(kept):,} training, {pairs.counts['valid']:,} validation and "
@@ -105,6 +107,13 @@ class Translation(SoftmaxTask):
     def flops(config: ConfigDict) -> float:
         steps = config.steps if config.max_steps is None else min(config.steps, config.max_steps)
         return float(steps * _step_flops(config))
+
+    def save_vocabulary(self, folder: Path) -> None:
+        super().save_vocabulary(folder)
+        kinds = line_kinds.common_kinds(self.dataset, self._kept, self._config.data.source)
+        if self._vocabulary_from:  # the weights were trained on the parent's lines too
+            kinds |= line_kinds.load_kinds(self._vocabulary_from, self.tokenizer)
+        line_kinds.save_kinds(folder, kinds)
 
     def initial(self, key: Array) -> tuple[Params, ModelState]:
         rows = Rows(*jnp.zeros((3, 1, 1), jnp.int32))

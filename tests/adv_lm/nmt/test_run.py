@@ -214,3 +214,14 @@ def test_a_table_of_pairs_is_an_input_and_gives_a_reference_its_target_column(
         assert json.loads(out) == expected
     command(capsys, "translate", f"--workdir={workdir}", f"--input={table}", f"--output={german}")
     assert german.read_text("utf-8").splitlines() == translator.translate(GERMAN)
+
+
+def test_a_run_and_its_children_know_what_it_was_trained_on_without_the_corpus(tiny, tmp_path):
+    splits = SPLITS | {"train": SPLITS["train"] + [("7", "seven"), ("Eins. Zwei.", "One.")] * 50}
+    corpus = write_folder(tmp_path / "data", splits)
+    parent = train(tiny(data__path=str(corpus), max_steps=0), tmp_path / "parent")
+    shutil.rmtree(corpus)
+    child = train(tiny(init_from=str(parent.workdir), max_steps=0), tmp_path / "child")
+    lines = ["1984", "Drei. Vier."]
+    for run in (load_run(parent.workdir), child):
+        assert run.translate([*lines, "🙂"]) == [*run.translate_segments(lines), "🙂"]
