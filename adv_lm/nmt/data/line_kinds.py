@@ -20,7 +20,7 @@ KINDS = frozenset({"sentences", "numbers", "addresses", "symbols"})
 
 _FILE = "line_kinds.json"
 _SAMPLE_SIZE = 20_000
-_MIN_SHARE = 0.02  # of the training pairs. Several sentences are 0.3% of Multi30k, 7% of TICO-19.
+_MIN_SHARE = 0.01  # of the training pairs. Several sentences are 0.2% of Multi30k, 7% of TICO-19.
 _MIN_SHARE_OF_SUBWORDS = 0.1
 _ADDRESS = regex.compile(
     r"""
