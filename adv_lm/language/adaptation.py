@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,7 +19,26 @@ from adv_core.state import Params
 from adv_core.workdir.run_files import RunFiles
 from adv_lm.language import dynamic, inference, neural_cache
 from adv_lm.language.data.text import Stream
+from adv_lm.language.evaluation import evaluate
 from adv_lm.language.model import LanguageModel
+
+_PRIOR = 1 / 101  # of an adapted model, which can then cost a whole text a factor of 1.01 at most
+
+
+def hedged(base: Score, adapted: Score) -> Score:
+    """Returns the score of the Bayesian mixture of two models that have scored the same text.
+
+    The mixture predicts each token with the models weighted by their posterior on the tokens
+    before it. Those predictions multiply to (1 − prior)·P_base + prior·P_adapted for the whole
+    text, so the two totals are enough. A model that has diverged counts as giving it no chance.
+
+    >>> round(hedged(Score(2.0, tokens=1), Score(math.nan, tokens=1)).perplexity / math.exp(2), 6)
+    1.01
+    """
+    log_p = math.log1p(-_PRIOR) - base.loss * base.tokens
+    if math.isfinite(adapted.loss):
+        log_p = np.logaddexp(log_p, math.log(_PRIOR) - adapted.loss * adapted.tokens)
+    return Score(-float(log_p) / base.tokens, base.tokens)
 
 
 @dataclasses.dataclass
@@ -44,20 +64,20 @@ class Adaptation:
     def evaluate(
         self, stream: Stream, is_dynamic: bool, has_cache: bool
     ) -> tuple[Score, Score | None, dict[str, Any]]:
-        """The score, that without any cache, and the settings of each method by its name."""
-        used = {"dynamic": self._dynamic_settings._asdict()} if is_dynamic else {}
+        """The score, that without any cache, and the settings of each method by its name.
+
+        Each method is hedged with the model that lacks it, so none can do much harm.
+        """
         if not has_cache:
-            return self._evaluate_dynamically(self._dynamic_settings, stream), None, used
-        batches: Iterable[neural_cache.Predictions] = self._predictions(stream, is_dynamic)
-        if (settings := self._kept_cache_settings(is_dynamic)) is None:
-            say("Tuning the neural cache on the validation text.")
-            valid = self.read_split("valid").head(self.config.cache.tune_tokens)
-            tuned_on = list(self._predictions(valid, is_dynamic))
-            self._keep_cache_settings(settings := neural_cache.tune(tuned_on), is_dynamic)
-            if len(valid) == len(stream) and np.array_equal(valid[:], stream[:]):
-                batches = tuned_on
-        scores = neural_cache.evaluate_with_cache(batches, settings)
-        return *scores, used | {"cache": settings._asdict()}
+            plain = evaluate(self.model, self.params, stream, 1, self.config.max_eval_batches)
+            adapted = self._evaluate_dynamically(self._dynamic_settings, stream)
+            return hedged(plain, adapted), None, {"dynamic": self._dynamic_settings._asdict()}
+        cached, plain, used = self._evaluate_with_cache(stream, is_dynamic=False)
+        if not is_dynamic:
+            return cached, plain, used
+        both, adapted, used = self._evaluate_with_cache(stream, is_dynamic=True)
+        used = {"dynamic": self._dynamic_settings._asdict(), **used}
+        return hedged(cached, both), hedged(plain, adapted), used
 
     def tune_dynamic(self) -> None:
         """Searches dynamic evaluation's settings on validation data, and keeps them."""
@@ -71,6 +91,20 @@ class Adaptation:
         # Always from the config's settings, so that a search which was killed repeats itself.
         self._dynamic_settings = best = dynamic.search(loss, self._configured_settings())
         self.files.keep(self._file("dynamic_settings"), json.dumps(best._asdict()).encode())
+
+    def _evaluate_with_cache(
+        self, stream: Stream, is_dynamic: bool
+    ) -> tuple[Score, Score, dict[str, Any]]:
+        batches: Iterable[neural_cache.Predictions] = self._predictions(stream, is_dynamic)
+        if (settings := self._kept_cache_settings(is_dynamic)) is None:
+            say("Tuning the neural cache on the validation text.")
+            valid = self.read_split("valid").head(self.config.cache.tune_tokens)
+            tuned_on = list(self._predictions(valid, is_dynamic))
+            self._keep_cache_settings(settings := neural_cache.tune(tuned_on), is_dynamic)
+            if len(valid) == len(stream) and np.array_equal(valid[:], stream[:]):
+                batches = tuned_on
+        cached, alone = neural_cache.evaluate_with_cache(batches, settings)
+        return hedged(alone, cached), alone, {"cache": settings._asdict()}
 
     def _evaluate_dynamically(self, settings: dynamic.Settings, stream: Stream) -> Score:
         cap = self.config.max_eval_batches

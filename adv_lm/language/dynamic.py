@@ -6,6 +6,9 @@ g is the gradient of the window's mean loss, r its root mean square on the train
 mean over tensors of each tensor's mean r. The output bias may have a larger η, to follow the
 text's word frequencies. It runs on one device, on a copy of the weights.
 A body with a sliding window learns once for each position of that window.
+
+On text of another kind g is far above r, which is about 0 for a word that training never saw. So
+the step is bounded, for each weight and as a whole.
 """
 
 import functools
@@ -16,6 +19,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from adv_core.devices.backend import float32_matmuls
@@ -30,6 +34,10 @@ from adv_lm.language.model import Features, LanguageModel
 
 WINDOW_LENGTH = 5
 STATISTICS_TOKENS = 100 * WINDOW_LENGTH  # in a batch
+
+# Both are bounds on a window's total loss, so they are tight for a long one, which varies less.
+_MAX_RATIO = 20_000.0  # of a weight's gradient to r + e
+_MAX_GAIN = 150.0  # nats that the step gains, to first order
 
 _SEARCHED = ("rate", "decay", "floor")
 _SEARCH_FACTOR = 2.0
@@ -131,6 +139,21 @@ def _adapt_to(
         yield batch, total, values
 
 
+def _bounded_step(
+    gradient: Params, statistics: Params, settings: Settings, tokens: Array
+) -> Params:
+    """Returns η·g/(r + e) within both bounds, for the mean gradient over this many tokens."""
+    limit = _MAX_RATIO / tokens
+
+    def clipped(path: tuple[Any, ...], g: Array, r: Array) -> Array:
+        rate = settings.rate * (settings.bias_factor if path[0].key == "output_bias" else 1)
+        return rate * jnp.clip(g / (r + settings.floor), -limit, limit)
+
+    step = jax.tree.map_with_path(clipped, gradient, statistics)
+    gain = tokens * optax.tree.sum(jax.tree.map(jnp.multiply, gradient, step))
+    return optax.tree.scale(_MAX_GAIN / jnp.maximum(gain, _MAX_GAIN), step)
+
+
 def _gradient(
     model: LanguageModel, params: Params, state: State, window: Window
 ) -> tuple[Params, tuple[Array, Features]]:
@@ -161,17 +184,17 @@ def _adapt(
     settings: Settings,
     batch: Window,
 ) -> tuple[tuple[Params, State], Array, Any]:
-    def update(path: tuple[Any, ...], now: Array, start: Array, r: Array, g: Array) -> Array:
+    def update(now: Array, start: Array, r: Array, descent: Array) -> Array:
         pull = jnp.minimum(settings.decay / typical * r, 1)
-        rate = settings.rate * (settings.bias_factor if path[0].key == "output_bias" else 1)
-        return now + pull * (start - now) - rate * g / (r + settings.floor)
+        return now + pull * (start - now) - descent
 
     def step(carry: Any, window: Window) -> tuple[Any, Any]:
         params, state = carry
         gradient, (total, features) = _gradient(model, params, state, window)
         with float32_matmuls():
             values = measure(params, features, window["targets"]) if measure else None
-        params = jax.tree.map_with_path(update, params, trained, statistics, gradient)
+        descent = _bounded_step(gradient, statistics, settings, window["weights"].sum())
+        params = jax.tree.map(update, params, trained, statistics, descent)
         return (params, features.state), (total, values)
 
     windows = jax.tree.map(lambda x: x.reshape(-1, 1, model.max_length or WINDOW_LENGTH), batch)

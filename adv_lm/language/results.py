@@ -1,6 +1,5 @@
 """The evaluations that end a language model's recipe, and their names in its results."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,11 +23,9 @@ def recipe_results(run: LanguageModelRun, finished: bool) -> dict[str, Any]:
     if dynamic:
         valid = run.evaluate(split="valid", dynamic=True, cache=cache, tune=run.config.dynamic.tune)
         test = run.evaluate(split="test", dynamic=True, cache=cache)
-        if math.isfinite(valid["perplexity"] + test["perplexity"]):
-            passes.append(adapted := {"valid": valid, "test": test})
-            results |= _dynamic_results(adapted)
-        else:
-            say("Warning: dynamic evaluation diverged, so it is left out. Lower dynamic.rate.")
+        adapted = {"valid": valid, "test": test}
+        passes.append(adapted)
+        results |= _dynamic_results(adapted)
     for split in _SPLITS:
         results |= {f"{split}_{key}": plain[split][key] for key in ("tokens", "unknown_share")}
     return results | {"partial": any(one[split]["partial"] for one in passes for split in _SPLITS)}

@@ -2,7 +2,9 @@ import jax
 import numpy as np
 import pytest
 
+from adv_core.evaluation import Score
 from adv_lm.language import dynamic
+from adv_lm.language.adaptation import hedged
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import evaluate
 from adv_lm.language.model import LanguageModel
@@ -104,6 +106,40 @@ def test_dynamic_evaluation_scores_each_token_before_learning_from_it():
     assert sum(chances) == pytest.approx(1, abs=1e-4)
     assert loss(*[3] * 10) - loss(*[3] * 5) < loss(*[3] * 5) / 2
     assert_same_bits(params, PARAMS)
+
+
+@pytest.mark.parametrize(("rate", "is_scaled"), [(1e-4, False), (1.0, True)])
+def test_a_step_is_bounded_for_weights_that_training_never_moved_and_as_a_whole(rate, is_scaled):
+    text, settings = stream(10), dynamic.Settings(rate, 0.0, 1e-6)
+    inputs, targets = columns_of(text, 1)
+
+    def first_loss(params):
+        return reference.language_model_loss(params, inputs[:, :5], targets[:, :5], zeros(1))
+
+    gradient = reference.gradient(first_loss, PARAMS)
+    step = jax.tree.map(lambda g: rate * np.clip(g / 1e-6, -4000, 4000), gradient)
+    gain = 5 * sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, step)))
+    assert (gain > 150) == is_scaled
+    params = jax.tree.map(lambda p, s: p - s * min(1, 150 / gain), PARAMS, step)
+    state = reference.float64(MODEL.read(PARAMS, inputs[:, :5], MODEL.initial_state(1)).state)
+    second_loss = reference.language_model_loss(params, inputs[:, 5:], targets[:, 5:], state)
+
+    statistics = jax.tree.map(lambda p: np.full_like(p, 1e-20), PARAMS)
+    score = dynamic.evaluate_dynamically(MODEL, PARAMS, statistics, settings, text, None)
+    assert score.loss == pytest.approx((first_loss(PARAMS) + second_loss) / 2, rel=1e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 6, 500])
+@pytest.mark.parametrize("skill", [1e-9, 1, 1.9])
+def test_a_hedged_score_is_that_of_mixing_token_by_token_and_within_one_percent(tokens, skill):
+    chances = np.random.default_rng(0).uniform(0.1, 0.5, size=(tokens, 2)) * [1, skill]
+    posterior, total = np.array([100, 1]) / 101, 0
+    for pair in chances:
+        total -= np.log(posterior @ pair)
+        posterior = posterior * pair / (posterior @ pair)
+    base, adapted = (Score(loss, tokens) for loss in -np.log(chances).mean(axis=0))
+    assert hedged(base, adapted) == pytest.approx((total / tokens, tokens))
+    assert hedged(base, adapted).perplexity <= 1.01 * base.perplexity
 
 
 def test_the_search_backs_away_from_settings_that_diverge():

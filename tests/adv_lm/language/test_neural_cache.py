@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adv_core import load_run, train
+from adv_core.evaluation import Score
 from adv_lm.language import dynamic, inference, neural_cache
 from adv_lm.language.evaluation import evaluate
 from adv_lm.language.neural_cache import Predictions, Settings, evaluate_with_cache
@@ -93,6 +94,18 @@ def test_a_recipe_ends_with_the_cache_which_then_needs_no_corpus(tiny, corpus, t
     reopened = load_run(tmp_path / "run")
     assert reopened.evaluate("the ferry", cache=True)["cache"] == results["cache_settings"]
     assert reopened.evaluate("the ferry", cache=True, dynamic=True)["cache"] == both["cache"]
+
+
+def test_settings_that_ruin_the_model_cost_at_most_one_percent(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(neural_cache, "tune", lambda _: Settings(250, 1.0, 0.99))
+    monkeypatch.setattr(dynamic, "evaluate_dynamically", lambda *x: Score(np.nan, len(x[4])))
+    run = train(tiny(max_steps=20, dynamic__rate=10.0), tmp_path / "run")
+    for text in ("the", "dawn at façade a sketches keeper the ."):
+        plain = run.evaluate(text)["perplexity"]
+        for is_dynamic, has_cache in [(True, False), (False, True), (True, True)]:
+            adapted = run.evaluate(text, dynamic=is_dynamic, cache=has_cache)
+            assert adapted["perplexity"] < 1.01 * plain
+            assert adapted.get("without_cache", adapted)["perplexity"] < 1.01 * plain
 
 
 @pytest.mark.parametrize(("tune_tokens", "passes"), [(10**6, 1), (50, 2)])

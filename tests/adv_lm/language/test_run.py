@@ -95,12 +95,10 @@ def test_a_band_with_no_validation_word_has_no_figure(trained):
     assert bands == ["valid_perplexity_by_frequency.top_100"]
 
 
-def test_a_dynamic_evaluation_that_diverges_costs_only_its_own_results(tiny, tmp_path, capsys):
+def test_a_dynamic_evaluation_that_diverges_gives_the_plain_score(tiny, tmp_path):
     config = tiny(epochs=1, dynamic__enabled=True, dynamic__tune=False, dynamic__rate=1e30)
     results = train(config, tmp_path / "run").results
-    assert "dynamic evaluation diverged" in capsys.readouterr().err
-    assert results["test_perplexity"] > 1
-    assert not [key for key in results if "dynamic" in key]
+    assert results["test_dynamic_perplexity"] == pytest.approx(results["test_perplexity"], rel=1e-3)
 
 
 def test_a_moved_run_evaluates_dynamically_with_its_tuned_settings_and_no_corpus(
