@@ -15,7 +15,7 @@ from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm import losses
 from adv_lm.adversary import Adversary
-from adv_lm.language.model import Features, LanguageModel
+from adv_lm.language.model import Features, LanguageModel, output_embedding
 from adv_lm.language.sampled_softmax import sampled_cross_entropy
 from adv_lm.optimizers import adaptive_optimizer
 
@@ -50,7 +50,8 @@ class TrainingLoss:
         features = self.model.read(
             params, batch.rows["inputs"], state, length, Noise(key, batch.row_ids)
         )
-        radius = self.adversary.radius(features.hidden, params["embedding"], targets_BT[..., None])
+        embedding_VD = output_embedding(params)
+        radius = self.adversary.radius(features.hidden, embedding_VD, targets_BT[..., None])
         cross_entropy = self._cross_entropy(params, features, radius, batch)
         total = cross_entropy + self._penalties(features, weights_BT, length)
         weights_BTK = weights_BT[..., None] * jax.nn.softmax(features.prior_logits)
@@ -62,7 +63,7 @@ class TrainingLoss:
         self, params: Params, features: Features, radius: Array | float, batch: Batch
     ) -> Array:
         hidden, prior_logits, dtype = features.hidden, features.prior_logits, self.model.dtype
-        embedding, bias = params["embedding"], params.get("output_bias")
+        embedding, bias = output_embedding(params), params.get("output_bias")
         targets_BT, weights_BT = batch.rows["targets"], batch.rows["weights"]
         margin, negatives = self.adversary.margin, batch.shared.get("negatives")
         if negatives:
