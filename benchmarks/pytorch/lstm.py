@@ -12,6 +12,7 @@ from benchmarks.pytorch.optimizer import clipped_update
 
 State = list[tuple[Tensor, ...]]
 
+_MAX_RATIO, _MAX_GAIN = 4000.0, 30.0  # dynamic evaluation's bounds, for the mean over 5 tokens
 _LSTM_NAMES = {
     "weight_ih_l0": "input",
     "weight_hh_l0": "recurrent",
@@ -107,12 +108,18 @@ def dynamic(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
     statistics = [w.abs() / 100 for w in trained]
     typical = torch.stack([r.mean() for r in statistics]).mean()
     pulls = [(settings.decay * r / typical).clamp(max=1) for r in statistics]
-    rates = [-settings.rate / (r + settings.floor) for r in statistics]
+    divisors = [r + settings.floor for r in statistics]
 
     @wrap
     def update(gradients: list[Tensor]) -> None:
+        ratios = [
+            x.clamp_(-_MAX_RATIO, _MAX_RATIO) for x in torch._foreach_div(gradients, divisors)
+        ]
+        products = [g.flatten() @ x.flatten() for g, x in zip(gradients, ratios, strict=True)]
+        gain = settings.rate * torch.stack(products).sum()
+        torch._foreach_mul_(ratios, settings.rate * _MAX_GAIN / gain.clamp(min=_MAX_GAIN))
         torch._foreach_lerp_(weights, trained, pulls)
-        torch._foreach_addcmul_(weights, gradients, rates)
+        torch._foreach_sub_(weights, ratios)
 
     def step(batch: dict[str, Tensor]) -> tuple[Tensor, int]:
         nonlocal state
