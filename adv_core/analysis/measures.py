@@ -42,6 +42,9 @@ def obstacles(keys: Sequence[str], found: Mismatches) -> str:
 
     >>> obstacles(["valid_bleu"], [("valid_*", "the text"), ("*_loss", "the tokens")])
     'the text'
+    >>> obstacles(["valid_loss"], [("valid_*", "the text"), ("*_loss", "the tokens")])
+    'the text and the tokens'
     """
-    names = (name for pattern, name in found if fnmatch.filter(keys, pattern))
-    return " and in ".join(dict.fromkeys(names))
+    names = dict.fromkeys(name for pattern, name in found if fnmatch.filter(keys, pattern))
+    *others, last = names or [""]
+    return f"{', '.join(others)} and {last}" if others else last

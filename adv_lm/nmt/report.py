@@ -10,6 +10,7 @@ from adv_core.analysis.reporter import corpus_name
 from adv_lm.softmax_report import CONTEXT_METRICS, SoftmaxReporter
 
 _SENTENCES_SHOWN = 10
+_SIGNATURE = "sacreBLEU's signature (its case, tokeniser or version)"
 
 # The papers' BLEU on tokenised test text, plain and with the adversary, by corpus and target.
 BLEU = {
@@ -35,7 +36,7 @@ class TranslationReporter(SoftmaxReporter):
         cap = config.max_eval_batches if results.get("partial") else None
         for name in ("bleu", "chrf"):
             signature = results.get(f"{name}_signature")
-            yield Condition.of(f"*_{name}", "sacreBLEU's signature", [signature])
+            yield Condition.of(f"*_{name}", _SIGNATURE, [signature])
             yield Condition.of(f"*_{name}", "max_eval_batches", [cap])
         yield Condition.of("*_tokenised_bleu", "evaluation.moses", [config.evaluation.moses])
         batches = config.max_eval_batches and (config.max_eval_batches, config.data.max_length)
