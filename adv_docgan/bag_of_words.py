@@ -1,29 +1,42 @@
 """From counts of all words to the models' inputs: the vocabulary and the term weights.
 
-A term is a whole word or a character n-gram. Shape key: N documents, W words, V terms.
+A term is a whole word, a character n-gram, or the hash of a word that only one document has.
+Shape key: N documents, W words, V terms.
 """
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 from scipy import sparse
 
+from adv_core.errors import UserError
 from adv_core.storage import replacing
 from adv_core.workdir.vocabulary import damaged, load_words, save_words
 from adv_docgan.data.collection import Collection
-from adv_docgan.data.words import ngrams_of
+from adv_docgan.data.words import is_plain, ngrams_of
 
 WEIGHTED_LENGTH = 10.0  # of every document under "tfidf"
 
-_NGRAMS_FILE = "ngrams.txt"
+_NGRAMS_FILE, _HASHES_FILE = "ngrams.txt", "hashes.txt"
+_HASH_BYTES = 3  # so that each hash fits thousands of strings of eight letters
 _NGRAM_WEIGHT = 0.7  # against a word that is as rare; a word has several n-grams
 _MAX_CHOOSING_DOCUMENTS = 20_000  # with n-grams, of which a larger sample would have millions
 _DOCUMENTS_PER_CHUNK = 4096
+
+
+class Terms(NamedTuple):
+    """A vocabulary's three kinds of term."""
+
+    words: Sequence[str]
+    ngrams: Sequence[str] = ()
+    hashes: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +56,10 @@ class Bags:
         """Other documents over the same words."""
         return Bags(words, self.spelling)
 
+    def is_blank(self) -> np.ndarray:
+        """[N] whether a document has no known word."""
+        return np.diff(self.words.indptr) == 0
+
     def terms(self) -> sparse.csr_array:
         """[N, V] how often each document has each term."""
         return (self.words @ self.spelling).sorted_indices()
@@ -61,53 +78,57 @@ class Bags:
 class BagOfWords:
     """A vocabulary, with each term's weight: a power of its inverse document frequency.
 
-    The words' ids come before the n-grams'.
+    The ids go to the words, then to the n-grams, and then to the hashes.
     """
 
     words: tuple[str, ...]
     weights: np.ndarray
     ngrams: tuple[str, ...] = ()
+    hashes: tuple[str, ...] = ()
 
     @classmethod
     def fit(
         cls,
-        words: Iterable[str],
-        ngrams: Iterable[str],
+        terms: Terms,
         collection: Collection,
         rows: np.ndarray,
         idf_power: float,
     ) -> "BagOfWords":
         """Measures idf = ln((1 + N) / documents with the term) on these rows."""
-        bag = cls(tuple(words), np.zeros(0), tuple(ngrams))
+        bag = cls(tuple(terms.words), np.zeros(0), tuple(terms.ngrams), tuple(terms.hashes))
         found_in = bag.read(collection)[rows].found_in()
         weights = np.log((1 + len(rows)) / np.maximum(found_in, 1)) ** idf_power
-        weights[len(bag.words) :] *= _NGRAM_WEIGHT
+        weights[len(bag.words) : len(bag.words) + len(bag.ngrams)] *= _NGRAM_WEIGHT
         return dataclasses.replace(bag, weights=weights.astype(np.float32))
 
     @classmethod
     def load(cls, folder: Path) -> "BagOfWords":
         """Reads a run folder's vocabulary and weights."""
         words = tuple(load_words(folder))
-        ngrams = tuple(load_words(folder, _NGRAMS_FILE) if (folder / _NGRAMS_FILE).exists() else ())
+        ngrams, hashes = (
+            tuple(load_words(folder, name)) if (folder / name).exists() else ()
+            for name in (_NGRAMS_FILE, _HASHES_FILE)
+        )
         try:
             weights = np.load(folder / "term_weights.npy")
         except (ValueError, EOFError):
             raise damaged(folder / "term_weights.npy") from None
-        if len(words) + len(ngrams) != len(weights):
+        if len(words) + len(ngrams) + len(hashes) != len(weights):
             raise damaged(folder)
-        return cls(words, weights, ngrams)
+        return cls(words, weights, ngrams, hashes)
 
     def save(self, folder: Path) -> None:
         """Writes them into a run folder."""
         save_words(folder, self.words)
-        if self.ngrams:
-            save_words(folder, self.ngrams, _NGRAMS_FILE)
+        for name, terms in {_NGRAMS_FILE: self.ngrams, _HASHES_FILE: self.hashes}.items():
+            if terms:
+                save_words(folder, terms, name)
         with replacing(folder / "term_weights.npy") as draft:
             np.save(draft, self.weights)
 
     def read(self, collection: Collection) -> Bags:
         """A collection's documents. Its words that the vocabulary has keep the vocabulary's ids."""
-        others = [word for word in collection.words if self.ngrams and word not in self._word_ids]
+        others = [word for word in collection.words if word not in self._word_ids]
         words = [*self.words, *others]
         spelling = self.spell(words)
         known = np.flatnonzero(np.diff(spelling.indptr))
@@ -120,6 +141,8 @@ class BagOfWords:
         for word in words:
             if word in self._word_ids:
                 columns.append(self._word_ids[word])
+            elif self.hashes and is_plain(word) and _hash(word) in self._hash_ids:
+                columns.append(self._hash_ids[_hash(word)])
             columns += [ids[ngram] for ngram in ngrams_of(word, size) if ngram in ids]
             starts.append(len(columns))
         parts = (
@@ -127,7 +150,8 @@ class BagOfWords:
             np.array(columns, np.int32),
             np.array(starts, np.int32),
         )
-        return sparse.csr_array(parts, shape=(len(words), len(self.words) + len(self.ngrams)))
+        terms = len(self.words) + len(self.ngrams) + len(self.hashes)
+        return sparse.csr_array(parts, shape=(len(words), terms))
 
     def inputs(self, bags: Bags, weighting: str) -> sparse.csr_array:
         """[N, V] what a model reads."""
@@ -159,33 +183,55 @@ class BagOfWords:
     def _ngram_ids(self) -> dict[str, int]:
         return {ngram: index for index, ngram in enumerate(self.ngrams, start=len(self.words))}
 
+    @functools.cached_property
+    def _hash_ids(self) -> dict[str, int]:
+        start = len(self.words) + len(self.ngrams)
+        return {code: index for index, code in enumerate(self.hashes, start)}
 
-def choose_vocabulary(
-    collection: Collection, rows: np.ndarray, data: ConfigDict
-) -> tuple[list[str], list[str]]:
-    """The words and the n-grams with the largest sum of squared "tfidf" weights over these rows.
 
-    Those are the terms that most sway a cosine. A term of only one document comes last, since it
-    ties that document to no other. The first word is always kept.
+def choose_vocabulary(collection: Collection, rows: np.ndarray, data: ConfigDict) -> Terms:
+    """Returns the terms with the largest sum of squared "tfidf" weights over these rows.
+
+    Those are the terms that most sway a cosine. The first word is always kept. A word of only one
+    document may be a secret, so neither it nor its n-grams are kept. If room is left and it is all
+    letters, unlike a card number or an address, its hash is.
     """
     if data.ngram_size:
         rows = rows[:: math.ceil(len(rows) / _MAX_CHOOSING_DOCUMENTS)]
-    seen = [collection.words[index] for index in np.unique(collection.counts[rows].indices)]
+    seen = _words_of(collection, rows, min_documents=1)
     words = sorted(_english(seen) if data.word_rule == "english" else seen)
-    ngrams = sorted({ngram for word in words for ngram in ngrams_of(word, data.ngram_size)})
-    bag = BagOfWords.fit(words, ngrams, collection, rows, data.idf_power)
+    shared = _words_of(collection, collection.distinct(rows), min_documents=2) & set(words)
+    if not shared:
+        raise UserError(
+            "No word is in two different training documents, so nothing relates them. Give more "
+            "text, or a list of words as data.vocabulary."
+        )
+    ngrams = sorted({ngram for word in shared for ngram in ngrams_of(word, data.ngram_size)})
+    bag = BagOfWords.fit(Terms(words, ngrams), collection, rows, data.idf_power)
     inputs = bag.inputs(bag.read(collection)[rows], "tfidf")
-    found_in = np.bincount(inputs.indices, minlength=inputs.shape[1])
-    ranked = np.lexsort((-(inputs * inputs).sum(axis=0), found_in < 2))
+    is_rare = [word not in shared for word in words] + [False] * len(ngrams)
+    ranked = np.lexsort((-(inputs * inputs).sum(axis=0), is_rare))
     first_word = np.flatnonzero(ranked < len(words))[:1]
     chosen = [*ranked[first_word], *np.delete(ranked, first_word)][: data.max_vocabulary]
-    return (
-        [words[index] for index in chosen if index < len(words)],
-        [ngrams[index - len(words)] for index in chosen if index >= len(words)],
+    chosen_words = [words[index] for index in chosen if index < len(words)]
+    rare = filter(is_plain, set(chosen_words) - shared) if data.hash_rare_words else ()
+    return Terms(
+        words=[word for word in chosen_words if word in shared],
+        ngrams=[ngrams[index - len(words)] for index in chosen if index >= len(words)],
+        hashes=sorted(set(map(_hash, rare))),
     )
 
 
-def _english(words: Sequence[str]) -> set[str]:
+def _words_of(collection: Collection, rows: np.ndarray, min_documents: int) -> set[str]:
+    found_in = np.bincount(collection.counts[rows].indices)
+    return {collection.words[index] for index in np.flatnonzero(found_in >= min_documents)}
+
+
+def _hash(word: str) -> str:
+    return hashlib.blake2b(word.encode(), digest_size=_HASH_BYTES).hexdigest()
+
+
+def _english(words: Iterable[str]) -> set[str]:
     """The words that are not English stop words, single characters or numbers."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # slow to import
 

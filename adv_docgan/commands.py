@@ -27,7 +27,7 @@ COMMANDS = (
     ),
     Command(
         "search",
-        "print the training documents nearest to a text",
+        "print the documents nearest to a text",
         '--workdir=runs/adm --query="close the socket"',
         [Flag("query", "the text to search with", required=True), _TOP],
     ),

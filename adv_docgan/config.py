@@ -3,6 +3,8 @@
 The defaults are those of Glover's code. docs/documents.md describes every key.
 """
 
+from typing import Any
+
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
@@ -13,6 +15,8 @@ from adv_core.config import (
     SHARED_RULES,
     Rule,
     check_values,
+    flatten,
+    load_config,
     one_of,
     optional,
     parse_variants,
@@ -31,6 +35,7 @@ __all__ = [
 
 _VARIANTS = ("tiny", "autoencoder", "paper")
 _MAX_TINY_RATE = 0.02
+_CONTRASTIVE_CONFIGS = ("adm:", "adm:tiny", "news20_best:", "news20_best:tiny")
 
 
 def default_config() -> ConfigDict:
@@ -49,7 +54,9 @@ def default_config() -> ConfigDict:
             "label_column": "label",
             "hold_out": "distinct",
             "word_rule": "any",
+            "fold_unicode": True,
             "vocabulary": "",
+            "hash_rare_words": True,
             "max_vocabulary": 2000,
             "ngram_size": 0,
             "keep_headers": True,
@@ -81,7 +88,7 @@ def default_config() -> ConfigDict:
 
 def use_glovers_data(config: ConfigDict) -> None:
     """20 Newsgroups as the published curves had it: his 2,000 words, and headers kept."""
-    config.data.update(name="news20", vocabulary="glover")
+    config.data.update(name="news20", vocabulary="glover", fold_unicode=False)
 
 
 def use_weighted_model(config: ConfigDict) -> None:
@@ -105,6 +112,19 @@ def use_contrastive_model(config: ConfigDict) -> None:
 def names_an_autoencoder(variant: str) -> bool:
     """Whether a variant asks for an autoencoder: `:autoencoder`, or Glover's `:paper`."""
     return not {"autoencoder", "paper"}.isdisjoint(parse_variants(variant, _VARIANTS))
+
+
+def autoencoder_settings(config: ConfigDict) -> dict[str, Any]:
+    """Returns what `:autoencoder` would change in a contrastive config, but for the user's keys.
+
+    The user's are those in which it differs from the nearest shipped config.
+    """
+    given = flatten(config)
+    shipped = {name: flatten(load_config(name)) for name in _CONTRASTIVE_CONFIGS}
+    unchanged = {name: dict(given.items() & shipped[name].items()) for name in shipped}
+    nearest = max(shipped, key=lambda name: len(unchanged[name]))
+    tuned = flatten(load_config(f"{nearest},autoencoder"))
+    return {key: x for key, x in tuned.items() if key in unchanged[nearest] and x != given[key]}
 
 
 def model_kind(config: ConfigDict) -> str:

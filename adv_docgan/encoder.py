@@ -27,14 +27,16 @@ class Encoder:
       weighting: what `bag` makes of counts for this model.
       model: the Flax module.
       centre: whether vectors are given less the mean of the training documents' vectors.
-      word_rule: how texts are split into words. The default is for pickles of format version 1.
+      word_rule: how texts are split into words.
+      fold_unicode: whether they are first brought to plain spelling.
     """
 
     bag: BagOfWords
     weighting: str
     model: Autoencoder | DocNADE | Projection
     centre: bool
-    word_rule: str = "english"
+    word_rule: str
+    fold_unicode: bool
 
     @classmethod
     def of(cls, config: ConfigDict, bag: BagOfWords) -> "Encoder":
@@ -48,7 +50,7 @@ class Encoder:
             model = Autoencoder(*sizes, config.model.leak)
         else:
             model, weighting = DocNADE(*sizes, tree=kind == "docnade_tree"), "log_counts"
-        return cls(bag, weighting, model, centre, config.data.word_rule)
+        return cls(bag, weighting, model, centre, config.data.word_rule, config.data.fold_unicode)
 
     def collect(self, texts: Texts) -> Collection:
         """Counts the words of texts given in Python, or of documents read from a file."""
@@ -56,7 +58,7 @@ class Encoder:
             text if isinstance(text, Document) else Document(normalise(text), source=str(number))
             for number, text in enumerate([texts] if isinstance(texts, str) else texts)
         )
-        return Collection.from_documents(documents, self.word_rule)
+        return Collection.from_documents(documents, self.word_rule, self.fold_unicode)
 
     def read(self, texts: Texts) -> Bags:
         """The texts' known words."""
@@ -66,6 +68,23 @@ class Encoder:
         """[N, V] what the model reads."""
         return self.bag.inputs(bags, self.weighting)
 
+    def vectors(self, params: Params, bags: Bags, origin: np.ndarray) -> np.ndarray:
+        """[N, H] the hidden layer less `origin`; zero for a document with no known word."""
+        return _from_origin(self.codes(params, bags), bags, origin)
+
+    def vectors_and_origin(
+        self, params: Params, bags: Bags, training_rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `vectors`, and their [H] origin: the training documents' mean, or zero."""
+        codes = self.codes(params, bags)
+        if not np.isfinite(codes).all():
+            raise FloatingPointError("its document vectors are not finite")
+        origin = np.zeros(codes.shape[1], np.float32)
+        if self.centre:
+            known = training_rows[~bags.is_blank()[training_rows]]
+            origin = codes[known].mean(axis=0, dtype=np.float64).astype(np.float32)
+        return _from_origin(codes, bags, origin), origin
+
     def codes(self, params: Params, bags: Bags) -> np.ndarray:
         """[N, H] the hidden layer, not yet centred."""
         layer = params["model"]["encoder"]
@@ -74,7 +93,7 @@ class Encoder:
         summed = np.concatenate([chunk @ kernel + bias for chunk in inputs])
         return np.asarray(self.model.activate(summed))
 
-    def origin(self, training_codes: np.ndarray) -> np.ndarray:
-        """[H] what is taken off a code to give the document's vector."""
-        mean = training_codes.mean(axis=0, dtype=np.float64).astype(np.float32)
-        return mean if self.centre else np.zeros_like(mean)
+
+def _from_origin(codes: np.ndarray, bags: Bags, origin: np.ndarray) -> np.ndarray:
+    """Blank documents share one code, the bias's, which would give them a cosine of 1."""
+    return np.where(bags.is_blank()[:, None], 0, codes - origin)

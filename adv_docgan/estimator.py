@@ -1,5 +1,7 @@
 """The document model as a scikit-learn transformer."""
 
+import dataclasses
+import functools
 import json
 import os
 import tempfile
@@ -16,10 +18,13 @@ from sklearn.utils.validation import check_is_fitted
 from adv_core import load_config, load_run, train
 from adv_core.config import flatten
 from adv_core.data.cache import temporary_cache
-from adv_core.migrations import migrate_settings
+from adv_core.migrations import FORMAT_VERSION
 from adv_core.registry import find_task
 from adv_core.resuming import resolve
+from adv_docgan.bag_of_words import BagOfWords
 from adv_docgan.data.sources import CACHE_KIND
+from adv_docgan.encoder import Encoder
+from adv_docgan.migrations import migrate_estimator
 from adv_docgan.run import DocumentRun
 
 
@@ -36,7 +41,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
         "adm:autoencoder" is the weighted autoencoder, and "adm:paper" is Glover's.
 
     Attributes:
-      vocabulary_: the words, by id.
+      vocabulary_: the words that at least two of the training texts have, by id.
     """
 
     def __init__(
@@ -83,9 +88,23 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
         return self.fit(texts).transform(texts)
 
     def transform(self, X: Iterable[str]) -> np.ndarray:
-        """The texts' vectors."""
+        """The texts' vectors. A text with no known word has zeros."""
         check_is_fitted(self)
-        return self._encoder.codes(self._params, self._encoder.read(_texts(X))) - self._origin
+        bags = self._encoder.read(_texts(X))
+        return self._encoder.vectors(self._fitted["params"], bags, self._fitted["origin"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns plain values and arrays, so that a pickle names no other class of ours."""
+        state = self.__dict__ | {"format_version": FORMAT_VERSION}
+        state.pop("_encoder", None)
+        if isinstance(self.config, ConfigDict):
+            state["config"] = flatten(self.config)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(migrate_estimator(state))
+        if isinstance(self.config, dict):
+            self.config = _config_of(self.config)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -97,9 +116,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
         config = given if isinstance(given, ConfigDict) else load_config(given or "adm")
         if config.task != "documents":
             raise ValueError(f"config is for the task {config.task}, not for a document model.")
-        # A config that an older release pickled lacks the newer keys, and keeps its old meaning.
-        task, settings = find_task(config.task), flatten(config)
-        config = resolve(task, migrate_settings(settings, 1))
+        config = _config_of(flatten(config))
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
@@ -111,10 +128,27 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
     def _adopt(self, run: DocumentRun) -> "AdversarialDocumentModel":
         """Keeps only arrays and plain objects, so that it pickles and outlives the folder."""
-        self._params = run.encoder_params
-        self._encoder, self._origin = run.encoder, run.index.origin
-        self._n_features_out, self.vocabulary_ = run.config.model.size, run.vocabulary
+        self._fitted: dict[str, Any] = {
+            "settings": flatten(run.config),
+            "bag": dataclasses.asdict(run.encoder.bag),
+            "params": run.encoder_params,
+            "origin": run.origin,
+        }
+        self.vocabulary_ = run.vocabulary
+        self.__dict__.pop("_encoder", None)  # that of an earlier fit
         return self
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder.of(_config_of(self._fitted["settings"]), BagOfWords(**self._fitted["bag"]))
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self._fitted["origin"])
+
+
+def _config_of(settings: dict[str, Any]) -> ConfigDict:
+    return resolve(find_task(settings["task"]), settings)
 
 
 def _texts(given: Iterable[str]) -> list[str]:

@@ -22,15 +22,7 @@ _NORM_EPSILON = 1e-3
 _HE_NORMAL = nn.initializers.he_normal()
 
 
-class _Pickled(nn.Module):
-    """A module that the estimator pickles. Format version 1 called `vocab_size` `words`."""
-
-    @nn.nowrap
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"vocab_size" if k == "words" else k: v for k, v in state.items()})
-
-
-class Autoencoder(_Pickled):
+class Autoencoder(nn.Module):
     """h = leaky ReLU(W_e·x + b_e), y = W_d·h + b_d. A leak of 1 makes the code linear."""
 
     vocab_size: int
@@ -91,7 +83,7 @@ class Generator(nn.Module):
         return _Dense(self.vocab_size, self.dtype, name="output")(x)
 
 
-class DocNADE(_Pickled):
+class DocNADE(nn.Module):
     """Predicts each word from tanh(c + the sum of its document's earlier words' vectors).
 
     Larochelle and Lauly's (2012) model, with their `tree` of sigmoids or a full softmax. Documents

@@ -33,7 +33,10 @@ def document_map(vectors: np.ndarray, labels: Sequence[str], seed: int) -> Image
 
     If there are more labels than styles, each also has a number where its documents are densest.
     """
-    rows = np.random.default_rng(seed).permutation(len(vectors))[:_MAX_MAPPED]
+    rows = np.flatnonzero(vectors.any(axis=1))  # a blank document has no direction
+    if len(rows) < 2:
+        rows = np.arange(len(vectors))
+    rows = np.random.default_rng(seed).permutation(rows)[:_MAX_MAPPED]
     vectors, names = vectors[rows], np.array(labels, object)[rows]
     tsne = TSNE(perplexity=min(30, (len(vectors) - 1) / 3), init="random", random_state=seed)
     points = tsne.fit_transform(normalize(vectors))

@@ -65,14 +65,14 @@ class DocumentReporter(Reporter):
             yield Section("Retrieval", [precision_plot(curves)])
         for label, run in runs.items():
             picture = document_map(run.index.vectors, run.index.labels, run.config.seed)
-            yield Section(f"Training documents and topics of {label}", [picture, *_topics(run)])
+            yield Section(f"Documents and topics of {label}", [picture, *_topics(run)])
 
 
 def _topics(run: Any) -> list[str | Table]:
     rows = []
     for topic in run.topics():
         typical = topic["documents"][0]
-        shown = typical["text"] or typical["source"]
+        shown = typical["source"]  # its text could hold a secret, and a report is for sharing
         shown += f"\n({typical['label']})" if typical["label"] else ""
         rows.append([topic["unit"], f"{topic['share']:.1%}", " ".join(topic["words"]), shown])
     table = Table(["topic", "share", "words", "most typical document"], rows)

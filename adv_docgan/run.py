@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,21 +27,12 @@ from adv_docgan.data.files import Document, find_files, read_documents
 from adv_docgan.data.sources import DocumentLoader, load_collection
 from adv_docgan.encoder import Encoder, Texts
 from adv_docgan.evaluation import Corpus, half_match, precision
+from adv_docgan.migrations import migrate_index
 from adv_docgan.models import Projection
-from adv_docgan.retrieval import cosines
+from adv_docgan.search import Index, exact_matches, rank
 from adv_docgan.topics import Axes
 
 _TYPICAL_DOCUMENTS = 3
-
-
-class Index(NamedTuple):
-    """The training and validation documents, as the run folder keeps them."""
-
-    origin: np.ndarray  # what was taken off every code
-    vectors: np.ndarray
-    sources: list[str]
-    labels: list[str]
-    snippets: list[str] | None = None  # only format version 1 stored any of their text
 
 
 class DocumentRun(Run):
@@ -76,7 +67,7 @@ class DocumentRun(Run):
         return list(read_documents(Path(path).expanduser(), data))
 
     def embed(self, texts: Texts, output: str | os.PathLike[str] | None = None) -> Any:
-        """[N, size] vectors, a row for every text, known words or none.
+        """[N, size] vectors, a row for every text. One with no known word has zeros.
 
         With `output` (`X.npy`), writes them there and their sources to `X.ids.txt`, and returns a
         summary in their place. Standard output (`-`) and other streams get only the vectors.
@@ -92,47 +83,55 @@ class DocumentRun(Run):
             if ids_path:
                 ids = "".join(" ".join(source.splitlines()) + "\n" for source in collection.sources)
                 both.enter_context(outputs.writing(ids_path)).write(ids.encode(errors="replace"))
-        path, blank = Path(output).expanduser(), int(np.sum(np.diff(bags.words.indptr) == 0))
+        path, blank = Path(output).expanduser(), int(bags.is_blank().sum())
         return {"output": str(path), "documents": len(vectors), "without_known_words": blank}
 
     def search(self, query: str, top: int = 10) -> list[dict[str, Any]]:
-        """The `top` training and validation documents nearest to a text, by cosine.
+        """The `top` documents of the whole collection that are nearest to a text.
 
-        Each one's `text` is its start, from the corpus; None if that is missing or has changed.
+        The `score` is the cosine, unless the query has words that are only in the corpus and not in
+        the vocabulary. Each `text` is a document's start; None if the corpus is missing or changed.
         """
         _check_top(top)
-        if not (bags := self.encoder.read(query)).words.nnz:
-            raise UserError("No word of the query is in the run's vocabulary.")
-        ((_, (cosines_N,)),) = cosines(self._vectors(bags), self.index.vectors)
+        asked, vectors = self.encoder.collect(query), self.index.vectors
+        (vector,) = self._vectors(self.encoder.bag.read(asked))
+        exact, weight = np.zeros(len(vectors)), 1.0
+        if self.has_dataset():
+            exact, weight = exact_matches(asked.words, set(self.vocabulary), self.dataset)
+        hits = rank(vector, vectors, exact, weight, top)
+        if not hits:
+            raise UserError("No word of the query is in the run's vocabulary or a corpus at hand.")
         return [
-            {"cosine": round(float(cosines_N[row]), 6), **self._document(row)}
-            for row in np.argsort(-cosines_N, kind="stable")[:top]
+            {"cosine": round(cosine, 6), "score": round(score, 6), **self._document(row)}
+            for row, score, cosine in hits
         ]
 
     def topics(self, top: int = 10) -> list[dict[str, Any]]:
-        """Each axis's `top` words, its share of the documents, and the most typical of those.
+        """Each topic that has documents, largest first: its `top` words, share and typical ones.
 
         `coherence` is the NPMI of its first ten words; None if the corpus is missing or changed.
         """
         _check_top(top)
-        ranked, vectors = self._topic_words(), self.index.vectors
+        ranked, index = self._topic_words(), self.index
         coherence = [None] * len(ranked)
         if self.has_dataset():
             counts = self._bags[self.corpus.rows["train"]].words
             coherence = (
                 topics.coherence(ranked[:, : topics.COHERENCE_WORDS], counts).round(4).tolist()
             )
-        typical = topics.typical_documents(vectors, _TYPICAL_DOCUMENTS)
-        return [
-            {
-                "unit": unit,
-                "words": [self.vocabulary[word] for word in ranked[unit, :top]],
-                "share": round(share, 6),
-                "coherence": coherence[unit],
-                "documents": [self._document(row) for row in typical[unit]],
-            }
-            for unit, share in enumerate(topics.shares(vectors).tolist())
-        ]
+        found = []
+        for unit, share in topics.listed_shares(index.vectors, index.topics).items():
+            rows = topics.typical_documents(index.vectors, index.topics, unit, _TYPICAL_DOCUMENTS)
+            found.append(
+                {
+                    "unit": unit,
+                    "words": [self.vocabulary[word] for word in ranked[unit, :top]],
+                    "share": round(share, 6),
+                    "coherence": coherence[unit],
+                    "documents": [self._document(row) for row in rows],
+                }
+            )
+        return found
 
     def evaluate(
         self, texts: Texts | None = None, *, split: str | None = None, baselines: bool = False
@@ -149,7 +148,9 @@ class DocumentRun(Run):
                 raise UserError("--split is for the run's corpus, not for --input.")
             queries = self.encoder.collect(texts)
             bags, labels = self.encoder.bag.read(queries), np.array(queries.labels, object)
-            metrics = self._metrics("input", bags, labels, self.index)
+            index = self._kept_index
+            rows, known = index.in_database, np.array(index.labels, object)
+            metrics = self._metrics("input", bags, labels, index.vectors[rows], known[rows])
             return metrics | (self._baselines(bags, labels, "test") if baselines else {})
         corpus = self.corpus
         split = split or ("test" if len(corpus.rows["test"]) else "valid")
@@ -157,7 +158,9 @@ class DocumentRun(Run):
             raise UserError(f"The run has no {split} queries. Use --split=valid.")
         rows = corpus.queries(split)
         bags, labels = self._bags[rows], corpus.labels[rows]
-        metrics = self._metrics(split, bags, labels, self._index_of(corpus.database(split)))
+        database = corpus.database(split)
+        vectors = self.corpus_vectors[database]
+        metrics = self._metrics(split, bags, labels, vectors, corpus.labels[database])
         metrics |= self._baselines(bags, labels, split) if baselines else {}
         return metrics | {"partial": len(rows) < len(corpus.rows[split])}
 
@@ -173,23 +176,20 @@ class DocumentRun(Run):
     @functools.cached_property
     def corpus_vectors(self) -> np.ndarray:
         """The vector of every document of `corpus`."""
-        return self._codes - self.index.origin
+        index = self._kept_index
+        return index.vectors if index.is_complete else self._vectors(self._bags)
+
+    @property
+    def origin(self) -> np.ndarray:
+        """[size] what is taken off a code to give a document's vector."""
+        return self._kept_index.origin
 
     @functools.cached_property
     def index(self) -> Index:
-        """What `search` searches. A run that has ended keeps it, and then needs no corpus."""
-        name = f"{EVALUATION}/documents_{self.step}"
-        arrays, lists = self.files.kept_arrays(f"{name}.npz"), self.files.kept(f"{name}.json")
-        if arrays and lists:
-            return Index(arrays["origin"], arrays["vectors"], **json.loads(lists))
-        say("Indexing the training documents.")
-        index = self._index_of(self.corpus.database("test"))
-        lists = json.dumps({"sources": index.sources, "labels": index.labels}).encode()
-        if self.files.keep(f"{name}.json", lists):
-            self.files.keep_arrays(
-                f"{name}.npz", {"origin": index.origin, "vectors": index.vectors}
-            )
-        return index
+        """What `search` searches: every document, unless the kept index and corpus lack some."""
+        if self._kept_index.is_complete or not self.has_dataset():
+            return self._kept_index
+        return self._index_of(self.corpus_vectors, self.origin)
 
     @functools.cached_property
     def axes(self) -> Axes | None:
@@ -199,12 +199,10 @@ class DocumentRun(Run):
         name = f"{EVALUATION}/axes_{self.step}.npz"
         if arrays := self.files.kept_arrays(name):
             return Axes(**arrays)
-        codes, rows = (
-            _finite(self.encoder.codes(self.params, self._bags)),
-            self.corpus.database("test"),
-        )
-        vectors = codes[rows] - self.encoder.origin(codes[self.corpus.rows["train"]])
-        axes = topics.find_axes(vectors, self._bags[rows].words, self.vocabulary)
+        vectors, _ = self._vectors_and_origin(self.params)
+        rows = self.corpus.database("test")
+        rows = rows[~self._bags.is_blank()[rows]]
+        axes = topics.find_axes(vectors[rows], self._bags[rows].words, self.vocabulary)
         self.files.keep_arrays(name, axes._asdict())
         return axes
 
@@ -225,7 +223,7 @@ class DocumentRun(Run):
         }
 
     def _vectors(self, bags: Bags) -> np.ndarray:
-        return self.encoder.codes(self.encoder_params, bags) - self.index.origin
+        return self.encoder.vectors(self.encoder_params, bags, self.origin)
 
     def _check_vectors_output(self, output: outputs.Output) -> Path | None:
         """Refuses an output that `embed` must not write, and says where the sources go."""
@@ -255,10 +253,10 @@ class DocumentRun(Run):
 
     @functools.cached_property
     def _snippets(self) -> Sequence[str | None]:
-        if self.index.snippets is not None:
-            return self.index.snippets
         if self.has_dataset():
-            return [self.dataset.snippets[row] for row in self.corpus.database("test")]
+            return self.dataset.snippets
+        if self.index.snippets:
+            return self.index.snippets
         say("The corpus is missing or has changed, so the documents' text is not shown.")
         return [None] * len(self.index.sources)
 
@@ -267,29 +265,52 @@ class DocumentRun(Run):
         return self.encoder.bag.read(self.corpus.collection)
 
     @functools.cached_property
-    def _codes(self) -> np.ndarray:
-        return _finite(self.encoder.codes(self.encoder_params, self._bags))
+    def _kept_index(self) -> Index:
+        """The index in the run folder. A run that has ended has one, and then needs no corpus."""
+        name = f"{EVALUATION}/documents_{self.step}"
+        arrays, lists = self.files.kept_arrays(f"{name}.npz"), self.files.kept(f"{name}.json")
+        if arrays and lists:
+            (blank_code,) = self.encoder.codes(self.encoder_params, self.encoder.read(""))
+            return migrate_index(arrays | json.loads(lists), blank_code)
+        say("Indexing the documents.")
+        index = self._index_of(*self._vectors_and_origin(self.encoder_params))
+        lists = json.dumps({"sources": index.sources, "labels": index.labels}).encode()
+        if self.files.keep(f"{name}.json", lists):
+            arrays = {k: x for k, x in index._asdict().items() if isinstance(x, np.ndarray)}
+            self.files.keep_arrays(f"{name}.npz", arrays)
+        return index
 
-    def _index_of(self, rows: np.ndarray) -> Index:
-        origin = self.encoder.origin(self._codes[self.corpus.rows["train"]])
+    def _vectors_and_origin(self, params: Params) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            return self.encoder.vectors_and_origin(params, self._bags, self.corpus.rows["train"])
+        except FloatingPointError as error:
+            raise diverged(str(error)) from None
+
+    def _index_of(self, vectors: np.ndarray, origin: np.ndarray) -> Index:
         collection = self.corpus.collection
-        lists = (collection.sources, collection.labels)
-        sources, labels = ([values[row] for row in rows] for values in lists)
-        return Index(origin, self._codes[rows] - origin, sources, labels)
+        return Index(
+            origin=origin,
+            vectors=vectors,
+            topics=topics.assign(vectors, self._bags.words, self._topic_words()),
+            in_database=np.isin(np.arange(len(vectors)), self.corpus.database("test")),
+            sources=collection.sources,
+            labels=collection.labels,
+        )
 
     def _metrics(
-        self, split: str, bags: Bags, labels: np.ndarray, database: Index
+        self,
+        split: str,
+        bags: Bags,
+        labels: np.ndarray,
+        database: np.ndarray,
+        database_labels: np.ndarray,
     ) -> dict[str, Any]:
         if not bags.words.nnz:
             raise UserError(f"No word of the {split} documents is in the run's vocabulary.")
-
-        def encode(bags: Bags) -> np.ndarray:
-            return self.encoder.codes(self.encoder_params, bags) - database.origin
-
-        curve = precision(encode(bags), labels, database.vectors, np.array(database.labels, object))
+        curve = precision(self._vectors(bags), labels, database, database_labels)
         metrics = {"split": split, "step": self.step, "queries": len(labels)}
         metrics |= {"precision": curve} if curve else {}
-        return metrics | {"half_match": half_match(bags, encode)}
+        return metrics | {"half_match": half_match(bags, self._vectors)}
 
     def _baselines(self, bags: Bags, labels: np.ndarray, split: str) -> dict[str, Any]:
         corpus, model, rows = self.corpus, self.config.model, self.corpus.database(split)
@@ -302,12 +323,6 @@ class DocumentRun(Run):
             )
             for name, encode in fitted.items()
         }
-
-
-def _finite(codes: np.ndarray) -> np.ndarray:
-    if not np.isfinite(codes).all():
-        raise diverged("its document vectors are not finite")
-    return codes
 
 
 def _check_top(top: int) -> None:

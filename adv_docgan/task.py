@@ -24,8 +24,8 @@ from adv_core.state import ModelState, Objective, Params
 from adv_core.storage import digest
 from adv_core.task import Task
 from adv_docgan import migrations
-from adv_docgan.bag_of_words import BagOfWords, choose_vocabulary
-from adv_docgan.config import check_config, default_config, model_kind
+from adv_docgan.bag_of_words import BagOfWords, Terms, choose_vocabulary
+from adv_docgan.config import autoencoder_settings, check_config, default_config, model_kind
 from adv_docgan.data.batches import BagBatches, PackedBatches, ViewBatches
 from adv_docgan.data.sources import given_words, load_collection
 from adv_docgan.encoder import Encoder
@@ -46,7 +46,13 @@ class DocumentModelling(Task):
     run_class = DocumentRun
     reporter_class = DocumentReporter
     result_files = ("topics.txt", "map.png", "precision_recall.png")
-    parent_keys = ("model.kind", "model.size", "data.word_rule", "data.ngram_size")
+    parent_keys = (
+        "model.kind",
+        "model.size",
+        "data.word_rule",
+        "data.fold_unicode",
+        "data.ngram_size",
+    )
     migrations = migrations.STEPS
     default_config = staticmethod(default_config)
     check_config = staticmethod(check_config)
@@ -69,8 +75,8 @@ class DocumentModelling(Task):
         if vocabulary_from:
             bag = BagOfWords.load(vocabulary_from)
         else:
-            terms = choose_vocabulary(collection, train, data) if words is None else (words, [])
-            bag = BagOfWords.fit(*terms, collection, train, data.idf_power)
+            terms = choose_vocabulary(collection, train, data) if words is None else Terms(words)
+            bag = BagOfWords.fit(terms, collection, train, data.idf_power)
         self._encoder = Encoder.of(config, bag)
         self._bags = bag.read(collection)
         for split, rows in self._corpus.rows.items():
@@ -105,7 +111,9 @@ class DocumentModelling(Task):
 
     @staticmethod
     def ignored_keys(config: ConfigDict) -> set[str]:
-        ignored = {"data.ngram_size", "data.max_vocabulary"} if config.data.vocabulary else set()
+        ignored = set()
+        if config.data.vocabulary:
+            ignored = {"data.ngram_size", "data.max_vocabulary", "data.hash_rare_words"}
         if model_kind(config) == "contrastive":
             return ignored | {"model.leak", "model.shared_mask", "precision"}
         return ignored | {"model.word_dropout", "model.temperature"}
@@ -124,7 +132,9 @@ class DocumentModelling(Task):
 
     @staticmethod
     def adversary_settings(config: ConfigDict) -> dict[str, Any]:
-        return {"model.kind": "autoencoder"} if config.model.kind == "auto" else {}
+        if config.model.kind != "auto":
+            return {}
+        return autoencoder_settings(config) | {"model.kind": "autoencoder"}
 
     def save_vocabulary(self, folder: Path) -> None:
         self._encoder.bag.save(folder)
@@ -183,32 +193,31 @@ class DocumentModelling(Task):
     # BLAS's idle threads would spin on after a validation, and take a core from the next steps.
     @threadpool_limits.wrap(limits=1, user_api="blas")
     def validate(self, params: Params) -> Check:
-        encoder = self._encoder
-        codes = encoder.codes(params, self._bags)
-        if not np.isfinite(codes).all():
+        encoder, train = self._encoder, self._corpus.rows["train"]
+        try:
+            vectors, origin = encoder.vectors_and_origin(params, self._bags, train)
+        except FloatingPointError:
             return Check(math.inf, {})
-        origin = encoder.origin(codes[self._corpus.rows["train"]])
-        if curve := self._corpus.precision(codes - origin, "valid", [SELECTION_FRACTION]):
+        if curve := self._corpus.precision(vectors, "valid", [SELECTION_FRACTION]):
             (value,) = curve.values()
             return Check(-value, {"valid_precision": value})
         valid = self._bags[self._corpus.queries("valid")]
-        value = half_match(valid, lambda bags: encoder.codes(params, bags) - origin)
+        value = half_match(valid, lambda bags: encoder.vectors(params, bags, origin))
         return Check(-value, {"valid_half_match": value})
 
     def results(self, run: DocumentRun, finished: bool) -> dict[str, Any]:
         splits = [split for split in ("valid", "test") if len(self._corpus.rows[split])]
         metrics = {split: run.evaluate(split=split) for split in splits}
         curves = {s: metrics[s]["precision"] for s in splits if "precision" in metrics[s]}
-        vectors = run.corpus_vectors  # which also stores the index in the run folder
         topics = run.topics()
         rows = (f"{x['unit']:>3}  {x['share']:>6.1%}  {' '.join(x['words'])}\n" for x in topics)
         run.files.keep("topics.txt", "".join(rows).encode())
         if self._config.figures:
-            self._draw(run, curves, vectors)
+            self._draw(run, curves)
         return {
             **{f"{split}_precision": curve for split, curve in curves.items()},
             "valid_half_match": metrics["valid"]["half_match"],
-            "topic_coherence": float(np.mean([topic["coherence"] for topic in topics])),
+            "topic_coherence": float(np.mean([topic["coherence"] for topic in topics] or [0])),
             "documents": {split: len(rows) for split, rows in self._corpus.rows.items()},
             "partial": any(metrics[split]["partial"] for split in splits),
         }
@@ -239,13 +248,13 @@ class DocumentModelling(Task):
             players.append(Objective(game.generator_loss, update, ("generator",), "generator_loss"))
         return players
 
-    def _draw(self, run: DocumentRun, curves: dict[str, Any], vectors: np.ndarray) -> None:
+    def _draw(self, run: DocumentRun, curves: dict[str, Any]) -> None:
         from adv_docgan import plots  # slow to import
 
         corpus, queries = self._corpus, self._corpus.queries("test")
         rows = queries if len(queries) > 1 else corpus.database("test")
         labels, seed = corpus.labels[rows].tolist(), self._config.seed
-        images = {"map.png": plots.document_map(vectors[rows], labels, seed)}
+        images = {"map.png": plots.document_map(run.corpus_vectors[rows], labels, seed)}
         images |= {"precision_recall.png": plots.precision_plot(curves)} if curves else {}
         for name, image in images.items():
             run.files.keep(name, image.png)

@@ -15,6 +15,7 @@ from adv_docgan.data.words import is_plain
 from adv_docgan.retrieval import unit_rows
 
 COHERENCE_WORDS = 10
+NO_TOPIC = -1
 
 _MAX_ROTATED = 20_000  # documents
 _ROTATION_STEPS = 100
@@ -69,9 +70,40 @@ def shares(vectors_NH: np.ndarray) -> np.ndarray:
     return _summing_to_one(memberships(vectors_NH).sum(axis=0))
 
 
-def typical_documents(vectors_NH: np.ndarray, count: int) -> np.ndarray:
-    """[H, count] the rows that have the largest cosine with each axis."""
-    return np.argsort(-unit_rows(vectors_NH).T, kind="stable")[:, :count]
+def main_topics(vectors_NH: np.ndarray) -> np.ndarray:
+    """[N] the axis of each document's largest coordinate, if that is positive.
+
+    >>> main_topics(np.array([[1.0, 2.0], [0.0, 0.0]])).tolist()
+    [1, -1]
+    """
+    return np.where(vectors_NH.max(axis=1) > 0, vectors_NH.argmax(axis=1), NO_TOPIC)
+
+
+def assign(vectors_NH: np.ndarray, counts_NW: sparse.csr_array, words_HK: np.ndarray) -> np.ndarray:
+    """[N] each document's main topic, provided that it uses one of that topic's first words."""
+    topics_N = main_topics(vectors_NH)
+    for topic, words in enumerate(words_HK[:, :COHERENCE_WORDS]):
+        rows = np.flatnonzero(topics_N == topic)
+        uses = counts_NW[rows][:, words].sum(axis=1)
+        topics_N[rows[uses == 0]] = NO_TOPIC
+    return topics_N
+
+
+def listed_shares(vectors_NH: np.ndarray, topics_N: np.ndarray) -> dict[int, float]:
+    """Returns the topics that have documents, largest first, with shares that sum to 1."""
+    listed = np.unique(topics_N[topics_N != NO_TOPIC])
+    own = _summing_to_one(shares(vectors_NH)[listed])
+    return {int(listed[n]): float(own[n]) for n in np.argsort(-own, kind="stable")}
+
+
+def typical_documents(
+    vectors_NH: np.ndarray, topics_N: np.ndarray, topic: int, count: int
+) -> np.ndarray:
+    """Returns up to `count` of a topic's rows, no two equal, by their cosine with its axis."""
+    rows = np.flatnonzero(topics_N == topic)
+    _, firsts = np.unique(vectors_NH[rows], axis=0, return_index=True)
+    rows = rows[np.sort(firsts)]
+    return rows[np.argsort(-unit_rows(vectors_NH[rows])[:, topic], kind="stable")[:count]]
 
 
 def word_scores(vectors_NH: np.ndarray, counts_NW: sparse.csr_array) -> np.ndarray:

@@ -17,7 +17,7 @@ from adv_core.data.chunks import chunks
 from adv_core.data.splits import copy_key
 from adv_core.errors import UserError
 from adv_docgan.data.files import MAX_DOCUMENT_LENGTH, Document
-from adv_docgan.data.words import tokenise
+from adv_docgan.data.words import fold, tokenise
 
 _SNIPPET_LENGTH = 200
 
@@ -34,7 +34,9 @@ class Collection:
     splits: list[str]
 
     @classmethod
-    def from_documents(cls, documents: Iterable[Document], word_rule: str) -> "Collection":
+    def from_documents(
+        cls, documents: Iterable[Document], word_rule: str, fold_unicode: bool = True
+    ) -> "Collection":
         """Reads each document once, and keeps none of their texts whole."""
         ids: dict[str, int] = {}
         columns, counts, starts = array.array("i"), array.array("i"), array.array("q", [0])
@@ -47,7 +49,7 @@ class Collection:
                 )
             bag: Counter[str] = Counter()
             for chunk in chunks(document.text):
-                bag.update(tokenise(chunk, word_rule))
+                bag.update(tokenise(fold(chunk) if fold_unicode else chunk, word_rule))
             columns.extend([ids.setdefault(word, len(ids)) for word in bag])
             counts.extend(bag.values())
             starts.append(len(columns))
@@ -81,6 +83,11 @@ class Collection:
         """[N] a hash of each bag of words. To a model, documents with one bag are copies."""
         word_keys = np.array([copy_key(word) for word in self.words], np.int64)
         return self.counts.astype(np.int64) @ word_keys  # it wraps around, as a hash may
+
+    def distinct(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the first copy of each document among these rows."""
+        _, firsts = np.unique(self.copy_keys()[rows], return_index=True)
+        return rows[np.sort(firsts)]
 
     def lookalike_labels(self) -> list[list[str]]:
         """Groups of labels that differ only in case, letter width or a final full stop."""

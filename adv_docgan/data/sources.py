@@ -15,7 +15,7 @@ from adv_docgan.data.builtin import sample_documents, sample_files
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document, find_files, read_files
 from adv_docgan.data.splits import split_rows
-from adv_docgan.data.words import lower
+from adv_docgan.data.words import fold, lower
 
 Documents = Iterable[Document]
 
@@ -35,6 +35,8 @@ def given_words(data: ConfigDict, data_dir: Path | None) -> list[str]:
         lines = read_lines(locate(news20.GLOVERS_WORDS, data_dir)["words"])
     else:
         lines = read_lines(data.vocabulary, data.encoding)
+    if data.fold_unicode:
+        lines = map(fold, lines)
     words = list(
         dict.fromkeys(lower(line.strip(), data.word_rule) for line in lines if line.strip())
     )
@@ -47,7 +49,15 @@ class DocumentLoader(Loader[Documents]):
     """Stores documents as sparse word counts."""
 
     kind = CACHE_KIND
-    keys = ("encoding", "format", "text_column", "label_column", "keep_headers", "word_rule")
+    keys = (
+        "encoding",
+        "format",
+        "text_column",
+        "label_column",
+        "keep_headers",
+        "word_rule",
+        "fold_unicode",
+    )
     corpora: ClassVar = {"news20": news20.NEWS20}
 
     def from_path(self, path: Path) -> Source[Documents]:
@@ -88,17 +98,15 @@ class DocumentLoader(Loader[Documents]):
                 yield {"text": document.text, **label}
 
     def write(self, source: Source[Documents], folder: Path) -> None:
-        collection, name = (
-            Collection.from_documents(source.read(), self.data.word_rule),
-            source.name,
-        )
+        data, name = self.data, source.name
+        collection = Collection.from_documents(source.read(), data.word_rule, data.fold_unicode)
         if not collection.words:
             raise UserError(f"{name} has no words.")
         if len(collection) < _MIN_DOCUMENTS:
             raise UserError(
                 f"{name} has {len(collection)} documents, and training needs {_MIN_DOCUMENTS}."
             )
-        label_column = self.data.label_column
+        label_column = data.label_column
         if label_column not in ("", "label") and not any(collection.labels):
             raise UserError(f"{name} has no labels in data.label_column={label_column!r}.")
         collection.save(folder)

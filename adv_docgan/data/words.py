@@ -1,6 +1,7 @@
 """A text's words, and a word's character n-grams."""
 
 import operator
+import unicodedata
 
 import regex
 
@@ -14,7 +15,22 @@ _UNSPACED = regex.compile(
 _CHARACTER = regex.compile(r"\X")  # with its marks
 # What an apostrophe leaves of "didn't" or "we'll".
 _FRAGMENT = regex.compile(r"(are|could|did|do|does|had|has|have|is|should|was|were|would)n|ll|ve")
+_INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
+# NFKC would turn ™ or a footnote's ¹ into part of the word before it.
+_SYMBOL = regex.compile(r"(?![\w\p{Han}])[\p{S}\p{No}]")
 _MAX_SPELLED_LENGTH = 40  # a longer word is an address or encoded data
+
+
+def fold(text: str) -> str:
+    r"""Returns a text in plain spelling: NFKC, with no symbols or invisible characters.
+
+    >>> fold("bene\ufb01\u00adciary \uff30IN™.")
+    'beneficiary PIN .'
+    """
+    if text.isascii():
+        return text
+    visible = _INVISIBLE.sub("", text)
+    return unicodedata.normalize("NFKC", _SYMBOL.sub(" ", visible))
 
 
 def lower(text: str, word_rule: str) -> str:

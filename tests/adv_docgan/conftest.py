@@ -36,7 +36,12 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_documents(tiny, table):
     """`tiny` for the document configs, on the made-up table with its own words."""
-    usual = {"data.path": str(table), "data.vocabulary": "", "figures": False}
+    usual = {
+        "data.path": str(table),
+        "data.vocabulary": "",
+        "data.fold_unicode": True,
+        "figures": False,
+    }
     return lambda name="adm", **changes: tiny(name, **usual | changes)
 
 

@@ -90,6 +90,12 @@ def test_it_passes_scikit_learns_own_check(name):
     )
 
 
+def test_fitting_again_replaces_the_vocabulary():
+    model = AdversarialDocumentModel(4, max_steps=1, config="adm:tiny")
+    assert not model.fit(TEXTS).transform(["mill"]).any()
+    assert model.fit([f"mill {text}" for text in TEXTS]).transform(["mill"]).any()
+
+
 def test_a_texts_vector_depends_on_no_other_text_and_fitting_changes_no_setting():
     model = AdversarialDocumentModel(4, max_steps=20, config="adm:tiny")
     settings, vectors = model.get_params(), model.fit_transform(np.array(TEXTS), LABELS)

@@ -34,6 +34,17 @@ def test_every_variant_is_valid(name, variant):
     assert "paper" not in variant or config.model == load_config("news20_adm").model
 
 
+@pytest.mark.parametrize("name", ["adm:", "adm:tiny", "news20_best:", "news20_best:tiny"])
+@pytest.mark.parametrize("own", [{}, {"steps": 7, "data.idf_power": 1.0, "data.path": "a.csv"}])
+def test_the_generator_is_compared_on_the_autoencoders_recipe_and_the_users_own_keys(name, own):
+    config, expected = load_config(name), load_config(f"{name},autoencoder")
+    config.update_from_flattened_dict(own)
+    expected.update_from_flattened_dict(own)
+    config.update_from_flattened_dict(DocumentModelling.adversary_settings(config))
+    assert config.to_dict() == expected.to_dict()
+    assert DocumentModelling.adversary_settings(expected) == {}
+
+
 def test_a_run_learns_the_topics_and_writes_its_figures(documents_run):
     results = documents_run.results
     assert results["documents"] == {"train": 108, "valid": 12, "test": 30}
@@ -50,11 +61,12 @@ def test_a_run_learns_the_topics_and_writes_its_figures(documents_run):
     assert documents_run.evaluate()["precision"] == results["test_precision"]
     for name in ("precision_recall.png", "map.png"):
         assert (documents_run.workdir / name).read_bytes().startswith(b"\x89PNG")
-    assert len((documents_run.workdir / "topics.txt").read_text().splitlines()) == 50
+    lines = (documents_run.workdir / "topics.txt").read_text().splitlines()
+    assert [int(line.split()[0]) for line in lines] == [x["unit"] for x in documents_run.topics()]
 
 
 def test_vectors_are_the_flax_models_code_centred_and_rotated(documents_run):
-    run, texts = documents_run, ["gale frost frost", "", "unheard", "gambits"]
+    run, texts = documents_run, ["gale frost frost", "gambits"]
     inputs = run.encoder.inputs(run.encoder.read(texts)).toarray()
     codes = run.model.apply({"params": run.params["model"]}, np.arange(inputs.shape[1]), inputs)
     assert_close(run.embed(texts), codes @ run.axes.rotation - run.index.origin)
@@ -189,8 +201,9 @@ def test_bags_sent_from_the_host_train_like_resident_ones(tiny_documents, tmp_pa
     monkeypatch.setattr(batches, "_MAX_RESIDENT_BYTES", 0)
     assert losses(train(config, tmp_path / "sent")) == pytest.approx(losses(resident), rel=1e-5)
 
-    strengths = np.abs(resident.params["model"]["encoder"]["kernel"][:, 7])
-    assert resident.topics()[7]["words"][0] == resident.vocabulary[int(strengths.argmax())]
+    topic = resident.topics()[0]
+    strengths = np.abs(resident.params["model"]["encoder"]["kernel"][:, topic["unit"]])
+    assert topic["words"][0] == resident.vocabulary[int(strengths.argmax())]
 
 
 def test_the_contrastive_model_resumes_with_the_same_bits_and_keeps_its_batch_whole(

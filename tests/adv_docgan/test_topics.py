@@ -17,7 +17,15 @@ def test_the_rotation_recovers_hidden_axes_in_order_of_size():
     assert len(set(zip(members, rotated.argmax(axis=1), strict=True))) == 50
     expected = np.sort(np.bincount(members))[::-1] / 10_000
     np.testing.assert_allclose(topics.shares(rotated), expected, atol=0.002)
-    assert (np.arange(50) == rotated.argmax(axis=1)[topics.typical_documents(rotated, 3)].T).all()
+
+
+def test_a_topic_has_only_documents_that_use_its_words_and_shows_each_once():
+    vectors = np.array([[1, 0, 0], [3, 1, 0], [3, 1, 0], [2, 1, 0], [0, 1, 0], [0, 0, 0.0]])
+    counts = sparse.csr_array([[0, 1], [1, 0], [1, 0], [1, 1], [0, 1], [1, 1]])
+    assigned = topics.assign(vectors, counts, np.array([[0], [1], [0]]))
+    assert assigned.tolist() == [-1, 0, 0, 0, 1, -1]
+    assert topics.typical_documents(vectors, assigned, 0, 3).tolist() == [1, 3]
+    assert topics.listed_shares(vectors, assigned) == pytest.approx({0: 3.6 / 5, 1: 1.4 / 5})
 
 
 @given(st.integers(1, 30), st.integers(1, 12), st.integers(0, 12))

@@ -9,13 +9,13 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from adv_core import UserError, load_config, load_run, train
 from adv_core.data import notes
-from adv_docgan.bag_of_words import BagOfWords, choose_vocabulary
+from adv_docgan.bag_of_words import BagOfWords, Terms, choose_vocabulary
 from adv_docgan.data import builders, news20
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document
 from adv_docgan.data.sources import DocumentLoader, given_words, load_collection
 from adv_docgan.data.splits import split_rows
-from adv_docgan.data.words import tokenise
+from adv_docgan.data.words import fold, tokenise
 from tests.adv_docgan.conftest import labelled_texts, write_csv
 
 ROWS = labelled_texts(30)
@@ -109,18 +109,12 @@ def test_words_of_any_script_stay_whole():
 
 
 def test_the_vocabulary_and_its_weights_come_from_training_documents_only():
-    collection = collect(["the gale gale gale frost 12", "frost haze", "?", "unseen unseen gale"])
+    collection = collect(["the gale gale gale frost 12", "the frost 12", "?", "unseen gale"])
     train = np.arange(3)
     english = data(idf_power=2.0, word_rule="english", ngram_size=0)
-    assert choose_vocabulary(collection, train, english) == (["frost", "gale", "haze"], [])
-    assert set(choose_vocabulary(collection, train, data())[0]) == {
-        "the",
-        "gale",
-        "frost",
-        "12",
-        "haze",
-    }
-    bag = BagOfWords.fit(["gale", "frost", "absent"], [], collection, train, 2.0)
+    assert choose_vocabulary(collection, train, english).words == ["frost"]
+    assert set(choose_vocabulary(collection, train, data()).words) == {"the", "frost", "12"}
+    bag = BagOfWords.fit(Terms(["gale", "frost", "absent"]), collection, train, 2.0)
     counts = bag.read(collection).terms()
     weights = np.log1p([3, 1, 0]) * np.log([4 / 1, 4 / 2, 4]) ** 2
     np.testing.assert_allclose(
@@ -133,7 +127,8 @@ def test_the_vocabulary_and_its_weights_come_from_training_documents_only():
 
 
 def test_the_words_kept_are_those_with_most_weight_rather_than_the_commonest():
-    collection = collect([*["notice gale"] * 3, *["notice frost"] * 2, *["notice haze haze"] * 4])
+    texts = [*["notice gale"] * 3, *["notice frost"] * 2, *["notice haze haze"] * 4]
+    collection = collect(f"{text} {number}" for number, text in enumerate(texts))
     assert choose_vocabulary(collection, np.arange(9), data(max_vocabulary=2))[0] == [
         "haze",
         "gale",
@@ -149,8 +144,8 @@ def test_a_note_on_the_reading_is_shown_again_when_the_data_comes_from_the_cache
 
 
 def test_no_list_decides_which_words_count():
-    collection = collect(["It is not up", "top it up", "雨 和 风", "风 大"])
-    expected = {"it", "is", "not", "up", "top", "雨", "和", "风", "大"}
+    collection = collect(["It is not up", "do not top it up", "雨 和 风", "风 和 大"])
+    expected = {"it", "not", "up", "和", "风"}
     assert set(choose_vocabulary(collection, np.arange(4), data())[0]) == expected
 
 
@@ -169,10 +164,10 @@ def test_a_script_without_spaces_is_read_as_characters_and_their_pairs(text, wor
 
 
 def test_terms_are_counted_as_scikit_learn_counts_words_and_ngrams():
-    texts = ["banana card cards", "cards to me", "a bandana", "", "carded banana"]
+    texts = ["banana card cards", "cards to me", "a banana card", "", "carded bandana"]
     collection, train = collect(texts), np.arange(4)
-    words, ngrams = choose_vocabulary(collection, train, data(ngram_size=4))
-    bag = BagOfWords.fit(words, ngrams, collection, train, 1.0)
+    words, ngrams, _ = choose_vocabulary(collection, train, data(ngram_size=4))
+    bag = BagOfWords.fit(Terms(words, ngrams), collection, train, 1.0)
     spaced = [ngram.replace("<", " ").replace(">", " ") for ngram in ngrams]
     expected = [
         CountVectorizer(vocabulary=words, token_pattern=r"\w+").transform(texts).toarray(),
@@ -184,6 +179,37 @@ def test_terms_are_counted_as_scikit_learn_counts_words_and_ngrams():
     assert not {"carded", "rded"} & {*words, *ngrams}
     np.testing.assert_array_equal(bag.read(collection).terms().toarray(), np.hstack(expected))
     assert len(choose_vocabulary(collection, train, data(ngram_size=4, max_vocabulary=1))[0]) == 1
+
+
+def test_a_word_of_one_document_and_its_copies_is_at_most_a_hash_and_only_if_it_is_letters():
+    secret = "gale swordfish 4111111111111111 ada@mail.example hunter2"
+    collection = collect([secret, secret.upper(), "gale 4111111111111112 swordfishes"])
+    terms = choose_vocabulary(collection, np.arange(3), data())
+    assert (terms.words, sorted(terms.ngrams)) == (["gale"], ["<gal", "ale>", "gale"])
+    bag = BagOfWords.fit(terms, collection, np.arange(3), 1.0)
+    blank = bag.read(collect([*secret.split(), "swordtail"])).is_blank()
+    assert blank.tolist() == [False, False, True, True, True, True]
+    assert not choose_vocabulary(collection, np.arange(3), data(hash_rare_words=False)).hashes
+
+
+def test_documents_that_share_no_word_are_refused():
+    with pytest.raises(UserError, match="No word is in two different training documents"):
+        choose_vocabulary(collect(["gale", "gale", "frost"]), np.arange(3), data())
+
+
+@pytest.mark.parametrize(
+    ("found", "plain"),
+    [
+        ("thun\u00adder\u200bstorm \u200fgale\u2060", "thunderstorm gale"),
+        ("\ufb02ood o\ufb03ce", "flood office"),
+        ("\uff27\uff30\uff35\uff0d\uff12", "gpu-2"),
+        ("e\u00ad\u0301te\u0301", "été"),
+        ("\uff76\uff9e\uff7d \u2f08", "ガス 人"),
+        ("Acme™ note¹ ❤\ufe0f", "acme note"),
+    ],
+)
+def test_typesetting_makes_no_other_word(found, plain):
+    assert tokenise(fold(found)) == tokenise(plain)
 
 
 def test_a_turkish_capital_i_keeps_its_word():
@@ -205,7 +231,7 @@ def test_copies_up_to_case_and_spacing_stay_on_one_side():
 
 
 def test_a_vocabulary_file_is_read_as_typed(tmp_path):
-    (path := tmp_path / "words.txt").write_bytes(b"\xef\xbb\xbfGale \r\n\r\nfrost\r\ngale")
+    (path := tmp_path / "words.txt").write_bytes(b"\xef\xbb\xbfGale \r\n\r\nfr\xc2\xadost\r\ngale")
     assert given_words(data(vocabulary=str(path)), None) == ["gale", "frost"]
     path.write_text("gale 12\n")
     with pytest.raises(UserError, match="one word a line"):
