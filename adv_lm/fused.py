@@ -11,14 +11,18 @@ Shape key: N tokens, C tokens of one chunk, K experts, R = C·K, D width, V voca
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
 # Rows of logits held at once. Fewer rows starve the matmuls; more leave a CPU's cache.
@@ -315,3 +319,81 @@ def vary_alike(*inputs: Any) -> Any:
         lambda x: lax.pcast(x, tuple(union - axes(x)), to="varying") if union - axes(x) else x,
         inputs,
     )
+
+
+def over_devices(
+    function: Callable[[Any, Any], Array],
+    per_token: Any,
+    shared: Any,
+    rank: int,
+    *,
+    is_chunked: bool = False,
+    is_sum: bool = False,
+) -> Array:
+    """`function(per_token, shared)`, with each device of the inputs' mesh taking its own tokens.
+
+    Explicit axes allow neither a gather nor the chunks' reshape. Automatic ones do, but would run
+    every chunk on every device. Inside a `shard_map` or `vmap` over a mesh axis, the caller has
+    split the tokens already, and JAX cannot compile the gradient of a further split.
+
+    Args:
+      function: returns a result for each token or, with `is_sum`, their total.
+      per_token: arrays whose first `rank` axes are the tokens'. The result is sharded as the first.
+      shared: arrays that every device gets whole.
+      rank: the number of the tokens' axes.
+      is_chunked: whether `function` loops over chunks, so that automatic axes are split here too.
+      is_sum: whether to add up the devices' results.
+    """
+    types = [jax.typeof(x) for x in jax.tree.leaves((per_token, shared))]
+    meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types)]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    is_nested = bool(mesh.manual_axes) or _vmap_has_mesh_axis()
+    mesh_axes = list(mesh.explicit_axes)
+    if is_chunked and not is_nested:
+        mesh_axes += [name for name in mesh.auto_axes if mesh.shape[name] > 1]
+    if not mesh_axes:
+        return function(per_token, shared)
+
+    given = types[0].sharding.spec[:rank]
+    split = [] if is_nested else _split(types[0].shape, given, mesh_axes, mesh.shape)
+
+    def place(arrays: Any, spec: Any) -> Any:
+        if not mesh.explicit_axes:
+            return arrays
+        explicit = [[x for x in jax.tree.leaves(axes) if x in mesh.explicit_axes] for axes in spec]
+        return jax.reshard(arrays, NamedSharding(mesh, P(*map(tuple, explicit))))
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(*split), P()), out_specs=P() if is_sum else P(*split))
+    def on_each(per_token: Any, shared: Any) -> Array:
+        result = function(per_token, shared)
+        return lax.psum(result, sum(split, ())) if is_sum else result
+
+    @jax.jit  # which finds the mesh's devices, even without `jax.set_mesh`
+    def on_all(per_token: Any, shared: Any) -> Array:
+        inputs = place(per_token, split), place(shared, ())
+        result = function(*inputs) if is_nested else on_each(*inputs)
+        return result if is_sum else place(result, given)
+
+    return cast(Array, on_all(per_token, shared))
+
+
+def _split(
+    shape: tuple[int, ...], given: Any, mesh_axes: list[str], sizes: Mapping[str, int]
+) -> list[tuple[str, ...]]:
+    """The mesh axes of each token axis: those `given`, and each other one where it first divides.
+
+    >>> _split((2, 8), [None, "a"], ["a", "b", "c"], {"a": 2, "b": 4, "c": 2})
+    [('c',), ('a', 'b')]
+    """
+    split = [tuple(jax.tree.leaves(axes)) for axes in given]
+    for name, index in itertools.product(mesh_axes, range(len(split))):
+        pieces = math.prod(sizes[x] for x in (*split[index], name))
+        if name not in sum(split, ()) and shape[index] % pieces == 0:
+            split[index] += (name,)
+    return split
+
+
+def _vmap_has_mesh_axis() -> bool:
+    """Whether a `vmap` around this call runs over a mesh axis. JAX has no public way to ask."""
+    axes = getattr(sys.modules.get("jax._src.core"), "get_axis_env", lambda: None)()
+    return any(getattr(axes, kind, ()) for kind in ("spmd_axis_names", "explicit_mesh_axis_names"))

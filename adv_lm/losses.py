@@ -18,6 +18,7 @@ whose `epsilon` or `margin` is NaN, has the value NaN and adds exactly 0 to ever
 Shape key: K experts, D width, V vocabulary.
 """
 
+import functools
 import math
 import numbers
 from typing import Any, NamedTuple, cast
@@ -25,7 +26,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from adv_lm import fused
 from adv_lm.fused import keep_only
@@ -84,12 +85,18 @@ def relative_epsilon(
     batch_shape = jnp.shape(hidden)[:-1]
     shared_by_experts = targets.shape == (*batch_shape[:-1], 1) and len(batch_shape) > 0
     _check(hidden, embedding, None, targets, targets.shape if shared_by_experts else batch_shape)
-    known, targets = _known(targets, len(embedding))
-    vectors = _widen(jnp.asarray(embedding)[targets])
-    epsilon = _broadcast("alpha", alpha, batch_shape) * jnp.linalg.norm(vectors, axis=-1)
-    if gate:
-        epsilon = jnp.where(jnp.sum(vectors * hidden, axis=-1) > 0, epsilon, 0)
-    return lax.stop_gradient(jnp.where(known, epsilon, jnp.nan))
+
+    def radii(per_token: tuple[Array, Array, Array], embedding: Array) -> Array:
+        hidden, targets, alpha = per_token
+        known, targets = _known(targets, len(embedding))
+        vectors = _widen(_look_up(embedding, targets))
+        epsilon = alpha * jnp.linalg.norm(vectors, axis=-1)
+        if gate:
+            epsilon = jnp.where(jnp.sum(vectors * hidden, axis=-1) > 0, epsilon, 0)
+        return jnp.where(known, epsilon, jnp.nan)
+
+    inputs = (hidden, targets, _broadcast("alpha", alpha, batch_shape)), embedding
+    return fused.over_devices(radii, *lax.stop_gradient(inputs), targets.ndim - shared_by_experts)
 
 
 def margin_epsilon(hidden: Array, margin: ArrayLike) -> Array:
@@ -145,6 +152,14 @@ def perturbed_log_softmax(
     _check_positive("soft_cap", soft_cap, numbers.Real)
     epsilon = _broadcast("epsilon", epsilon, jnp.shape(targets))
     margin = _broadcast("margin", lax.stop_gradient(margin), jnp.shape(targets))
+    definition = functools.partial(_log_softmax, soft_cap)
+    per_token = hidden, targets, epsilon, margin
+    return fused.over_devices(definition, per_token, (embedding, bias), jnp.ndim(targets))
+
+
+def _log_softmax(soft_cap: float | None, per_token: Any, shared: Any) -> Array:
+    """`perturbed_log_softmax` of one device's tokens."""
+    (hidden, targets, epsilon, margin), (embedding, bias) = per_token, shared
     known, targets = _known(targets, len(embedding), bias)
     known &= ~jnp.isnan(epsilon) & ~jnp.isnan(margin)
     hidden, epsilon = keep_only(known, hidden), keep_only(known, epsilon)
@@ -325,7 +340,7 @@ def _mixture_loss(
     bias: Array | None,
     options: _Options,
 ) -> Array:
-    """The target's logit and label smoothing, in plain JAX. `fused` adds the non-target logits."""
+    """Checks and widens the inputs, and gives each device its tokens."""
     if jnp.ndim(hidden) < 2:
         raise ValueError(f"hidden must be [..., experts, width], not {jnp.shape(hidden)}")
     _check(hidden, embedding, bias, targets, hidden.shape[:-2])
@@ -340,15 +355,8 @@ def _mixture_loss(
     if jnp.ndim(margin) < prior_logits.ndim:
         margin = _broadcast("margin", margin, jnp.shape(targets))[..., None]
     margin = _broadcast("margin", margin, prior_logits.shape)
-    ignored = jnp.zeros(jnp.shape(targets), bool)
-    if options.ignore_index is not None:
-        ignored = _as_ids(targets) == options.ignore_index
-    known, targets = _known(targets, len(embedding), bias)
-    used = known = known & ~ignored & ~jnp.isnan(epsilon + margin).any(axis=-1)
     if weights is not None:
-        _check_shape("weights", weights, targets.shape)
-        weights = keep_only(~ignored, _widen(lax.stop_gradient(weights)))
-        used &= weights != 0
+        _check_shape("weights", weights, jnp.shape(targets))
 
     # A gradient is summed in its array's type, and in half precision a frequent word's sum would
     # stop growing. The target and non-target terms also nearly cancel, so each input is widened
@@ -356,6 +364,29 @@ def _mixture_loss(
     dtype = jnp.result_type(hidden, embedding, float)
     hidden, embedding = _widen(hidden), _widen(embedding)
     bias = jnp.zeros(len(embedding), embedding.dtype) if bias is None else _widen(bias)
+    return fused.over_devices(
+        functools.partial(_device_loss, options, dtype, is_plain),
+        (hidden, prior_logits, targets, epsilon, margin, weights),
+        (embedding, bias),
+        jnp.ndim(targets),
+        is_chunked=True,
+        is_sum=weights is not None,
+    )
+
+
+def _device_loss(
+    options: _Options, dtype: DTypeLike, is_plain: bool, per_token: Any, shared: Any
+) -> Array:
+    """The target's logit and label smoothing, in plain JAX. `fused` adds the non-target logits."""
+    (hidden, prior_logits, targets, epsilon, margin, weights), (embedding, bias) = per_token, shared
+    ignored = jnp.zeros(jnp.shape(targets), bool)
+    if options.ignore_index is not None:
+        ignored = _as_ids(targets) == options.ignore_index
+    known, targets = _known(targets, len(embedding), bias)
+    used = known = known & ~ignored & ~jnp.isnan(epsilon + margin).any(axis=-1)
+    if weights is not None:
+        weights = keep_only(~ignored, _widen(lax.stop_gradient(weights)))
+        used &= weights != 0
     prior_logits = _widen(keep_only(used, prior_logits))
 
     def dot(vectors: Array) -> Array:
@@ -365,8 +396,8 @@ def _mixture_loss(
     shift = 0.0 if is_plain else dot(worst_case_perturbation(hidden, epsilon))
     if not _is_constant_zero(options.margin):
         shift -= keep_only(used, margin)
-    target_logit = dot(embedding[targets][..., None, :])
-    target_logit += keep_only(used, bias[targets])[..., None] + shift
+    target_logit = dot(_look_up(embedding, targets)[..., None, :])
+    target_logit += keep_only(used, _look_up(bias, targets))[..., None] + shift
     target_logit = fused.capped(target_logit, options.soft_cap)
     tokens = fused.Tokens(hidden, target_logit, jax.nn.log_softmax(prior_logits), targets, used)
     if not _is_constant_zero(options.z_loss):
@@ -416,8 +447,15 @@ def _known(targets: Array, vocab_size: int, bias: Array | None = None) -> tuple[
     known = (targets >= 0) & (targets < vocab_size)
     targets = jnp.where(known, targets, 0)
     if bias is not None:
-        known &= jnp.asarray(bias)[targets] != -jnp.inf
+        known &= _look_up(bias, targets) != -jnp.inf
     return known, targets
+
+
+def _look_up(table: Array, ids: Array) -> Array:
+    """`table[ids]`, sharded as the ids are. Under `vmap`, explicit axes need to be told so."""
+    sharding = jax.typeof(ids).sharding
+    out_sharding = sharding if sharding.mesh.are_all_axes_explicit else None
+    return jnp.asarray(table).at[ids].get(out_sharding=out_sharding)
 
 
 def _check(
