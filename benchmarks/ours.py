@@ -158,7 +158,9 @@ def _fused(
     adversary: Adversary, hidden: Array, embedding: Array, bias: Array, targets: Array
 ) -> Array:
     epsilon, weights = adversary.radius(hidden, embedding, targets), jnp.ones(targets.shape)
-    return adversarial_cross_entropy_sum(hidden, embedding, targets, epsilon, weights, bias=bias)
+    return adversarial_cross_entropy_sum(
+        hidden, embedding, targets, epsilon, weights, margin=adversary.margin, bias=bias
+    )
 
 
 def _optax(hidden: Array, embedding: Array, bias: Array, targets: Array) -> Array:

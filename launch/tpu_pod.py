@@ -1,7 +1,9 @@
-"""Runs launch/main.py on every host of a TPU pod. It needs only gcloud and Python.
+"""Runs launch/main.py on every host of a TPU pod. It needs only gcloud and Python 3.8.
 
 python launch/tpu_pod.py my-pod --zone=us-central2-b -- --config=wt2_mos --workdir=gs://runs/wt2
 """
+
+from __future__ import annotations
 
 import argparse
 import os

@@ -1,7 +1,9 @@
 """The launchers, against stand-ins for gcloud and for the program that they start."""
 
+import ast
 import os
 import re
+import runpy
 import subprocess
 import sys
 import time
@@ -87,6 +89,13 @@ def test_a_missing_checkout_fails_even_with_a_log(launch):
     status, starts = launch("", "--log=log", "--checkout=missing")
     assert status != 0
     assert starts == 0
+
+
+def test_the_pods_launcher_needs_no_syntax_or_annotation_past_python_3_8():
+    path = ROOT / "launch" / "tpu_pod.py"
+    ast.parse(path.read_text(), feature_version=(3, 8))
+    annotations = runpy.run_path(str(path))["remote_command"].__annotations__
+    assert all(isinstance(x, str) for x in annotations.values())  # `str | None` is never evaluated
 
 
 def test_a_slurm_job_asks_for_cpus_memory_and_time_by_one_option_each():

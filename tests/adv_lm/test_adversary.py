@@ -12,8 +12,12 @@ from adv_core.config import with_overrides
 from adv_core.training import checked_config
 from adv_lm.adversary import Adversary
 from adv_lm.adversary_config import check_one_radius, radius_switch, switch_off_adversary
+from adv_lm.language.objective import TrainingLoss
+from adv_lm.language.sampled_softmax import Negatives
+from tests.adv_lm import reference
+from tests.adv_lm.language.test_model import AWD, example, mean_loss
 from tests.models import write_data
-from tests.support import logged
+from tests.support import assert_close, logged
 
 
 def test_the_effect_counts_real_tokens_that_pass_the_gate():
@@ -30,6 +34,22 @@ def test_the_effect_counts_real_tokens_that_pass_the_gate():
     assert totals(alpha=0.1) == pytest.approx([2, 0.1 * (2 * 5 + 1 * 2)])
     assert totals(epsilon=0.1, gate=False) == pytest.approx([3, 0.1 * (5 + 10 + 2)])
     assert totals(margin=0.1) == pytest.approx([3, 0.3])
+
+
+@pytest.mark.parametrize("negatives", [None, Negatives(np.arange(9), np.zeros(9))])
+def test_an_lstms_margin_is_a_constant_under_the_full_and_the_sampled_softmax(negatives):
+    params, state, inputs, targets = example(AWD)
+
+    def loss(params, state, batch, key):
+        batch = batch._replace(shared=batch.shared | {"negatives": negatives})
+        return TrainingLoss(AWD, Adversary(margin=1.5))(params, state, batch, key)
+
+    def formula(params):
+        bias = params["output_bias"] - 1.5 * np.eye(9)[targets][:, :, None]
+        return reference.language_model_loss(params | {"output_bias": bias}, inputs, targets, state)
+
+    wanted = formula(reference.float64(params)), reference.gradient(formula, params)
+    assert_close(mean_loss(loss, params, state, inputs, targets)[:2], wanted)
 
 
 def test_a_large_margin_is_not_called_overwhelming():
