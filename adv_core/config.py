@@ -46,6 +46,7 @@ SHARED_RULES: dict[str, Rule] = {
     "log_every": POSITIVE,
     "batch_size": POSITIVE,
     "micro_batch_size": optional(POSITIVE),
+    "data.quoting": one_of("auto", "doubled", "backslash", "none"),
     "precision": one_of("auto", "float32", "bfloat16"),
 }
 
@@ -65,7 +66,7 @@ def shared_config(task: str) -> ConfigDict:
             "micro_batch_size": placeholder(int),
             "precision": "auto",
             "shard_state": False,
-            "data": {"name": "", "path": "", "encoding": "utf-8", "format": ""},
+            "data": {"name": "", "path": "", "encoding": "utf-8", "format": "", "quoting": "auto"},
         }
     )
 

@@ -47,7 +47,7 @@ FILES_WITHOUT_A_LEDGER = (
     "evaluation/*.references.txt",
 )
 
-_SHARED_STEPS = {2: Step(added={"data.format": ""})}
+_SHARED_STEPS = {2: Step(added={"data.format": ""}), 3: Step(added={"data.quoting": "auto"})}
 _ABOUT = (
     "format_version",
     "first_format_version",
@@ -94,13 +94,18 @@ def kept_keys(first_version: int, task: str) -> tuple[str, ...]:
 
 def misreading_note(first_version: int) -> str:
     """Returns why an old run's data may differ though its files do not, to end an error with."""
-    if first_version > 1:
-        return ""
-    return (
-        " If the files are unchanged, advtext 0.1.0 misread them (it took the syntax of CSV or "
-        "JSON for text, say, or kept doubled quotation marks, or lost rows or files). Such a "
-        "run still answers --input, but cannot be resumed."
-    )
+    note = ""
+    if first_version < 3:
+        note += (
+            " If the files are unchanged, name how they were read: with data.quoting (doubled, "
+            "backslash or none), data.layout (splits, labels or flat), data.format or the columns."
+        )
+    if first_version < 2:
+        note += (
+            " Or advtext 0.1.0 misread them (it took the syntax of CSV or JSON for text, say, or "
+            "lost rows or files). Such a run still answers --input, but cannot be resumed."
+        )
+    return note
 
 
 def _steps_after(version: int, task: str) -> Iterator[Step]:

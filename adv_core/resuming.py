@@ -17,6 +17,10 @@ from adv_core.workdir.manifest import Manifest
 INERT_KEYS = frozenset(
     {"checkpoint_every", "log_every", "micro_batch_size", "rematerialise", "shard_state"}
 )
+_READING_KEYS = frozenset(
+    {"data.path", "data.format", "data.quoting", "data.layout"}
+    | {"data.text_column", "data.label_column", "data.columns"}
+)
 
 
 def resolve(task_class: type[Task], settings: Mapping[str, Any]) -> ConfigDict:
@@ -47,8 +51,9 @@ def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict
 
 
 def path_keys(manifest: Manifest) -> set[str]:
-    """The keys that name inputs known by content, which may therefore move."""
-    return {"data.path", *(key for key, known in manifest.dependencies.items() if known)}
+    """The keys that say where inputs are and how to read them. The content is what must stay."""
+    inputs = {key for key, known in manifest.dependencies.items() if known}
+    return inputs | (_READING_KEYS & manifest.settings.keys())
 
 
 def changed_keys(

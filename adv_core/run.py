@@ -42,7 +42,7 @@ class Run:
     model: Any
     vocabulary: Any
     loader_class: ClassVar[type[Loader] | None] = None
-    input_defaults: ClassVar = {"data.encoding": "utf-8", "data.format": ""}
+    input_defaults: ClassVar = {"data.encoding": "utf-8", "data.format": "", "data.quoting": "auto"}
 
     def __init__(
         self, folder: RunFolder, config: ConfigDict, step: int, data_dir: Path | None

@@ -1,8 +1,8 @@
 """The commands on a trained document model. Each is a method of `DocumentRun`."""
 
-from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, SPLIT, Command, Flag
+from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, READING_KEYS, SPLIT, Command, Flag
 
-_INPUT_KEYS = ("data.encoding", "data.format", "data.text_column", "data.label_column")
+_INPUT_KEYS = (*READING_KEYS, "data.layout", "data.text_column", "data.label_column")
 _TOP = Flag("top", "how many to list (default: 10)", int)
 
 COMMANDS = (

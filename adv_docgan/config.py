@@ -52,6 +52,7 @@ def default_config() -> ConfigDict:
         data={
             "text_column": "text",
             "label_column": "label",
+            "layout": "auto",
             "hold_out": "distinct",
             "word_rule": "any",
             "fold_unicode": True,
@@ -157,6 +158,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["steps", "validate_every", "data.max_vocabulary", "model.size"], POSITIVE),
     "patience": optional(POSITIVE),
     "data.max_documents": optional((lambda n: n >= 10, "at least 10")),
+    "data.layout": one_of("auto", "splits", "labels", "flat"),
     "data.hold_out": one_of("distinct", "rows"),
     "data.word_rule": one_of("any", "english"),
     "data.ngram_size": (lambda n: n == 0 or 2 <= n <= 10, "0, or from 2 to 10"),

@@ -21,7 +21,10 @@ STEPS = {
         kept={"data.hold_out": "rows", "data.word_rule": "english"},
     ),
     # A stored run has its vocabulary, so the key that chooses a new one changes nothing for it.
-    3: Step(added={"data.hash_rare_words": True}, kept={"data.fold_unicode": False}),
+    3: Step(
+        added={"data.hash_rare_words": True, "data.layout": "auto"},
+        kept={"data.fold_unicode": False},
+    ),
 }
 
 _KINDS = {"Projection": "contrastive", "Autoencoder": "autoencoder", "DocNADE": "docnade"}

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from adv_core.data.folders import listing
 from adv_core.display import say
 from adv_core.divergence import diverged
 from adv_core.errors import UserError
@@ -23,7 +24,7 @@ from adv_core.workdir.vocabulary import damaged
 from adv_docgan import evaluation, topics
 from adv_docgan.bag_of_words import BagOfWords, Bags
 from adv_docgan.data.collection import Collection
-from adv_docgan.data.files import Document, find_files, read_documents
+from adv_docgan.data.files import Document, read_documents
 from adv_docgan.data.sources import DocumentLoader, load_collection
 from adv_docgan.encoder import Encoder, Texts
 from adv_docgan.evaluation import Corpus, half_match, precision
@@ -248,7 +249,8 @@ class DocumentRun(Run):
         return load_collection(self.config.data, self._data_dir)
 
     def _files_read(self, inputs: Sequence[Path]) -> Iterator[Path]:
-        yield from super()._files_read([file.path for path in inputs for file in find_files(path)])
+        inside = [file for path in inputs if path.is_dir() for file in listing(path)]
+        yield from super()._files_read([*inputs, *inside])
         yield Path(self.config.data.vocabulary).expanduser()
 
     @functools.cached_property

@@ -1,8 +1,8 @@
 """The commands on a trained language model or translator. Each is a method of its run."""
 
-from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, SPLIT, Command, Flag
+from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, READING_KEYS, SPLIT, Command, Flag
 
-_INPUT_KEYS = ("data.encoding", "data.format", "data.text_column", "data.columns")
+_INPUT_KEYS = (*READING_KEYS, "data.text_column", "data.columns")
 _DIVERSITY = Command(
     "diversity",
     "print how far apart the output vectors are, as JSON",

@@ -42,7 +42,7 @@ LANGUAGE_MODEL = {
         },
     ),
     3: Step(
-        added={"model.tied": True},
+        added={"model.tied": True, "data.layout": "auto"},
         kept={"data.unit": "line", "data.strip_labels": True},
         convert=_without_idle_sampling,
     ),

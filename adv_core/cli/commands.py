@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 from adv_core.data.text import SPLITS
 
+READING_KEYS = ("data.encoding", "data.format", "data.quoting")
+
 
 @dataclasses.dataclass(frozen=True)
 class Flag:
@@ -59,7 +61,7 @@ class Command:
     summary: str
     example: str
     flags: Sequence[Flag] = ()
-    input_keys: Sequence[str] = ("data.encoding", "data.format")
+    input_keys: Sequence[str] = READING_KEYS
     line_by_line: bool = False
 
 

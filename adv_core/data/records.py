@@ -1,69 +1,83 @@
 """The one reader from a file to named columns. The file's name chooses the container."""
 
-import functools
-from collections.abc import Callable, Iterator
+import itertools
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ml_collections import ConfigDict
+
+from adv_core.data import containers
 from adv_core.data.columns import Columns, Record
-from adv_core.data.json_records import json_file, json_lines
-from adv_core.data.parquet import parquet
-from adv_core.data.plain import plain_lines, presumed_lines
-from adv_core.data.streams import unpacked_name
-from adv_core.data.tables import text_table
-from adv_core.data.tmx import tmx
-from adv_core.data.workbook import workbook
+from adv_core.data.delimited import SEPARATORS
+from adv_core.data.tables import TOP_LINES, preview, text_table
+from adv_core.data.text import read_lines, unpacked_name
 from adv_core.errors import UserError, suggestion
 
-Container = Callable[[Path, Columns, str], Iterator[Record]]
-
-_CONTAINERS: dict[str, Container] = {
-    "lines": plain_lines,
-    "csv": functools.partial(text_table, separators=",;\t|"),
-    "tsv": text_table,
-    "jsonl": json_lines,
-    "json": json_file,
-    "parquet": parquet,
-    "xlsx": workbook,
-    "tmx": tmx,
+_CONTAINERS = {
+    "jsonl": containers.json_file,
+    "json": containers.json_file,
+    "parquet": containers.parquet,
+    "xlsx": containers.workbook,
+    "tmx": containers.tmx,
 }
-_FORMAT_OF_SUFFIX = {f".{name}": name for name in _CONTAINERS if name != "lines"} | {
-    ".tab": "tsv",
-    ".ndjson": "jsonl",
-    ".pq": "parquet",
-    ".xlsm": "xlsx",
-}
-_OTHER_SUFFIXES = {".xls": "an old Excel workbook", ".ods": "an OpenDocument spreadsheet"}
+_SEPARATORS = {"csv": ",;|\t", "tsv": SEPARATORS}  # the likeliest first
+_FORMATS = ("lines", *_SEPARATORS, *_CONTAINERS)
+_OTHER_ENDINGS = {"tab": "tsv", "ndjson": "jsonl", "pq": "parquet", "xlsm": "xlsx"}
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\[$')
+_LABELS = re.compile(r"^\s*+(?:__label__\S++\s*+)++|(?<=\S)(?:\s++__label__\S++)++\s*+$")
 
 
 def format_of(path: Path) -> str:
-    """The format that a file's name says; "" for any other name, which is plain text.
+    """Returns the format that a file's name says; "" for plain text."""
+    ending = Path(unpacked_name(path)).suffix.removeprefix(".")
+    return ending if ending in _FORMATS[1:] else _OTHER_ENDINGS.get(ending, "")
 
-    >>> format_of(Path("a.NDJSON.gz")), format_of(Path("a.txt"))
-    ('jsonl', '')
+
+def read_records(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
+    """Yields the records of a file or of `-` (standard input), read under a config's `data` keys.
+
+    A record has the required columns, and then the optional ones.
     """
-    return _FORMAT_OF_SUFFIX.get(Path(unpacked_name(path)).suffix, "")
-
-
-def read_records(
-    path: Path, columns: Columns, encoding: str, file_format: str = ""
-) -> Iterator[Record]:
-    """The records of a file, compressed or not, or of `-` (standard input), lazily and in order.
-
-    Args:
-      path: the file.
-      columns: which columns to take. A record has the required ones, then the optional ones.
-      encoding: the text's encoding.
-      file_format: the value of `data.format`. If empty, the file's name chooses.
-    """
-    if not file_format and (kind := _OTHER_SUFFIXES.get(path.suffix.lower())):
-        raise UserError(f"{path} is {kind}. Save it as .xlsx or as CSV.")
-    name = file_format.lower() or format_of(path)
-    if name and name not in _CONTAINERS:
-        raise UserError(
-            f"data.format must be {', '.join(_CONTAINERS)} or empty, not {file_format!r}."
-            f"{suggestion(name, _CONTAINERS)}"
-        )
-    if name in ("", "lines") and len(columns.required[0]) > 1:
+    name = data.format.lower() or format_of(path)
+    if name and name not in _FORMATS:
+        choices, hint = ", ".join(_FORMATS), suggestion(name, _FORMATS)
+        raise UserError(f"data.format must be {choices} or empty, not {data.format!r}.{hint}")
+    if name in _CONTAINERS:
+        return _CONTAINERS[name](path, columns, data)
+    lines = read_lines(path, data.encoding)
+    if name in _SEPARATORS or len(columns.required[0]) > 1 or (columns.numbered() and not name):
         # Plain text has several columns only where it has tabs: sentences are full of commas.
-        return text_table(path, columns, encoding, separators="\t")
-    return _CONTAINERS.get(name, presumed_lines)(path, columns, encoding)
+        return text_table(lines, path, columns, data.quoting, _SEPARATORS.get(name, "\t"))
+    return _plain_lines(lines if name else _unless_a_table(lines, path, columns), columns)
+
+
+def _plain_lines(lines: Iterable[str], columns: Columns) -> Iterator[Record]:
+    """Every line is a record. Any optional column takes fastText's first `__label__x`."""
+    for number, line in enumerate(lines, start=1):
+        label = ""
+        labels = columns.optional and "__label__" in line and _LABELS.search(line)
+        if labels:
+            line = line[: labels.start()] + line[labels.end() :]
+            label = labels[0].split()[0].removeprefix("__label__")
+        yield Record((line, label) if columns.optional else (line,), number)
+
+
+def _unless_a_table(lines: Iterator[str], path: Path, columns: Columns) -> Iterator[str]:
+    """Refuses JSON, or a header that names the wanted columns, under the name of plain text."""
+    is_first = True
+    for line in itertools.islice(lines, TOP_LINES):
+        kinds = ["json"] if is_first and _JSON.match(line) else []
+        for separator in SEPARATORS:
+            (row,) = preview([line], separator)
+            is_header = is_first and (len(row) > 1 or str(path) == "-") and ", " not in line
+            if columns.count_named(row) > (0 if is_header else 1):
+                kinds.append("tsv" if separator == "\t" else "csv")
+        if kinds:
+            raise UserError(
+                f"{'Standard input' if str(path) == '-' else path} looks like {kinds[0].upper()}. "
+                f"Give --config.data.format={kinds[0]}, or --config.data.format=lines for text."
+            )
+        is_first = is_first and not line.strip()
+        yield line
+    yield from lines

@@ -47,7 +47,7 @@ class Loader(abc.ABC, Generic[Examples]):
 
     Attributes:
       kind: the cache's subfolder.
-      keys: the `data` keys that change what is stored, apart from `path` and `name`.
+      keys: the task's own `data` keys that change what is stored.
       corpora: the corpora that `data.name` may name, beside `tfds:NAME`.
       name: `data.name`, or "" where `data.path` overrides it.
     """
@@ -87,7 +87,8 @@ class Loader(abc.ABC, Generic[Examples]):
     def load(self, data_dir: Path | None) -> Path:
         """The cache's folder with what `write` stored. Unchanged data is written only once."""
         source = self._find(data_dir, may_download=True)
-        settings = self.name, [self.data[key] for key in self.keys], source.settings
+        values = [self.data[key] for key in ("encoding", "format", "quoting", *self.keys)]
+        settings = self.name, values, source.settings
 
         def build(draft: Path) -> None:
             with collected_notes() as notes:

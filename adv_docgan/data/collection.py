@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from adv_core.data.chunks import chunks
 from adv_core.data.splits import copy_key
+from adv_core.data.text import chunks
 from adv_core.errors import UserError
 from adv_docgan.data.files import MAX_DOCUMENT_LENGTH, Document
 from adv_docgan.data.words import fold, tokenise

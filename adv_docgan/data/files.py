@@ -10,13 +10,11 @@ from ml_collections import ConfigDict
 from adv_core.data import folders
 from adv_core.data.columns import Columns, Positions, Row, alternatives
 from adv_core.data.records import format_of, read_records
-from adv_core.data.tables import are_names
 from adv_core.data.text import join_lines, normalise, read_lines
 from adv_core.errors import UserError
 
 MAX_DOCUMENT_LENGTH = 50_000_000  # characters; a long novel has 3 million
 
-_ROWS_THAT_SHOW_LABELS = 10
 _ADVICE = (
     "Choose with data.text_column and data.label_column: by name or, if there is no header, by "
     "number, such as 2 and 1."
@@ -44,41 +42,40 @@ class DocumentFile(NamedTuple):
 
 def read_documents(path: Path, data: ConfigDict) -> Iterator[Document]:
     """Every document at `path`, in order, read under a config's `data` keys."""
-    return read_files(find_files(path), data)
+    return read_files(find_files(path, data.layout), data)
 
 
-def find_files(path: Path) -> list[DocumentFile]:
-    """The files that hold the documents at `path`, in order."""
+def find_files(path: Path, layout: str) -> list[DocumentFile]:
+    """Returns the files that hold the documents at `path`, in order."""
     if not path.is_dir():
         return [DocumentFile(path, path.name)]
-    path = folders.corpus_root(path)
-    if splits := folders.split_files(path):
-        return [DocumentFile(file, file.name, split) for split in splits for file in splits[split]]
-    if splits := folders.split_folders(path):
-        found = sorted(_labelled(file, path, split) for split in splits for file in splits[split])
-    else:
-        found = _in_label_folders(path) or [
-            DocumentFile(file, file.relative_to(path).as_posix(), label="")
-            for file in folders.flat_files(path)
-        ]
-    # Among the texts in labels' folders, `train.txt` and `test.txt` may well be two documents.
-    together = [file for file in found if file.split in ("", "train")]
-    are_labelled_texts = any(file.label and not format_of(file.path) for file in together)
-    folders.check_one_split([file.path for file in together], path, refuse=not are_labelled_texts)
-    return found
+    root, splits = folders.find_splits(path, layout)
+    if "" in splits:
+        return _without_splits(root, splits[""], layout)
+    named = [(file, split) for split in splits for file in splits[split]]
+    if all(file.parent == root for file, _ in named):
+        return [DocumentFile(file, file.name, split) for file, split in named]
+    return sorted(_labelled(file, root, split) for file, split in named)
 
 
-def _in_label_folders(folder: Path) -> list[DocumentFile]:
-    """The files as `LABEL/FILE`; none if the subfolders are not labels."""
-    nested = folders.subfolder_files(folder)
-    kinds = {file.suffix.lower() for file in nested}
-    loose = [file for file in folders.loose_files(folder) if file.suffix.lower() in kinds]
-    found = [_labelled(file, folder) for file in nested]
-    is_one_folder = len({file.label for file in found}) == 1
-    if len(loose) >= len(nested) or (is_one_folder and (loose or all(map(format_of, nested)))):
-        return []
-    folders.note_left_out(loose, folder, "outside the labels' folders")
-    return found
+def _without_splits(folder: Path, files: list[Path], layout: str) -> list[DocumentFile]:
+    """The files as `LABEL/FILE`, unless some lie beside the subfolders."""
+    nested = [_labelled(file, folder) for file in files if file.parent != folder]
+    kinds = {file.path.suffix.lower() for file in nested}
+    loose = [file for file in files if file.parent == folder and file.suffix.lower() in kinds]
+    labels = {file.label for file in nested}
+    if layout == "auto" and len(labels) > 1 and loose:
+        raise UserError(
+            f"{folder} has {loose[0].name} beside its subfolders. Set data.layout=labels to read "
+            "those as labels and leave it out, or data.layout=flat to read all without labels."
+        )
+    if layout == "labels" or (layout == "auto" and len(labels) > 1):
+        folders.note_left_out(loose, folder, "outside the labels' folders")
+        return nested
+    return [
+        DocumentFile(file, file.relative_to(folder).as_posix(), label="")
+        for file in folders.texts_or_tables(files, folder)
+    ]
 
 
 def _labelled(file: Path, folder: Path, split: str = "") -> DocumentFile:
@@ -103,51 +100,23 @@ def _read_file(file: DocumentFile, data: ConfigDict) -> Iterator[Document]:
     """A file's records. Those without a label of their own take their folder's."""
     first_row: Row = []  # stays empty if the file has a header
 
-    def headerless(rows: list[Row]) -> Positions | None:
+    def label_then_text(rows: list[Row]) -> Positions | None:
         first_row.extend(rows[0])
         has_usual_order = file.split and not file.label and data.text_column == "text"
-        return _label_then_text(rows) if has_usual_order else None
+        return (1, 0) if has_usual_order and len(first_row) == 2 else None
 
     columns = Columns(
         required=alternatives(data.text_column),
         optional=[str(data.label_column)],
         advice=f"{_ADVICE} {_IF_STRAY}" if file.label else _ADVICE,
         hint="" if file.label else "If one holds the labels, name it with data.label_column.",
-        headerless=headerless,
+        headerless=label_then_text,
     )
     counts = collections.Counter[str]()
-    for (*texts, label), line in read_records(file.path, columns, data.encoding, data.format):
-        if first_row:
-            counts[label.strip()] += 1
+    for (*texts, label), line in read_records(file.path, columns, data):
+        counts[label.strip()] += 1
         label = (label.strip() if data.label_column else "") or file.label or ""
         yield Document("\n".join(texts), label, f"{file.name}:{line}", file.split)
-    if file.split == "train" and counts.total() >= _ROWS_THAT_SHOW_LABELS:
-        _check_labels(counts, first_row, columns, file.path)
-
-
-def _check_labels(
-    counts: collections.Counter[str], first_row: Row, columns: Columns, path: Path
-) -> None:
-    """Refuses a table that was taken to have no header, if its first column is not all labels."""
-    once = [label for label, count in counts.items() if count == 1]
-    if first_row[0].strip() in once and len(once) <= 1 + len(counts) // 10 and are_names(first_row):
-        raise columns.missing_from(first_row, path)
-    if len(once) > 0.9 * counts.total():
-        raise UserError(
-            f"{path} has no column 'text', and its first column ({once[0][:30]!r}, "
-            f"{once[1][:30]!r}, ...) holds ids and not labels. {_ADVICE} An empty "
-            "data.label_column reads no labels."
-        )
-
-
-def _label_then_text(rows: list[Row]) -> Positions | None:
-    """A label and a text, or a label, a title and a body, as the classic benchmarks have them."""
-    if not rows or len(rows[0]) not in (2, 3):
-        return None
-    labels, *texts = columns = list(zip(*rows, strict=True))
-    distinct = [len(set(column)) for column in columns]
-    if len(texts) == 1:
-        is_reversed = distinct[1] < distinct[0] and len("".join(texts[0])) < len("".join(labels))
-        return None if is_reversed else (1, 0)
-    # Labels repeat, and ids and texts do not.
-    return (1, 2, 0) if distinct[0] < min(distinct[1:]) else None
+    # A label recurs, which a header's name, an id and a text do not.
+    if first_row and file.split == "train" and counts[first_row[0].strip()] < 2:
+        raise columns.missing_from(first_row, file.path)

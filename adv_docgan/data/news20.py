@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from adv_core.data.corpora import Corpus, Download
-from adv_core.data.folders import subfolder_files
+from adv_core.data.folders import listing
 from adv_core.errors import UserError
 from adv_docgan.data.files import Document
 
@@ -68,7 +68,7 @@ def without_header(post: str) -> str:
 
 def _contents(files: dict[str, Path]) -> Iterator[tuple[PurePosixPath, bytes]]:
     if "archive" not in files:
-        paths = (path for folder in files.values() for path in subfolder_files(folder))
+        paths = (path for one in files.values() for path in listing(one) if path.parent != one)
         yield from ((PurePosixPath(path.as_posix()), path.read_bytes()) for path in paths)
         return
     try:

@@ -49,19 +49,11 @@ class DocumentLoader(Loader[Documents]):
     """Stores documents as sparse word counts."""
 
     kind = CACHE_KIND
-    keys = (
-        "encoding",
-        "format",
-        "text_column",
-        "label_column",
-        "keep_headers",
-        "word_rule",
-        "fold_unicode",
-    )
+    keys = ("text_column", "label_column", "keep_headers", "word_rule", "fold_unicode")
     corpora: ClassVar = {"news20": news20.NEWS20}
 
     def from_path(self, path: Path) -> Source[Documents]:
-        found = find_files(path)
+        found = find_files(path, self.data.layout)
         return Source(
             name=str(path),
             files=[file.path for file in found],

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from adv_core.data.folders import flat_files
+from adv_core.data.folders import listing
 from adv_core.data.text import as_lines, normalise
 from adv_core.display import say
 from adv_core.errors import UserError
@@ -238,7 +238,7 @@ class LanguageModelRun(SoftmaxRun):
         return "input", input_stream(as_lines(texts), self.config.data, self.vocabulary)
 
     def _files_read(self, inputs: Sequence[Path]) -> Iterator[Path]:
-        inside = [file for path in inputs if path.is_dir() for file in flat_files(path)]
+        inside = [file for path in inputs if path.is_dir() for file in listing(path)]
         return super()._files_read([*inputs, *inside])
 
     def _read_dataset(self) -> Any:

@@ -20,19 +20,12 @@ _ADVICE = (
 )
 
 
-def find_files(path: Path) -> dict[str, list[Path]]:
-    """For each split that is there, its files in order."""
+def find_files(path: Path, layout: str) -> folders.Splits:
+    """Returns each split's files in order, for the splits that are there."""
     if not path.is_dir():
         return {"train": [path]}
-    path = folders.corpus_root(path)
-    found = (
-        folders.split_files(path)
-        or folders.split_folders(path)
-        or {"train": folders.all_files(path)}
-    )
-    folders.require_train(list(found), path)
-    folders.check_one_split(found["train"], path)
-    return {split: folders.texts_or_tables(files, path) for split, files in found.items()}
+    root, found = folders.find_splits(path, layout)
+    return {split or "train": folders.texts_or_tables(own, root) for split, own in found.items()}
 
 
 def read_texts(files: Iterable[Path], data: ConfigDict) -> Iterator[Iterable[str]]:
@@ -71,7 +64,7 @@ def read_whole_texts(path: Path, data: ConfigDict) -> Iterator[str]:
 
 
 def _input_files(path: Path) -> list[Path]:
-    return folders.flat_files(path) if path.is_dir() else [path]
+    return find_files(path, layout="flat")["train"]
 
 
 def _columns(data: ConfigDict) -> Columns:
@@ -82,7 +75,7 @@ def _columns(data: ConfigDict) -> Columns:
 def _rows(path: Path, data: ConfigDict) -> Iterator[str]:
     """Yields a table's texts, or a plain file's lines."""
     columns = _columns(data)
-    for values, _ in read_records(path, columns, data.encoding, data.format):
+    for values, _ in read_records(path, columns, data):
         texts = values[: len(values) - len(columns.optional)]
         yield "\n".join(texts).replace("\r\n", "\n")
 

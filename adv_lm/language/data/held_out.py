@@ -6,6 +6,7 @@ import numpy as np
 
 from adv_core.data import splits
 from adv_core.data.text import SPLITS
+from adv_lm.language.data.blocks import hold_out_blocks, hold_out_tail
 from adv_lm.language.data.text import Lines, Text
 
 Splits = dict[str, Iterable[np.ndarray]]  # each one's sequences of a text's values
@@ -39,7 +40,7 @@ def split_records(text: Text, rule: str) -> Splits:
     rows = {split: np.flatnonzero(own != _BLANK) for split, own in keys.items()}
     missing = [split for split in SPLITS if split not in text.splits]
     if rule == "tail":
-        rows = splits.hold_out_tail(rows, _SHARE)
+        rows = hold_out_tail(rows, _SHARE)
     elif missing:
         short = rows["train"][~_is_long(text)[rows["train"]]]
         masks = splits.hold_out_sample(keys["train"][short], missing, _SHARE)
@@ -57,14 +58,14 @@ def split_long_text(text: Text, rule: str, unit: str) -> Splits:
     given = {split: store.values for split, store in text.splits.items()}
     missing, train = [split for split in SPLITS if split not in given], given["train"]
     if rule == "tail" or not missing:
-        parts = splits.hold_out_tail(given, _SHARE, text.cut)
+        parts = hold_out_tail(given, _SHARE, text.cut)
         return {split: [own] for split, own in parts.items()}
     lines = text.lines(train, max_length=_SHARE.of(len(train)))
     own_keys = np.arange(len(lines.keys))
-    masks = splits.hold_out_blocks(lines.lengths, own_keys, missing, _SHARE)
+    masks = hold_out_blocks(lines.lengths, own_keys, missing, _SHARE)
     if unit == "line":
         keys = np.where(np.isin(lines.keys, _phrases([lines])), own_keys, lines.keys)
-        with_copies = splits.hold_out_blocks(lines.lengths, keys, missing, _SHARE)
+        with_copies = hold_out_blocks(lines.lengths, keys, missing, _SHARE)
         if all(lines.words[mask].any() for mask in with_copies.values()):
             masks = with_copies
     drawn: Splits = {split: _stretches(train, lines.lengths, mask) for split, mask in masks.items()}

@@ -48,7 +48,7 @@ class TextLoader(Loader[Splits]):
     """Stores a text as word ids or, for a lossless tokenizer, as bytes."""
 
     kind = "tokens"
-    keys = ("encoding", "format", "text_column", "hold_out", "tokenizer", "unit", "strip_labels")
+    keys = ("text_column", "hold_out", "tokenizer", "unit", "strip_labels")
     corpora: ClassVar = {name: published.corpus for name, published in PUBLISHED.items()}
 
     def __init__(self, data: ConfigDict, check: Check = lambda _: None) -> None:
@@ -56,7 +56,7 @@ class TextLoader(Loader[Splits]):
         self._check = check
 
     def from_path(self, path: Path) -> Source[Splits]:
-        found = find_files(path)
+        found = find_files(path, self.data.layout)
         return Source(
             name=str(path),
             files=[file for files in found.values() for file in files],

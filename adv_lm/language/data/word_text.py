@@ -9,8 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from adv_core.data.chunks import chunks
 from adv_core.data.splits import bytes_key
+from adv_core.data.text import chunks
 from adv_lm.language.data.text import Lines, Stream, Text, count_ids, line_edges
 from adv_lm.tokenizers.base import END_OF_TEXT
 from adv_lm.tokenizers.words import EOS, Words, join_words

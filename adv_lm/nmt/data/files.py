@@ -10,8 +10,7 @@ from ml_collections import ConfigDict
 from adv_core.data import folders
 from adv_core.data.columns import Columns, Positions, Row
 from adv_core.data.records import format_of, read_records
-from adv_core.data.streams import unpacked_name
-from adv_core.data.text import read_lines
+from adv_core.data.text import read_lines, unpacked_name
 from adv_core.errors import UserError
 from adv_lm.nmt.data.pairs import Pair
 
@@ -23,26 +22,25 @@ def find_files(path: Path, languages: Languages) -> dict[str, Files]:
     """For each split that is there, its source and target files, or its table."""
     if not path.is_dir():
         return {"train": _with_sibling(path, languages)}
-    path = folders.corpus_root(path)
-    splits = folders.files_by_split(path, folders.loose_files(path))
-    if "train" not in splits:
-        splits = folders.split_folders(path) or {"train": _unnamed(path, languages), **splits}
+    files = folders.listing(path)
+    roots = folders.named_splits(path, files)
+    if not any("train" in splits for splits in roots.values()):
+        named = {file for splits in roots.values() for own in splits.values() for file in own}
+        unnamed = [file for file in files if file not in named]
+        roots.setdefault(path, {})["train"] = _training_files(path, unnamed, languages)
+    _, splits = folders.training_root(path, roots)
     found = {split: _pair_or_table(own, languages) for split, own in splits.items()}
     used = {file for own in found.values() for file in own}
-    unused = [
-        f for f in folders.loose_files(path) if f not in used and _may_hold_pairs(f, languages)
-    ]
+    unused = [file for file in files if file not in used and _may_hold_pairs(file, languages)]
     folders.note_left_out(unused, path, "as not the train, valid or test files")
     return found
 
 
-def _unnamed(folder: Path, languages: Languages) -> list[Path]:
-    """The files that are named for no split, to train on: the folder's own, or its subfolders'."""
-    for files in (folders.loose_files(folder), folders.subfolder_files(folder)):
-        folders.check_one_split(files, folder)
-        unnamed = [f for f in files if not folders.splits_named_in(str(f.relative_to(folder)))]
-        if any(_may_hold_pairs(file, languages) for file in unnamed):
-            return unnamed
+def _training_files(folder: Path, unnamed: list[Path], languages: Languages) -> list[Path]:
+    """Of the files that are named for no split, the folder's own, or else its subfolders'."""
+    for files in ([file for file in unnamed if file.parent == folder], unnamed):
+        if any(_may_hold_pairs(file, languages) for file in files):
+            return files
     raise UserError(
         f"{folder} has no training files. Name them train.{languages[0]} and "
         f"train.{languages[1]}, and any others valid.* and test.*. data.source and "
@@ -69,10 +67,9 @@ def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
             "Choose with data.columns: by name or, if there is no header, by number. "
             "data.format=lines reads every line as text."
         ),
-        headerless=lambda rows: (0,) if rows and _first_two(rows) else None,
-        is_prose=True,
+        headerless=lambda rows: (0,) if _first_two(rows) else None,
     )
-    for (text,), _ in read_records(path, columns, data.encoding, data.format):
+    for (text,), _ in read_records(path, columns, data):
         yield text.replace("\n", " ")
 
 
@@ -82,21 +79,12 @@ def read_input_pairs(path: Path, data: ConfigDict) -> Iterator[Pair]:
 
 
 def _read(files: Files, data: ConfigDict) -> Iterator[Pair]:
-    return read_pairs(files, (data.source, data.target), data.encoding, data.format, data.columns)
-
-
-def read_pairs(
-    files: Files, languages: Languages, encoding: str, file_format: str = "", chosen: str = ""
-) -> Iterator[Pair]:
-    """Reads a split's pairs from the files that `find_files` gave.
-
-    `file_format` and `chosen` are the values of `data.format` and `data.columns`.
-    """
+    languages = data.source, data.target
     if len(files) == 2 and all(_ending(file, languages) for file in files):
-        source, target = files
-        return aligned(read_lines(source, encoding), read_lines(target, encoding), source, target)
-    columns = _columns(languages, chosen)
-    records = (one for file in files for one in read_records(file, columns, encoding, file_format))
+        sources, targets = (read_lines(file, data.encoding) for file in files)
+        return aligned(sources, targets, *files)
+    columns = _columns(languages, data.columns)
+    records = (record for file in files for record in read_records(file, columns, data))
     return ((source, target) for (source, target), _ in records)
 
 
@@ -136,7 +124,7 @@ def _ending(file: Path, languages: Languages) -> str:
 
 def _with_sibling(file: Path, languages: Languages) -> Files:
     """Both files, given one such as `Name.de-en.de` that has the other beside it."""
-    if match := re.fullmatch(r"(.+\.)([\w-]+?)(\.gz|\.bz2|\.xz)?", file.name):
+    if match := re.fullmatch(r"(.+\.)([\w-]+?)(\.gz|\.bz2|\.xz|\.zst)?", file.name):
         both = tuple(file.with_name(f"{match[1]}{one}{match[3] or ''}") for one in languages)
         if file in both and all(map(Path.is_file, both)):
             return both
@@ -183,21 +171,12 @@ def _columns(languages: Languages, key: str) -> Columns:
             "there is no header, by number, such as 2,1."
         ),
         headerless=lambda rows: None if chosen else _first_two(rows),
-        is_prose=True,
     )
 
 
 def _first_two(rows: list[Row]) -> Positions | None:
-    """The first two columns, unless one numbers the rows or, among more, is of ids or codes."""
-    if rows and len(rows[0]) < 2:
-        return None
-    for column in list(zip(*rows[1:] or rows, strict=True))[:2]:
-        are_ids = all(re.fullmatch(r"\S*\d\S*", cell.strip()) for cell in column)
-        is_constant = len(column) > 2 and len(set(column)) == 1
-        if len(rows[0]) > 2 and (are_ids or is_constant):
-            return None
-        # Of just two columns, one may be numbers or dates to spell out. Ids come in order.
-        in_order = sorted(set(column), key=lambda cell: (len(cell), cell))
-        if are_ids and len(rows) > 2 and list(column) == in_order:
+    """The first two columns, unless there are more, and one of the two is of ids such as `s17`."""
+    for column in list(zip(*rows, strict=False))[:2]:
+        if len(rows[0]) > 2 and all(re.fullmatch(r"\S*\d\S*", cell.strip()) for cell in column):
             return None
     return (0, 1)

@@ -31,7 +31,7 @@ class PairLoader(Loader[Splits]):
     """Stores sentence pairs as `Pairs`."""
 
     kind = "pairs"
-    keys = ("encoding", "format", "columns", "source", "target", "hold_out", "spaces")
+    keys = ("columns", "source", "target", "hold_out", "spaces")
     corpora: ClassVar = {name: published.corpus for name, published in PUBLISHED.items()}
 
     def __init__(self, data: ConfigDict) -> None:

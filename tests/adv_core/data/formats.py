@@ -8,8 +8,19 @@ import json
 import lzma
 from xml.sax.saxutils import escape
 
+from adv_core.config import shared_config
+from adv_core.data.text import zstd
+
 COMPRESSORS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+COMPRESSORS[".zst"] = zstd.compress
 TABLES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx")
+
+
+def reading(**keys):
+    """The `data` keys that every task has."""
+    data = shared_config("").data
+    data.update(keys)
+    return data
 
 
 def delimited(rows, **dialect):

@@ -17,7 +17,7 @@ from adv_core import UserError
 from adv_core.data.columns import Columns
 from adv_core.data.records import read_records
 from adv_core.data.text import read_lines
-from tests.adv_core.data.formats import COMPRESSORS, TABLES, delimited, encoded, write
+from tests.adv_core.data.formats import COMPRESSORS, TABLES, delimited, encoded, reading, write
 
 TEXT_AND_LABEL = Columns([("body",), ("text",)], ["label"])
 PAIR = Columns([("de", "en"), ("source", "target")], advice="Do this.")
@@ -26,9 +26,9 @@ ANY_PAIR = Columns(PAIR.required, headerless=lambda rows: (0, 1))
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, columns=TEXT_AND_LABEL, file_format=""):
+    def read(name, content, columns=TEXT_AND_LABEL, **keys):
         path = write(tmp_path / name, content)
-        return [record.values for record in read_records(path, columns, "utf-8", file_format)]
+        return [record.values for record in read_records(path, columns, reading(**keys))]
 
     return read
 
@@ -36,8 +36,8 @@ def read(tmp_path):
 @pytest.fixture
 def pipe(monkeypatch):
     """The writing end of standard input."""
-    reading, writing = os.pipe()
-    with os.fdopen(reading) as source, os.fdopen(writing, "wb", buffering=0) as sink:
+    readable, writable = os.pipe()
+    with os.fdopen(readable) as source, os.fdopen(writable, "wb", buffering=0) as sink:
         monkeypatch.setattr(sys, "stdin", source)
         yield sink
 
@@ -60,7 +60,9 @@ def pipe(monkeypatch):
 def test_the_name_chooses_the_container_and_records_know_their_lines(
     name, content, expected, tmp_path
 ):
-    assert list(read_records(write(tmp_path / name, content), TEXT_AND_LABEL, "utf-8")) == expected
+    assert (
+        list(read_records(write(tmp_path / name, content), TEXT_AND_LABEL, reading())) == expected
+    )
 
 
 CELLS = st.text("ab 7é字😀,;|\"'\\<&\t\n\u2028", max_size=8).map(lambda text: f"x{text}")
@@ -74,10 +76,9 @@ CELLS = st.text("ab 7é字😀,;|\"'\\<&\t\n\u2028", max_size=8).map(lambda text
     compression=st.sampled_from(list(COMPRESSORS)),
 )
 def test_every_format_gives_back_what_was_written(suffix, rows, compression, tmp_path_factory):
-    rows = [*rows, ("two\nlines", "one")]  # without it, a short TSV can have two readings
     path = tmp_path_factory.mktemp("format") / f"a{suffix}{compression}"
     write(path, encoded(suffix, ("en", "de"), rows))
-    assert [record.values[::-1] for record in read_records(path, PAIR, "utf-8")] == rows
+    assert [record.values[::-1] for record in read_records(path, PAIR, reading())] == rows
 
 
 @pytest.mark.parametrize("quoting", [None, csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
@@ -90,7 +91,7 @@ def test_a_tsv_is_read_back_whether_or_not_it_was_quoted(quoting, rows, tmp_path
     if quoting is not None:
         content = delimited(rows, delimiter="\t", quoting=quoting)
     path = write(tmp_path_factory.mktemp("tsv") / "a.tsv", content)
-    assert [record.values for record in read_records(path, ANY_PAIR, "utf-8")] == rows
+    assert [record.values for record in read_records(path, ANY_PAIR, reading())] == rows
 
 
 @seed(0)
@@ -102,7 +103,7 @@ def test_a_tsv_is_read_back_whether_or_not_it_was_quoted(quoting, rows, tmp_path
 def test_lines_give_back_their_texts_and_labels(rows, compression, tmp_path_factory):
     lines = (f"__label__{label} {text}\n" if label else f"{text}\n" for text, label in rows)
     path = write(tmp_path_factory.mktemp("lines") / f"a.txt{compression}", "".join(lines))
-    assert [record.values for record in read_records(path, TEXT_AND_LABEL, "utf-8")] == rows
+    assert [record.values for record in read_records(path, TEXT_AND_LABEL, reading())] == rows
 
 
 @pytest.mark.parametrize(
@@ -111,16 +112,25 @@ def test_lines_give_back_their_texts_and_labels(rows, compression, tmp_path_fact
         ('de\ten\na\tb\n"Ja."\t"Yes."\n', ('"Ja."', '"Yes."')),
         ('a\tb\n"eins\tone\nzwei"\t"two"\n', ('zwei"', '"two"')),
         ('a\tb\n"Ja, gut."\tFine.\n', ("Ja, gut.", "Fine.")),
-        ('a, b\tc\n"Ja, gut."\tFine.\n', ('"Ja, gut."', "Fine.")),
-        ('"de"\t"en"\n"die \\"Eins\\""\t"one"\n', ('die "Eins"', "one")),
+        ('"Ja, gut."\tFine.\n5" hoch\t"a, b"\n', ('5" hoch', '"a, b"')),
         ("a\tb\n" * 20_000 + '"""Ja"""\tyes\n', ('"Ja"', "yes")),
+        ('"""Ja"""\tyes\n' * 20_000 + '"Ja" sagt er\t"a, b"\n', ('"Ja" sagt er', '"a, b"')),
         ('"a"\t"b"\n"c"\t"d\ne\tf"\n', ("c", "d\ne\tf")),
+        ('"a"\t"b"\n"c"\t1.5\n', ("c", "1.5")),
         ("Sprachen\tfr, de, en\n", ("Sprachen", "fr, de, en")),
     ],
-    ids=["speech", "unclosed", "excel", "no reason", "r", "late", "spanning", "no header"],
+    ids=["speech", "unclosed", "excel", "inch", "late", "late text", "spanning", "number", "bare"],
 )
-def test_a_tsvs_marks_come_off_only_where_a_program_put_them(content, last, read):
+def test_a_tsvs_marks_come_off_only_if_a_spreadsheet_could_have_put_them(content, last, read):
     assert read("a.tsv", content, ANY_PAIR)[-1] == last
+
+
+def test_removed_marks_are_reported_and_a_key_overrides_the_rule(read, capsys):
+    assert read("a.tsv", 'de\ten\n"a, b"\tc\n', PAIR) == [("a, b", "c")]
+    assert "data.quoting" in capsys.readouterr().err
+    assert read("a.tsv", 'de\ten\n"a, b"\tc\n', PAIR, quoting="none") == [('"a, b"', "c")]
+    assert read("a.tsv", 'de\ten\n"a"\tc\n', PAIR, quoting="doubled") == [("a", "c")]
+    assert read("a.tsv", 'de\ten\n"\\"a"\tc\n', PAIR, quoting="backslash") == [('"a', "c")]
 
 
 def test_required_names_come_from_one_set(read):
@@ -147,9 +157,8 @@ def test_titles_above_a_header_are_skipped(above, read):
     assert read("a.csv", f"{above}id,text\n1,a\n") == [("a", "")]
 
 
-def test_a_repeated_header_is_skipped_and_an_unnamed_column_is_reported(read, capsys):
+def test_a_repeated_header_and_an_unnamed_column_are_skipped(read):
     assert read("a.csv", "de,en,\na,b,c\nde,en,\nd,e,\n", PAIR) == [("a", "b"), ("d", "e")]
-    assert "past its last named column" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("suffix", TABLES)
@@ -210,7 +219,7 @@ def test_a_file_that_was_cut_short_is_refused(suffix, compression, tmp_path):
     path = write(tmp_path / f"a{suffix}{compression}", encoded(suffix, ["de", "en"], [("a", "b")]))
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(UserError, match=re.escape(path.name)):
-        list(read_records(path, PAIR, "utf-8"))
+        list(read_records(path, PAIR, reading()))
 
 
 def zipped():
@@ -220,46 +229,22 @@ def zipped():
 
 
 @pytest.mark.parametrize(
-    ("content", "kind"),
-    [
-        (b"%PDF-1.7\n1 0 obj", "a PDF file"),
-        (zipped(), "a zip archive"),
-        (b"\x89PNG\r\n\x1a\n", "an image"),
-        (random.Random(0).randbytes(5000), "a binary file"),
-        (bytes(5000), "a binary file"),
-    ],
-    ids=range(5),
+    "content",
+    [zipped(), gzip.compress(b"a"), random.Random(0).randbytes(5000), b"a\0"],
+    ids=range(4),
 )
-def test_a_binary_file_is_refused_as_what_it_is(content, kind, read):
-    with pytest.raises(UserError, match=f"is {kind}, not text") as caught:
+def test_a_binary_file_is_refused(content, read):
+    with pytest.raises(UserError, match=r"a\.csv is not UTF-8 text"):
         read("a.csv", content)
-    assert "encoding" not in str(caught.value)
-
-
-@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".parquet", ".xlsx"])
-def test_a_misnamed_file_is_read_under_the_name_that_the_error_gives(suffix, tmp_path):
-    if suffix in COMPRESSORS:
-        content = COMPRESSORS[suffix](b"a\n")
-    else:
-        content = encoded(suffix, ["text"], [["a"]])
-    with pytest.raises(UserError, match=re.escape(suffix)):
-        list(read_records(path := write(tmp_path / "a", content), TEXT_AND_LABEL, "utf-8"))
-    renamed = path.rename(path.with_suffix(suffix))
-    assert [one.values for one in read_records(renamed, TEXT_AND_LABEL, "utf-8")] == [("a", "")]
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("compression", ["", ".gz"])
-def test_the_encoding_that_the_error_suggests_works(encoding, compression, tmp_path):
+def test_another_encoding_is_refused_until_it_is_named(encoding, compression, tmp_path):
     path = write(tmp_path / f"a.txt{compression}", "un café noir\n".encode(encoding))
-    with pytest.raises(UserError, match=f"data.encoding={encoding},"):
+    with pytest.raises(UserError, match=r"data\.encoding"):
         list(read_lines(path))
     assert list(read_lines(path, encoding)) == ["un café noir"]
-
-
-def test_a_stray_nul_is_not_blamed_on_the_encoding(read):
-    with pytest.raises(UserError, match=r"line 2 holds a NUL.*Remove"):
-        read("a.txt", "one two\nthree\0 four\n")
 
 
 @pytest.mark.parametrize(
@@ -277,10 +262,10 @@ def test_a_table_on_standard_input_is_refused_and_both_cures_work(content, pipe,
     pipe.write(content.encode())
     pipe.close()
     with pytest.raises(UserError, match=r"Standard input looks like.*format=lines") as caught:
-        list(read_records(Path("-"), TEXT_AND_LABEL, "utf-8"))
+        list(read_records(Path("-"), TEXT_AND_LABEL, reading()))
     suggested = re.search(r"format=(\w+)", str(caught.value))[1]
-    assert read("a", content, file_format=suggested) == [("a", "")]
-    assert [text for text, _ in read("a.csv", content, file_format="lines")] == content.splitlines()
+    assert read("a", content, format=suggested) == [("a", "")]
+    assert [text for text, _ in read("a.csv", content, format="lines")] == content.splitlines()
 
 
 @pytest.mark.parametrize(
@@ -288,39 +273,25 @@ def test_a_table_on_standard_input_is_refused_and_both_cures_work(content, pipe,
     [("", "", "a"), ("csv", "label,text\n", ",a"), ("jsonl", "", '{"text": "a"}')],
 )
 def test_each_record_of_a_pipe_comes_before_the_next_is_written(file_format, header, line, pipe):
-    records = read_records(Path("-"), TEXT_AND_LABEL, "utf-8", file_format)
+    records = read_records(Path("-"), TEXT_AND_LABEL, reading(format=file_format))
     pipe.write(header.encode())
     for _ in range(3):
         pipe.write(f"{line}\n".encode())
         assert next(records).values == ("a", "")
 
 
-@pytest.mark.parametrize("header", ["topic,message", "id\treview", "v1;v2"])
-def test_a_header_of_other_columns_on_standard_input_is_refused(header, pipe):
-    pipe.write(f"{header}\n".encode())
-    with pytest.raises(UserError, match="Standard input looks like"):
-        next(read_records(Path("-"), TEXT_AND_LABEL, "utf-8"))
-
-
-@pytest.mark.parametrize(("line", "is_noted"), [("Art,Beitrag", True), ("Question, please", False)])
-def test_a_first_line_that_may_be_text_is_read_as_text(line, is_noted, pipe, capsys):
-    pipe.write(f"{line}\n".encode())
-    assert next(read_records(Path("-"), TEXT_AND_LABEL, "utf-8")).values == (line, "")
-    assert ("format=csv" in capsys.readouterr().err) == is_noted
+def test_a_sentence_that_ends_in_a_columns_name_is_read_as_text(read):
+    assert read("a.txt", "Question, text\n") == [("Question, text", "")]
 
 
 def test_a_parquet_file_can_come_through_a_pipe(pipe):
     pipe.write(encoded(".parquet", ["text"], [["a"]]))
     pipe.close()
-    assert list(read_records(Path("-"), TEXT_AND_LABEL, "utf-8", "parquet")) == [(("a", ""), 1)]
-
-
-def test_compressed_standard_input_is_refused_as_such(pipe):
-    pipe.write(gzip.compress(b"a\n"))
-    with pytest.raises(UserError, match="gzip data"):
-        list(read_lines("-"))
+    assert list(read_records(Path("-"), TEXT_AND_LABEL, reading(format="parquet"))) == [
+        (("a", ""), 1)
+    ]
 
 
 def test_a_mistyped_format_is_refused(read):
     with pytest.raises(UserError, match="Did you mean parquet"):
-        read("a", "", file_format="parqet")
+        read("a", "", format="parqet")

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 from adv_core import UserError
 from adv_core.data.splits import (
     Share,
-    hold_out_blocks,
     hold_out_sample,
-    hold_out_shuffled,
-    hold_out_tail,
 )
+from adv_docgan.data.splits import hold_out_shuffled
+from adv_lm.language.data.blocks import hold_out_blocks, hold_out_tail
 
 MISSING = st.sampled_from([["valid"], ["test"], ["valid", "test"]])
 

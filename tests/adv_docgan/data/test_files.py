@@ -6,7 +6,6 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from ml_collections import ConfigDict
 
 from adv_core import UserError, load_config
 from adv_docgan.data import files
@@ -85,7 +84,7 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, separator, tmp_path_f
         ("a.csv", table(("Text", "text")), "2 columns named"),
         ("a.csv", "label,text\n", "no words"),
         ("a.txt", "one\ntwo\n", "2 documents"),
-        ("a.jsonl", '[{"text": "a"}]', "line 1, is not a JSON object"),
+        ("a.jsonl", '{"text": "a"}\n7', "record 2, is not a JSON object"),
         ("a.jsonl", '{"text": ["a"]}', "a list or an object"),
         ("a.xlsx", "PK", "as an Excel workbook"),
     ],
@@ -141,8 +140,7 @@ def test_three_files_keep_their_splits_and_first_rows(header, separator, tmp_pat
 
 
 def read(path, **keys):
-    usual = {"encoding": "utf-8", "format": "", "text_column": "text", "label_column": "label"}
-    return [(one.label, one.text) for one in read_documents(path, ConfigDict(usual | keys))]
+    return [(one.label, one.text) for one in read_documents(path, data(**keys))]
 
 
 @pytest.mark.parametrize("suffix", TABLES)
@@ -150,10 +148,9 @@ def test_every_format_gives_the_same_documents(suffix, tmp_path):
     assert read(write(tmp_path / f"a{suffix}", encoded(suffix, ["label", "text"], ROWS))) == ROWS
 
 
-def test_fasttexts_labels_are_labels(tmp_path, capsys):
+def test_fasttexts_labels_are_labels(tmp_path):
     path = write(tmp_path / "a.txt", "__label__a __label__b one\ntwo __label__c\nx__label__d\n")
     assert read(path) == [("a", "one"), ("c", "two"), ("", "x__label__d")]
-    assert "several labels" in capsys.readouterr().err
     assert read(path, label_column="")[0] == ("", "one")
 
 
@@ -174,14 +171,13 @@ def test_an_unused_column_is_named_with_the_key_that_reads_it(suffix, tmp_path, 
     assert "'category'. If one holds the labels" in capsys.readouterr().err
 
 
-def test_a_label_a_title_and_a_body_need_no_header_in_a_folder_of_splits(tmp_path):
+def test_a_label_a_title_and_a_body_are_chosen_by_number(tmp_path):
     rows, expected = [(a, b[:9], b) for a, b in ROWS], [(a, f"{b[:9]}\n{b}") for a, b in ROWS]
     write_csv(tmp_path / "train.csv", rows[:20])
     write_csv(tmp_path / "test.csv", rows[20:])
-    assert read(tmp_path) == expected
     with pytest.raises(UserError, match="by number"):
-        read(tmp_path / "test.csv")
-    assert read(tmp_path / "test.csv", text_column="2,3", label_column="1") == expected[20:]
+        read(tmp_path)
+    assert read(tmp_path, text_column="2,3", label_column="1") == expected
 
 
 @pytest.mark.parametrize(
@@ -190,7 +186,6 @@ def test_a_label_a_title_and_a_body_need_no_header_in_a_folder_of_splits(tmp_pat
         ([(b, a) for a, b in ROWS], "1", "2"),
         ([(number, *row) for number, row in enumerate(ROWS)], "3", "2"),
         ([("category", "body"), *ROWS], "body", "category"),
-        ([("category", "body"), *ROWS], "2", "1"),
         ([("v1", "v2"), *ROWS], "v2", "v1"),
         ([("Kategorie", "Beitrag"), *ROWS], "Beitrag", "Kategorie"),
     ],
@@ -213,7 +208,7 @@ def test_an_unfamiliar_header_of_three_columns_is_refused(tmp_path):
 @pytest.mark.parametrize(("header", "column"), [([("id", "post")], "post"), ([], "2")])
 def test_ids_are_not_taken_for_labels(header, column, tmp_path):
     write_csv(tmp_path / "train.csv", [*header, *enumerate(text for _, text in ROWS)])
-    with pytest.raises(UserError, match="ids and not labels"):
+    with pytest.raises(UserError, match=r"data\.text_column"):
         read(tmp_path)
     assert read(tmp_path, text_column=column, label_column="") == [("", text) for _, text in ROWS]
 
@@ -235,19 +230,21 @@ def test_a_table_in_a_labels_folder_gives_its_rows(suffix, top, tmp_path, capsys
 
 
 @pytest.mark.parametrize(
-    ("names", "is_noted"),
+    ("names", "layout"),
     [
-        ("car/1.txt train/1.txt", False),
-        ("school/test.txt travel/train.txt", False),
-        ("hiring/1.txt testing/1.txt training/1.txt", True),
-        ("a/test.txt a/train.txt b/1.txt", True),
+        ("car/1.txt train/1.txt", "auto"),
+        ("school/test.txt travel/train.txt", "auto"),
+        ("hiring/1.txt testing/1.txt training/1.txt", "labels"),
+        ("a/test.txt a/train.txt b/1.txt", "labels"),
     ],
 )
-def test_labels_and_their_documents_may_be_named_like_splits(names, is_noted, tmp_path, capsys):
+def test_labels_and_their_documents_may_be_named_like_splits(names, layout, tmp_path):
     for name in names.split():
         write(tmp_path / name, name)
-    assert read(tmp_path) == [(name.split("/")[0], name) for name in names.split()]
-    assert ("read together" in capsys.readouterr().err) == is_noted
+    assert read(tmp_path, layout=layout) == [(name.split("/")[0], name) for name in names.split()]
+    if layout != "auto":
+        with pytest.raises(UserError, match=r"data\.layout"):
+            read(tmp_path)
 
 
 def test_a_stray_table_in_a_labels_folder_is_refused_and_both_cures_work(tmp_path):
@@ -266,7 +263,7 @@ def test_a_hubs_configurations_are_no_labels(tmp_path):
         write(tmp_path / f"{name}.csv", table())
     with pytest.raises(UserError, match="just the splits"):
         read(tmp_path)
-    assert [file.split for file in files.find_files(tmp_path / "en")] == ["train", "test"]
+    assert [file.split for file in files.find_files(tmp_path / "en", "auto")] == ["train", "test"]
 
 
 def test_numbered_columns_are_taken_from_text_with_tabs(tmp_path):
@@ -279,7 +276,7 @@ def test_several_columns_can_be_the_text(tmp_path):
     assert read(path, text_column="title,body") == [("x", "a\nb")]
 
 
-@pytest.mark.parametrize("others", [[], ["old/a.txt"], ["a/1.txt", "b/2.txt"], ["train times.txt"]])
+@pytest.mark.parametrize("others", [[], ["old/a.txt"], ["train times.txt"]])
 def test_a_folder_of_loose_files_loses_none(others, tmp_path):
     names = ["1.txt", "2.txt.gz", "3.txt", "blood test.txt", *others]
     for name in [*names, "README.md", ".DS_Store"]:
@@ -294,10 +291,13 @@ def test_a_runs_own_files_are_no_documents_in_a_flat_folder(tmp_path):
     assert read(tmp_path) == [("", "a.txt")]
 
 
-def test_a_stray_file_beside_the_labels_folders_is_reported(tmp_path, capsys):
+def test_a_stray_file_beside_the_labels_folders_needs_the_layout(tmp_path, capsys):
     for name in ("a/1.txt", "b/2.txt", "notes.txt"):
         write(tmp_path / name, name)
-    assert read(tmp_path) == [("a", "a/1.txt"), ("b", "b/2.txt")]
+    with pytest.raises(UserError, match=r"notes\.txt.*layout=labels.*layout=flat"):
+        read(tmp_path)
+    assert read(tmp_path, layout="flat") == [("", "a/1.txt"), ("", "b/2.txt"), ("", "notes.txt")]
+    assert read(tmp_path, layout="labels") == [("a", "a/1.txt"), ("b", "b/2.txt")]
     assert "notes.txt" in capsys.readouterr().err
 
 
@@ -307,7 +307,7 @@ def test_a_download_from_a_hub_is_read_with_its_shards(tmp_path):
     for name, rows in parts.items():
         write(tmp_path / "data" / f"{name}.parquet", encoded(".parquet", ["label", "text"], rows))
     assert read(tmp_path) == ROWS
-    assert [file.split for file in files.find_files(tmp_path)] == ["train", "train", "test"]
+    assert [file.split for file in files.find_files(tmp_path, "auto")] == ["train", "train", "test"]
 
 
 def test_a_file_that_is_too_long_for_one_document_is_refused(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ def data(**keys):
 def read(path, **keys):
     return {
         split: [line for lines in read_texts(files, data(**keys)) for line in lines]
-        for split, files in find_files(path).items()
+        for split, files in find_files(path, data(**keys).layout).items()
     }
 
 
@@ -92,8 +92,7 @@ def test_a_folder_may_have_some_of_the_splits_or_none(expected, tmp_path):
 @pytest.mark.parametrize(
     ("name", "other"),
     [
-        ("{}.txt", "extra.txt"),
-        ("wiki.{}.txt", "notes.txt"),
+        ("{}.txt", "extra.md"),
         ("data/{}.txt", "load.py"),
         ("{}/a.txt", "notes.txt"),
         ("{}/a.txt", "scripts/load.py"),
@@ -115,22 +114,32 @@ def test_a_file_beside_the_splits_is_reported(name, other, tmp_path, capsys):
         ("{}.txt", "1.txt 2.txt 3.txt 4.txt 5.txt 6.txt 7.txt"),
     ],
 )
-def test_splits_among_other_data_are_refused_until_renamed(name, others, tmp_path):
+def test_splits_among_other_data_need_the_layout_or_other_names(name, others, tmp_path):
     for folder, words in {"a": ("train", "test"), "b": ("one", "two")}.items():
         names = [*map(name.format, words), *others.split()]
         for file in names:
             write(tmp_path / folder / file, file)
-    with pytest.raises(UserError, match=r"different splits.*rename"):
+    with pytest.raises(UserError, match=r"names of splits.*data\.layout"):
         read(tmp_path / "a")
+    assert len(read(tmp_path / "a", layout="flat")["train"]) == len(names)
     assert read(tmp_path / "b") == {"train": sorted(names)}
 
 
-def test_a_numbered_column_is_taken_from_text_with_tabs(tmp_path, capsys):
+def test_the_layout_key_reads_only_the_splits_and_tables_beside_them_need_none(tmp_path, capsys):
+    for name in ("train", "test", "extra"):
+        write(tmp_path / "texts" / f"{name}.txt", name)
+        write(tmp_path / "tables" / f"{name}.csv", f"text\n{name}\n")
+    expected = {"train": ["train"], "test": ["test"]}
+    assert read(tmp_path / "texts", layout="splits") == read(tmp_path / "tables") == expected
+    assert "extra.txt" in capsys.readouterr().err
+
+
+def test_a_numbered_column_is_taken_from_text_with_tabs(tmp_path):
     path = write(tmp_path / "a.txt", "\n1\ta, b\n2\tc\n")
     assert read(path, text_column="2") == {"train": ["a, b", "c"]}
     assert texts(path, text_column="2") == ["a, b", "c"]
-    assert read(write(path, "1,a b\n"), text_column="2") == {"train": ["1,a b"]}
-    assert "format=csv" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no column '2'"):
+        read(write(path, "1,a b\n"), text_column="2")
     assert read(path, text_column="2", format="csv") == {"train": ["a b"]}
 
 
@@ -139,7 +148,7 @@ def test_a_numbered_column_is_taken_from_text_with_tabs(tmp_path, capsys):
     [
         ("valid.txt test.txt", "no train file"),
         ("train.txt train.old valid.txt test.txt", r"train\.old and train\.txt"),
-        ("train.txt dev-test.txt", "two splits"),
+        ("train.txt eval.txt", r"data\.layout"),
         ("README", "no files"),
     ],
 )
