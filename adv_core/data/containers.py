@@ -26,8 +26,8 @@ _FORMATTING_CODES = ("{*}bpt", "{*}ept", "{*}it", "{*}ph", "{*}ut")
 def json_file(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
     """Yields the records of JSON Lines, or of one array. A bare string is a record's one column."""
     positions = functools.lru_cache(64)(lambda names: columns.positions(names, where))
-    for count, (number, value) in enumerate(_json_values(path, data.encoding)):
-        where = f"{path}, record {number},"
+    for count, (unit, number, value) in enumerate(_json_values(path, data.encoding)):
+        where = f"{path}, {unit} {number},"
         if isinstance(value, str):
             value = {columns.required[0][0]: value}
         if not isinstance(value, dict):
@@ -44,17 +44,18 @@ def json_file(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record
             columns.note_absent(list(fields), path)
 
 
-def _json_values(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+def _json_values(path: Path, encoding: str) -> Iterator[tuple[str, int, Any]]:
     lines, is_first = text.read_lines(path, encoding), True
     try:
         for number, line in enumerate(lines, start=1):
             if is_first and line.lstrip().startswith("["):
                 rest, cure = itertools.chain([line], lines), "Save it as JSON Lines."
                 whole = text.join_lines(rest, text.MAX_LINE_LENGTH, path, cure)
-                yield from enumerate(json.loads(whole, strict=False), start=1)
+                for index, value in enumerate(json.loads(whole, strict=False), start=1):
+                    yield "record", index, value
             elif line.strip():
                 is_first = False
-                yield number, json.loads(line, strict=False)
+                yield "line", number, json.loads(line, strict=False)
     except (json.JSONDecodeError, RecursionError) as error:
         raise UserError(
             f"{path}, from line {number}, is not JSON ({error}). Give one object a line, or one "

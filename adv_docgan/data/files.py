@@ -15,6 +15,8 @@ from adv_core.errors import UserError
 
 MAX_DOCUMENT_LENGTH = 50_000_000  # characters; a long novel has 3 million
 
+# By width, where the classic benchmarks have the text (or a title and a body), and the label.
+_LABEL_THEN_TEXT = {2: (1, 0), 3: (1, 2, 0)}
 _ADVICE = (
     "Choose with data.text_column and data.label_column: by name or, if there is no header, by "
     "number, such as 2 and 1."
@@ -103,7 +105,7 @@ def _read_file(file: DocumentFile, data: ConfigDict) -> Iterator[Document]:
     def label_then_text(rows: list[Row]) -> Positions | None:
         first_row.extend(rows[0])
         has_usual_order = file.split and not file.label and data.text_column == "text"
-        return (1, 0) if has_usual_order and len(first_row) == 2 else None
+        return _LABEL_THEN_TEXT.get(len(first_row)) if has_usual_order else None
 
     columns = Columns(
         required=alternatives(data.text_column),

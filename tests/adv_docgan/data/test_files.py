@@ -84,7 +84,7 @@ def test_whatever_the_csv_module_writes_is_read_back(rows, separator, tmp_path_f
         ("a.csv", table(("Text", "text")), "2 columns named"),
         ("a.csv", "label,text\n", "no words"),
         ("a.txt", "one\ntwo\n", "2 documents"),
-        ("a.jsonl", '{"text": "a"}\n7', "record 2, is not a JSON object"),
+        ("a.jsonl", '{"text": "a"}\n7', "line 2, is not a JSON object"),
         ("a.jsonl", '{"text": ["a"]}', "a list or an object"),
         ("a.xlsx", "PK", "as an Excel workbook"),
     ],
@@ -171,13 +171,14 @@ def test_an_unused_column_is_named_with_the_key_that_reads_it(suffix, tmp_path, 
     assert "'category'. If one holds the labels" in capsys.readouterr().err
 
 
-def test_a_label_a_title_and_a_body_are_chosen_by_number(tmp_path):
+def test_a_label_a_title_and_a_body_need_no_header_in_a_folder_of_splits(tmp_path):
     rows, expected = [(a, b[:9], b) for a, b in ROWS], [(a, f"{b[:9]}\n{b}") for a, b in ROWS]
     write_csv(tmp_path / "train.csv", rows[:20])
     write_csv(tmp_path / "test.csv", rows[20:])
+    assert read(tmp_path) == expected
     with pytest.raises(UserError, match="by number"):
-        read(tmp_path)
-    assert read(tmp_path, text_column="2,3", label_column="1") == expected
+        read(tmp_path / "test.csv")
+    assert read(tmp_path / "test.csv", text_column="2,3", label_column="1") == expected[20:]
 
 
 @pytest.mark.parametrize(
