@@ -12,13 +12,21 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from adv_core import divergence, stopping
 from adv_core.devices import backend, hosts, memory
 from adv_core.devices.sharding import Layout
 from adv_core.devices.signals import deferred_interrupts
 from adv_core.display import ProgressDisplay, describe, say
 from adv_core.errors import UserError
-from adv_core.progress import Progress
+from adv_core.progress import (
+    Progress,
+    add_step,
+    check_end,
+    check_step,
+    diverged,
+    is_diverging,
+    next_multiple,
+    validation_limit,
+)
 from adv_core.state import Batch, ModelState, Objective, Params, TrainState
 from adv_core.step import Dispatch, StepReport, make_dispatch
 from adv_core.workdir.folder import RunFolder
@@ -199,7 +207,7 @@ class Trainer:
     def _train(
         self, phase: Phase, state: TrainState, display: ProgressDisplay, interrupted: list[int]
     ) -> TrainState:
-        progress, save_after = self.progress, stopping.every(self._config.checkpoint_every)
+        progress, save_after = self.progress, next_multiple(self._config.checkpoint_every)
         per_dispatch, dispatch = phase.steps_per_dispatch, phase.compile(self._config)
         goal, next_validation = self._goal(phase), phase.next_check(progress.step)
         unread: list[tuple[int, Callable[[], list[StepReport]]]] = []
@@ -249,13 +257,13 @@ class Trainer:
             self._log.add(report)
         else:
             say(f"Skipped step {step}: its loss or gradient was not finite.")
-        divergence.add_step(self.progress, loss if report.finite else None, phase.loss_limit)
-        divergence.check_step(self.progress)
+        add_step(self.progress, loss if report.finite else None, phase.loss_limit)
+        check_step(self.progress)
 
     def _validate(self, phase: Phase, state: TrainState) -> TrainState:
         progress, (score, metrics) = self.progress, _validation(phase, state)
-        is_sound = score < divergence.validation_limit(progress, phase.loss_limit)
-        progress.add_validation(score, is_sound and not divergence.is_diverging(progress))
+        is_sound = score < validation_limit(progress, phase.loss_limit)
+        progress.add_validation(score, is_sound and not is_diverging(progress))
         line = self._log.write(progress.step, phase.unit, metrics)
         best = " (best so far)" if progress.best_step == progress.step else ""
         say(f"{phase.name}: step {progress.step}, {describe(metrics)}{best}")
@@ -270,11 +278,11 @@ class Trainer:
         self._save(state)
 
     def _check_end(self, phase: Phase, state: TrainState) -> None:
-        divergence.check_end(self.progress)
-        limit = divergence.validation_limit(self.progress, phase.loss_limit, self.cut_short)
+        check_end(self.progress)
+        limit = validation_limit(self.progress, phase.loss_limit, self.cut_short)
         if math.isfinite(limit) and (score := _validation(phase, state).score) > limit:
             evidence = f"its validation loss, {score:.3g}, is far above an untrained model's"
-            raise divergence.diverged(evidence, self.progress)
+            raise diverged(evidence, self.progress)
 
     def _maybe_average(self, phase: Phase, state: TrainState) -> TrainState:
         if state.averaged is not None or not phase.should_average(self.progress):

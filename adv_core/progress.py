@@ -1,7 +1,16 @@
-"""The record of a run's progress that a checkpoint holds beside the train state."""
+"""A run's progress, and all that is decided from it: when to validate, to stop and to give up."""
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
+
+from adv_core.errors import DivergenceError
+
+_MAX_SKIPPED_IN_A_ROW = 10
+# A high learning rate may recover from a rough start, so the limit in mid-training is generous.
+_MAX_BAD_IN_A_ROW = 500
+_MAX_BAD_AT_THE_END = 5
+_SMOOTHING = 0.2
 
 
 @dataclasses.dataclass
@@ -52,3 +61,91 @@ class Progress:
     def enter_phase(self, phase: int) -> None:
         """Forgets the last phase's history. Its best score stays the one to beat."""
         self.phase, self.checks, self.averaging_start = phase, [], None
+
+
+def next_multiple(steps: int) -> Callable[[int], int]:
+    """A function from a step to the next multiple of `steps`.
+
+    >>> next_multiple(100)(0), next_multiple(100)(99), next_multiple(100)(100)
+    (100, 100, 200)
+    """
+    return lambda step: steps * (step // steps + 1)
+
+
+def is_out_of_patience(progress: Progress, patience: int | None, since: int = 0) -> bool:
+    """Whether `patience` validations in a row, all after step `since`, have brought no new best."""
+    since = max(since, progress.best_step or 0)
+    return patience is not None and sum(step > since for step, _ in progress.checks) >= patience
+
+
+def is_nonmonotone(scores: Sequence[float], interval: int) -> bool:
+    """NT-ASGD's trigger: the newest score is worse than the best from over `interval` before it.
+
+    >>> is_nonmonotone([3.0, 9.0, 4.0], interval=1), is_nonmonotone([9.0, 3.0, 4.0], interval=1)
+    (True, False)
+    """
+    old = scores[: -interval - 1]
+    return bool(old) and scores[-1] > min(old)
+
+
+def diverged(evidence: str, progress: Progress | None = None) -> DivergenceError:
+    """The error for a run that has diverged."""
+    message = f"Training diverged: {evidence}. Start a new run with a lower learning rate."
+    if progress and progress.best_step is not None:
+        message += f" The other commands still open this one, at step {progress.best_step}."
+    return DivergenceError(message)
+
+
+def add_step(progress: Progress, loss: float | None, loss_limit: Callable[[float], float]) -> None:
+    """Records a step's training loss, or None for a step that was skipped."""
+    if loss is None:
+        progress.skipped_steps += 1
+        progress.skipped_in_a_row += 1
+        progress.bad_in_a_row += 1
+        return
+    if progress.first_loss is None:
+        progress.first_loss = progress.recent_loss = loss
+    progress.skipped_in_a_row = 0
+    progress.recent_loss += _SMOOTHING * (loss - progress.recent_loss)
+    progress.bad_in_a_row = (
+        progress.bad_in_a_row + 1 if loss > loss_limit(progress.first_loss) else 0
+    )
+
+
+def validation_limit(
+    progress: Progress, loss_limit: Callable[[float], float], is_cut_short: bool = False
+) -> float:
+    """The validation score past which the weights have diverged.
+
+    There is one only while the training loss is near its limit, since a model that fits its
+    training data can have any loss on unfamiliar text. A run that `max_steps` cuts short may be in
+    the rough start of a sound recipe, and is allowed more.
+    """
+    limit = math.inf if progress.first_loss is None else loss_limit(progress.first_loss)
+    nearness, leniency = (0.85, 1.5) if is_cut_short else (0.7, 1.0)
+    return leniency * limit if progress.recent_loss > nearness * limit else math.inf
+
+
+def check_step(progress: Progress) -> None:
+    """Raises if training has gone wrong for too long to recover."""
+    if progress.skipped_in_a_row >= _MAX_SKIPPED_IN_A_ROW:
+        raise diverged(f"{progress.skipped_in_a_row} steps in a row were not finite", progress)
+    if progress.bad_in_a_row >= _MAX_BAD_IN_A_ROW:
+        check_end(progress)
+
+
+def check_end(progress: Progress) -> None:
+    """Raises if a phase ends in a diverged state."""
+    if progress.skipped_in_a_row >= progress.step > 0:
+        raise diverged("no step was finite")
+    if is_diverging(progress):
+        raise diverged(
+            f"for {progress.bad_in_a_row} steps in a row, the loss was not finite or was far above "
+            "an untrained model's",
+            progress,
+        )
+
+
+def is_diverging(progress: Progress) -> bool:
+    """Whether the last few steps were all bad, or in a very short run, all but the first."""
+    return progress.bad_in_a_row >= min(_MAX_BAD_AT_THE_END, max(progress.step - 1, 2))

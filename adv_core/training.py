@@ -14,11 +14,10 @@ from adv_core import resuming, warm_start
 from adv_core.config import flatten, with_overrides
 from adv_core.devices import backend, hosts
 from adv_core.display import duration, say
-from adv_core.divergence import diverged
 from adv_core.errors import UserError
 from adv_core.loading import PathLike, open_run, optional_path, stored_config
 from adv_core.loop import Trainer
-from adv_core.progress import Progress
+from adv_core.progress import Progress, diverged
 from adv_core.registry import find_task
 from adv_core.run import Run
 from adv_core.task import Task

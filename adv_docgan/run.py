@@ -14,9 +14,9 @@ from ml_collections import ConfigDict
 
 from adv_core.data.folders import listing
 from adv_core.display import say
-from adv_core.divergence import diverged
 from adv_core.errors import UserError
 from adv_core.own_files import EVALUATION
+from adv_core.progress import diverged
 from adv_core.run import Run
 from adv_core.state import Params
 from adv_core.workdir import outputs

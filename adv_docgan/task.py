@@ -14,12 +14,11 @@ from jax import Array
 from ml_collections import ConfigDict
 from threadpoolctl import threadpool_limits
 
-from adv_core import stopping
 from adv_core.data.splits import describe_overlap
 from adv_core.devices.backend import is_cpu, matmul_dtype, small_matmul_options
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
-from adv_core.progress import Progress
+from adv_core.progress import Progress, is_out_of_patience, next_multiple
 from adv_core.state import ModelState, Objective, Params
 from adv_core.storage import digest
 from adv_core.task import Task
@@ -155,7 +154,7 @@ class DocumentModelling(Task):
         config, encoder, bags = self._config, self._encoder, self._bags[self._corpus.rows["train"]]
 
         def last_step(progress: Progress) -> int:
-            has_stalled = stopping.is_out_of_patience(progress, config.patience)
+            has_stalled = is_out_of_patience(progress, config.patience)
             return progress.step if has_stalled else config.steps
 
         phase = functools.partial(
@@ -163,7 +162,7 @@ class DocumentModelling(Task):
             name="train",
             unit="documents",
             objectives=self._objectives(),
-            next_check=stopping.every(config.validate_every),
+            next_check=next_multiple(config.validate_every),
             validate=self.validate,
             last_step=last_step,
             compiler_options=small_matmul_options(),

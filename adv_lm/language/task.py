@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from adv_core import stopping
 from adv_core.devices import memory
 from adv_core.devices.backend import matmul_dtype, transformer_options
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
-from adv_core.progress import Progress
+from adv_core.progress import Progress, is_nonmonotone, is_out_of_patience
 from adv_core.state import Batch, ModelState, Objective, Params
 from adv_core.workdir.folder import RunFolder
 from adv_lm import migrations
@@ -264,7 +263,7 @@ class LanguageModelling(SoftmaxTask):
     def _last_step(self, progress: Progress) -> int:
         epochs_left = self._config.epochs - len(progress.checks)
         patience, start = self._config.averaging.patience, progress.averaging_start
-        has_stalled = start is not None and stopping.is_out_of_patience(progress, patience, start)
+        has_stalled = start is not None and is_out_of_patience(progress, patience, start)
         if epochs_left <= 0 or has_stalled:
             return progress.step
         return self.windows.first_step(self.windows.epoch_at(progress.step) + epochs_left)
@@ -272,14 +271,14 @@ class LanguageModelling(SoftmaxTask):
     def _last_finetuning_step(self, progress: Progress) -> int:
         config = self._config
         by_rule = config.finetune.stop == "nonmonotone"
-        if by_rule and stopping.is_nonmonotone(progress.scores, config.averaging.interval):
+        if by_rule and is_nonmonotone(progress.scores, config.averaging.interval):
             return progress.step
         return self._last_step(progress)
 
     def _should_average(self, progress: Progress) -> bool:
         averaging = self._config.averaging
         if averaging.start == "nonmonotone":
-            return stopping.is_nonmonotone(progress.scores, averaging.interval)
+            return is_nonmonotone(progress.scores, averaging.interval)
         return averaging.start == "epoch" and len(progress.checks) >= averaging.epoch
 
     def _check_own_body(self, vocabulary_from: Path | None) -> None:

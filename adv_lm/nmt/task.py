@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from adv_core import stopping
 from adv_core.devices import backend, memory
 from adv_core.devices.backend import has_cudnn_attention, matmul_dtype
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
-from adv_core.progress import Progress
+from adv_core.progress import Progress, is_out_of_patience, next_multiple
 from adv_core.state import ModelState, Objective, Params
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
@@ -146,7 +145,7 @@ class Translation(SoftmaxTask):
                 unit="tokens",
                 objectives=[Objective(loss, make_optimizer(config.optimizer, config.steps))],
                 batch_at=self.batches.batch_at,
-                next_check=stopping.every(every),
+                next_check=next_multiple(every),
                 validate=self.validate,
                 last_step=ending.last_step,
                 should_average=ending.should_average,
@@ -206,7 +205,7 @@ class Ending:
 
     def should_average(self, progress: Progress) -> bool:
         """Whether averaging begins now."""
-        has_stalled = stopping.is_out_of_patience(progress, self.patience)
+        has_stalled = is_out_of_patience(progress, self.patience)
         is_due = has_stalled or progress.step + self._averaged_steps >= self.steps
         return self._averaged_steps > 0 and is_due and progress.step < self.steps
 
@@ -214,7 +213,7 @@ class Ending:
         """Where training ends, as far as can be told now."""
         if progress.averaging_start is not None:
             return min(self.steps, progress.averaging_start + self._averaged_steps)
-        return progress.step if stopping.is_out_of_patience(progress, self.patience) else self.steps
+        return progress.step if is_out_of_patience(progress, self.patience) else self.steps
 
     @property
     def _averaged_steps(self) -> int:
