@@ -10,15 +10,15 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from adv_core import resuming, warm_start
+from adv_core import resuming
 from adv_core.config import flatten, with_overrides
 from adv_core.devices import backend, hosts
 from adv_core.display import duration, say
 from adv_core.errors import UserError
-from adv_core.loading import PathLike, open_run, optional_path, stored_config
 from adv_core.loop import Trainer
 from adv_core.progress import Progress, diverged
 from adv_core.registry import find_task
+from adv_core.resuming import PathLike, open_run, optional_path, stored_config
 from adv_core.run import Run
 from adv_core.task import Task
 from adv_core.workdir.folder import RunFolder
@@ -113,10 +113,10 @@ def _train_locked(config: ConfigDict, folder: RunFolder, data_dir: Path | None) 
     kept = resuming.kept_settings(manifest) if manifest else {}
     # A run with no checkpoint yet begins again, from its inputs as they are now.
     begun = manifest if hosts.on_leader(folder.checkpoints.steps) else None
-    parent = warm_start.load_parent(config) if config.init_from and not begun else None
+    parent = resuming.load_parent(config) if config.init_from and not begun else None
     inherited = {}
     if parent:
-        inherited = warm_start.parent_settings(config, parent)
+        inherited = resuming.parent_settings(config, parent)
     elif not begun:
         inherited = task_class.starting_settings(config)
     config = _inherit(config, kept | inherited)
@@ -133,7 +133,7 @@ def _train_locked(config: ConfigDict, folder: RunFolder, data_dir: Path | None) 
         hosts.check_same({"a hash of the other inputs": now.dependencies})
     if manifest:
         resuming.check_data(manifest, now, folder)
-    initial = warm_start.initialiser(task, parent)
+    initial = resuming.initialiser(task, parent)
 
     inputs = begun or (manifest or now)._replace(
         dependencies=now.dependencies, inherited=tuple(inherited)
@@ -180,7 +180,7 @@ def _parent_of_begun_run(config: ConfigDict, begun: Manifest, *, only_if_moved: 
     # On several hosts, the leader's failure to load it would leave the others waiting.
     if config.init_from and (is_moved or not (only_if_moved or hosts.are_several())):
         with contextlib.suppress(UserError):
-            return warm_start.load_parent(config)
+            return resuming.load_parent(config)
     return None
 
 
@@ -192,7 +192,7 @@ def _read_inputs(
     hosts.check_same({"the data's fingerprint": task.data_fingerprint, "the data": task.summary})
     dependencies: dict[str, str | None] = dict(task.dependencies)
     if parent:
-        dependencies["init_from"] = warm_start.parent_digest(parent)
+        dependencies["init_from"] = resuming.parent_digest(parent)
     sizes = task.summary.splitlines()[0]
     return task, Manifest(flatten(config), task.data_fingerprint, sizes, dependencies)
 

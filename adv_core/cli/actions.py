@@ -62,8 +62,8 @@ def _config(invocation: Invocation, config: ConfigDict | None) -> str:
 
 def _data(invocation: Invocation, config: ConfigDict | None) -> list[Any]:
     """Prints a split's examples as they come, and returns nothing more to print."""
-    from adv_core.loading import optional_path
     from adv_core.registry import find_task
+    from adv_core.resuming import optional_path
 
     config, flags = _resolved(invocation, config), invocation.flags
     loader_class = find_task(config.task).run_class.loader_class
@@ -78,7 +78,7 @@ def _data(invocation: Invocation, config: ConfigDict | None) -> list[Any]:
 
 def _resolved(invocation: Invocation, config: ConfigDict | None) -> ConfigDict:
     """The config, or else that of the run in `--workdir`, with the overrides and checked."""
-    from adv_core.loading import stored_config
+    from adv_core.resuming import stored_config
     from adv_core.training import checked_config
     from adv_core.workdir.folder import RunFolder
 
@@ -113,7 +113,7 @@ def _report(invocation: Invocation, _: ConfigDict | None) -> str:
 def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
     """Opens the run, and calls its method of the command's name with the flags as keywords."""
     from adv_core.devices import hosts
-    from adv_core.loading import load_run
+    from adv_core.resuming import load_run
 
     command, flags, overrides = invocation
     _keep_compiled_programs()

@@ -13,8 +13,8 @@ from ml_collections import ConfigDict
 from adv_core.data.records import format_of
 from adv_core.data.text import as_lines
 from adv_core.errors import UserError
-from adv_core.loading import load_run
 from adv_core.own_files import EVALUATION
+from adv_core.resuming import load_run
 from adv_core.run import Run
 from adv_lm.nmt import teacher_forcing
 from adv_lm.nmt.beam_search import LengthPenalty
