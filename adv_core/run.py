@@ -18,8 +18,7 @@ from adv_core.migrations import misreading_note
 from adv_core.state import Params
 from adv_core.storage import replacing_folder
 from adv_core.workdir.folder import RunFolder
-from adv_core.workdir.outputs import writing
-from adv_core.workdir.run_files import RunFiles
+from adv_core.workdir.outputs import RunFiles, writing
 from adv_core.workdir.vocabulary import damaged, write_vectors
 
 

@@ -16,7 +16,7 @@ from adv_core.display import describe, say
 from adv_core.evaluation import Score
 from adv_core.own_files import EVALUATION
 from adv_core.state import Params
-from adv_core.workdir.run_files import RunFiles
+from adv_core.workdir.outputs import RunFiles
 from adv_lm.language import dynamic, inference, neural_cache
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import evaluate
