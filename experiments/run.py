@@ -23,7 +23,7 @@ from sklearn.preprocessing import normalize
 import adv_core
 from adv_core.analysis.reporter import find_reporter
 from adv_core.workdir.metrics import read_log
-from adv_lm.softmax_run import Geometry
+from adv_lm.softmax import Geometry
 from experiments import rivals
 from experiments.arm import Arm
 from experiments.arms import STUDIES

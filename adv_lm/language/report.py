@@ -11,7 +11,7 @@ from adv_core.analysis.page import Section, Table
 from adv_core.analysis.reporter import corpus_name
 from adv_lm.language import inference
 from adv_lm.language.evaluation import batches_of
-from adv_lm.softmax_report import CONTEXT_METRICS, SoftmaxReporter
+from adv_lm.softmax import CONTEXT_METRICS, SoftmaxReporter
 
 _FREQUENCY_BANDS = {"top_100": (0, 100), "next_900": (100, 1000), "rest": (1000, math.inf)}
 _RANKED_TOKENS = 10_000_000  # enough to tell those bands apart

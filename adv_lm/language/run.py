@@ -31,7 +31,7 @@ from adv_lm.language.pretrained.extras import Extras
 from adv_lm.language.registry import BUILT_IN
 from adv_lm.language.sampling import Sampler, continue_text, sample
 from adv_lm.language.vocabulary import load_tokenizer
-from adv_lm.softmax_run import CONTEXTS, SoftmaxRun, Texts, choose_split
+from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
 from adv_lm.tokenizers.byte_pairs import CONTROLS, BytePairs
 from adv_lm.tokenizers.words import Words, join_words, split_words
 

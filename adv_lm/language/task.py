@@ -37,7 +37,7 @@ from adv_lm.language.report import LanguageModelReporter
 from adv_lm.language.results import recipe_results
 from adv_lm.language.run import LanguageModelRun
 from adv_lm.language.vocabulary import fit_tokenizer, load_tokenizer
-from adv_lm.softmax_task import SoftmaxTask, steps_per_dispatch, validation_of
+from adv_lm.softmax import SoftmaxTask, steps_per_dispatch, validation_of
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import Words
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from adv_core.analysis.measures import SPLIT_NAMES, Condition
 from adv_core.analysis.page import Section, Table
 from adv_core.analysis.reporter import corpus_name
-from adv_lm.softmax_report import CONTEXT_METRICS, SoftmaxReporter
+from adv_lm.softmax import CONTEXT_METRICS, SoftmaxReporter
 
 _SENTENCES_SHOWN = 10
 _SIGNATURE = "sacreBLEU's signature (its case, tokeniser or version)"

@@ -27,7 +27,7 @@ from adv_lm.nmt.data.sources import PairLoader, has_plain_spaces, load_pairs
 from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.scoring import Scorer
 from adv_lm.nmt.translator import Translation, Translator
-from adv_lm.softmax_run import CONTEXTS, SoftmaxRun, Texts, choose_split
+from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
 from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
 
 _SENTENCES_PER_BATCH = 64  # as `max_eval_batches` counts them

@@ -29,7 +29,7 @@ from adv_lm.nmt.model import Rows, Transformer
 from adv_lm.nmt.objective import TranslationLoss, make_optimizer
 from adv_lm.nmt.report import TranslationReporter
 from adv_lm.nmt.run import TranslationRun
-from adv_lm.softmax_task import SoftmaxTask, steps_per_dispatch, validation_of
+from adv_lm.softmax import SoftmaxTask, steps_per_dispatch, validation_of
 from adv_lm.tokenizers.subwords import Subwords
 from adv_lm.transformer.blocks import Architecture
 
