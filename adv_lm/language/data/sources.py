@@ -13,8 +13,7 @@ from adv_core.data.sources import Loader, Source
 from adv_core.data.text import SPLITS, normalise
 from adv_core.errors import UserError
 from adv_lm.language.data import held_out
-from adv_lm.language.data.builtin import sample_lines
-from adv_lm.language.data.corpora import PUBLISHED, Published
+from adv_lm.language.data.corpora import PUBLISHED, Published, sample_lines
 from adv_lm.language.data.files import find_files, read_texts, row_lines
 from adv_lm.language.data.raw_text import RawText
 from adv_lm.language.data.text import Stream, Text, Texts

@@ -8,8 +8,7 @@ from ml_collections import ConfigDict
 
 from adv_core.data.sources import Loader, Source
 from adv_core.errors import UserError
-from adv_lm.nmt.data.builtin import sample_pairs
-from adv_lm.nmt.data.corpora import LANGUAGES, PUBLISHED
+from adv_lm.nmt.data.corpora import LANGUAGES, PUBLISHED, sample_pairs
 from adv_lm.nmt.data.files import find_files, read_files
 from adv_lm.nmt.data.pairs import Pair, Pairs
 from adv_lm.tokenizers.subwords import plain_spaces

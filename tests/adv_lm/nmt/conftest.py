@@ -2,7 +2,7 @@ import pytest
 
 from adv_core import load_config, train
 from adv_lm import nmt
-from adv_lm.nmt.data.builtin import in_words
+from adv_lm.nmt.data.corpora import in_words
 from adv_lm.nmt.data.sources import load_pairs
 
 SPLITS = {

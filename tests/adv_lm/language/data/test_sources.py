@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from adv_core import UserError, load_config
 from adv_core.data.text import read_lines, zstd
 from adv_lm.language.data import builders, corpora
-from adv_lm.language.data.builtin import sample_lines
+from adv_lm.language.data.corpora import sample_lines
 from adv_lm.language.data.sources import load_text
 from adv_lm.tokenizers.words import Words
 from tests.support import sentences

@@ -8,8 +8,7 @@ from adv_core import UserError
 from adv_core.data import tfds as tfds_data
 from adv_lm import nmt
 from adv_lm.nmt.data import builders
-from adv_lm.nmt.data.builtin import in_words, sample_pairs
-from adv_lm.nmt.data.corpora import PUBLISHED
+from adv_lm.nmt.data.corpora import PUBLISHED, in_words, sample_pairs
 from adv_lm.nmt.data.sources import PairLoader, has_plain_spaces
 from tests.adv_lm.nmt.conftest import SPLITS, TABLE, contents, load, table, write_folder
 
