@@ -19,6 +19,8 @@ from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.evaluation import Score
 from adv_core.state import Params
+from adv_lm.hub import export
+from adv_lm.hub.extras import Extras
 from adv_lm.language import checks, inference
 from adv_lm.language.adaptation import Adaptation
 from adv_lm.language.data import files
@@ -26,8 +28,6 @@ from adv_lm.language.data.sources import TextLoader, input_stream, load_text
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
 from adv_lm.language.model import Features, LanguageModel, output_embedding
-from adv_lm.language.pretrained import export
-from adv_lm.language.pretrained.extras import Extras
 from adv_lm.language.registry import BUILT_IN
 from adv_lm.language.sampling import Sampler, continue_text, sample
 from adv_lm.language.vocabulary import load_tokenizer

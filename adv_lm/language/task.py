@@ -20,6 +20,8 @@ from adv_core.state import Batch, ModelState, Objective, Params
 from adv_core.workdir.folder import RunFolder
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
+from adv_lm.hub.extras import Extras
+from adv_lm.hub.source import WEIGHTS, Pretrained
 from adv_lm.language import checks, sampled_softmax
 from adv_lm.language.body import Dropout
 from adv_lm.language.config import SHORTEST_WINDOW, check_config, default_config
@@ -30,8 +32,6 @@ from adv_lm.language.data.windows import TrainingWindows
 from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.objective import TrainingLoss, make_optimizer
-from adv_lm.language.pretrained.extras import Extras
-from adv_lm.language.pretrained.source import WEIGHTS, Pretrained
 from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
 from adv_lm.language.results import recipe_results

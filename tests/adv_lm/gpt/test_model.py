@@ -7,12 +7,12 @@ from adv_core import UserError
 from adv_core.state import Batch, ModelState
 from adv_lm.adversary import Adversary
 from adv_lm.gpt.body import Transformer
+from adv_lm.hub import layout
 from adv_lm.language import checks, dynamic, inference
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import evaluate
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.objective import TrainingLoss
-from adv_lm.language.pretrained import layout
 from adv_lm.language.sampling import Sampler, sample
 from tests.adv_lm.gpt import reference
 from tests.adv_lm.reference import cross_entropy

@@ -13,9 +13,9 @@ import tokenizers
 
 from adv_core import UserError, load_config, load_run, train
 from adv_lm import losses
+from adv_lm.hub.source import Pretrained
 from adv_lm.language import inference
 from adv_lm.language.model import LanguageModel
-from adv_lm.language.pretrained.source import Pretrained
 from tests.adv_lm.gpt import reference
 from tests.support import assert_same_bits, sentences
 

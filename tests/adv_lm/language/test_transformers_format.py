@@ -12,8 +12,8 @@ import safetensors.numpy
 import tokenizers
 
 from adv_core import load_config, load_run, train
-from adv_lm.language.pretrained import export, layout
-from adv_lm.language.pretrained.source import Pretrained
+from adv_lm.hub import export, layout
+from adv_lm.hub.source import Pretrained
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from tests.adv_lm.gpt import reference
 

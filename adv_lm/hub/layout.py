@@ -8,7 +8,6 @@ from flax import traverse_util
 
 from adv_core.errors import UserError
 from adv_core.state import Params
-from adv_lm.language.model import UNTIED_HEAD
 
 HEAD, _EMBEDDING = "lm_head.weight", "wte.weight"
 
@@ -90,7 +89,7 @@ def our_params(theirs: Mapping[str, np.ndarray], layers: int) -> Params:
     """
     ours = {name: theirs[their_name] for name, their_name in _same_tensors(layers)}
     if HEAD in theirs:
-        ours[UNTIED_HEAD] = theirs[HEAD]
+        ours["output_embedding"] = theirs[HEAD]
     for layer in range(layers):
         for name, their_name in (("kernel", "weight"), ("bias", "bias")):
             parts = np.array_split(theirs[f"h.{layer}.attn.c_attn.{their_name}"], 3, axis=-1)
@@ -112,8 +111,8 @@ def their_tensors(params: Params, layers: int) -> dict[str, np.ndarray]:
             parts = [ours[f"{own}.{projection}.{name}"] for projection in _PROJECTIONS]
             theirs[f"h.{layer}.attn.c_attn.{their_name}"] = np.concatenate(parts, axis=-1)
     theirs = {f"transformer.{name}": x for name, x in theirs.items()}
-    if UNTIED_HEAD in ours:
-        theirs[HEAD] = ours[UNTIED_HEAD]
+    if "output_embedding" in ours:
+        theirs[HEAD] = ours["output_embedding"]
     return {name: np.ascontiguousarray(x) for name, x in theirs.items()}
 
 
