@@ -86,7 +86,8 @@ def _tokenizer_with_roles(
     backend = Tokenizer.from_str(tokenizer.definition)
     added = {index: x.content for index, x in backend.get_added_tokens_decoder().items()}
     settings = imported | {"bos_token": added.get(tokenizer.start_id)}
-    settings["eos_token"] = added.get(tokenizer.end_id)
+    if tokenizer.end_id is not None:
+        settings["eos_token"] = added.get(tokenizer.end_id)
     for role in ROLES:
         if settings.get(role) not in added.values():
             settings.pop(role, None)

@@ -37,7 +37,7 @@ class Features(NamedTuple):
 
 def output_embedding(params: Params) -> Array:
     """Returns the softmax's weights [V, D]: the model's own head, or else its input embedding."""
-    return params.get(UNTIED_HEAD, params["embedding"])
+    return params[UNTIED_HEAD if UNTIED_HEAD in params else "embedding"]
 
 
 class LanguageModel(nn.Module):

@@ -118,3 +118,14 @@ def test_a_moved_run_evaluates_dynamically_with_its_tuned_settings_and_no_corpus
     text.write_text("other words\n" * 100)
     with pytest.raises(UserError, match="not what the run"):
         moved.evaluate(split="test")
+
+
+@pytest.mark.slow
+def test_an_untied_head_serves_every_command(tiny, tmp_path):
+    run = train(tiny(model__tied=False), tmp_path)
+    head = run.params["output_embedding"]
+    assert run.evaluate([LINE] * 20, dynamic=True)["loss"] < run.evaluate([LINE] * 20)["loss"]
+    assert run.results["test_perplexity"] < len(run.vocabulary) / 4
+    likeliest = run.vocabulary[int(np.argmax(run.hidden("our")[1] @ head.T + run.output_bias))]
+    assert run.generate("our", length=1, temperature=0) == f"our {likeliest}"
+    assert run.diversity()["mean_norm"] == pytest.approx(np.linalg.norm(head, axis=1).mean())
