@@ -58,12 +58,12 @@ def test_a_run_inside_its_corpus_resumes_and_evaluates(workdir, label_folders, m
 
 
 def test_only_documents_count_towards_a_folders_hash(label_folders, empty_cache):
-    before = load(label_folders)
+    before = load(label_folders, layout="labels")
     (label_folders / "compared").mkdir()
     (label_folders / "compared" / "comparison.json").write_text('{"seeds": [0], "arms": {}}')
     for name in ("compared/report.html", "notes.txt", "bees/.DS_Store"):
         (label_folders / name).write_text("no document")
-    assert load(label_folders).fingerprint == before.fingerprint
+    assert load(label_folders, layout="labels").fingerprint == before.fingerprint
     assert len(list((empty_cache / "documents").iterdir())) == 1
 
 
