@@ -91,7 +91,10 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
         """The texts' vectors. A text with no known word has zeros."""
         check_is_fitted(self)
         bags = self._encoder.read(_texts(X))
-        return self._encoder.vectors(self._fitted["params"], bags, self._fitted["origin"])
+        params, origin = self._fitted["params"], self._fitted["origin"]
+        if self._fitted.get("keeps_blank_codes"):
+            return self._encoder.codes(params, bags) - origin
+        return self._encoder.vectors(params, bags, origin)
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns plain values and arrays, so that a pickle names no other class of ours."""

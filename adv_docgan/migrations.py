@@ -93,5 +93,7 @@ def _plain_state(attributes: dict[str, Any]) -> dict[str, Any]:
         "bag": {name: bag[name] for name in ("words", "weights", "ngrams") if name in bag},
         "params": state.pop("_params"),
         "origin": state.pop("_origin"),
+        # A pipeline's later steps were fitted to what it gave for a text with no known word.
+        "keeps_blank_codes": True,
     }
     return state

@@ -504,8 +504,7 @@ def test_a_pickled_estimator_gives_the_same_vectors_and_clones(name):
     model = pickle.loads((STORED / f"estimator_{name}.pkl").read_bytes())
     assert isinstance(model, AdversarialDocumentModel)
     vectors = model.transform(expected["texts"])
-    np.testing.assert_allclose(vectors[:2], expected["vectors"][name][:2], rtol=1e-4, atol=1e-5)
-    assert not vectors[2].any()  # it has no known word
+    np.testing.assert_allclose(vectors, expected["vectors"][name], rtol=1e-4, atol=1e-5)
     assert "hive" in list(model.vocabulary_)
     assert len(model.get_feature_names_out()) == model.n_components
     assert clone(model).get_params() == model.get_params()

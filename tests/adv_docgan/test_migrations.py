@@ -29,8 +29,7 @@ def test_a_pickle_of_any_format_opens_whole_and_is_pickled_again_plainly(version
     expected = json.loads((FOLDER / str(version) / "estimator.json").read_bytes())
     model = pickle.loads((FOLDER / str(version) / f"estimator_{name}.pkl").read_bytes())
     vectors = model.transform(expected["texts"])
-    assert_close(vectors[:-1], np.float32(expected["vectors"][name][:-1]), 1e-4)
-    assert not vectors[-1].any()  # its text has no known word
+    assert_close(vectors, np.float32(expected["vectors"][name]), 1e-4)
     assert "hive" in model.vocabulary_
     assert len(model.get_feature_names_out()) == model.n_components
     if isinstance(config := clone(model).config, ConfigDict):
