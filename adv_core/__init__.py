@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from adv_core.config import load_config
     from adv_core.errors import UserError
-    from adv_core.resuming import load_run
-    from adv_core.run import Run
+    from adv_core.run import Run, load_run
     from adv_core.state import Objective, TrainState
     from adv_core.task import Task
     from adv_core.training import train
@@ -34,7 +33,7 @@ _HOMES = {
     "TrainState": "state",
     "UserError": "errors",
     "load_config": "config",
-    "load_run": "resuming",
+    "load_run": "run",
     "train": "training",
 }
 

@@ -1,4 +1,4 @@
-"""Loading, overriding and checking configs."""
+"""Declaring config keys, and loading, overriding and checking configs. It imports no JAX."""
 
 import ast
 import copy
@@ -6,26 +6,25 @@ import math
 import os
 import runpy
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from adv_core.errors import UserError, suggestion
 
+if TYPE_CHECKING:
+    from adv_core.progress import Progress
+    from adv_core.task import Task
+
 Rule = tuple[Callable[[Any], bool], str]  # a test of a value, and what it asks for in words
 
 POSITIVE: Rule = (lambda x: 0 < x < math.inf, "above 0")
 NOT_NEGATIVE: Rule = (lambda x: 0 <= x < math.inf, "0 or more")
 RATE: Rule = (lambda x: 0 <= x < 1, "at least 0 and below 1")
-
-# Keys that change no update, and so may change when a run resumes.
-RESUMABLE_KEYS = frozenset(
-    {"max_steps", "max_eval_batches", "checkpoint_every", "log_every"}
-    | {"micro_batch_size", "shard_state"}
-)
+_SET: Rule = (lambda x: x is not None, "set")
 
 
 def one_of(*choices: str) -> Rule:
@@ -33,42 +32,107 @@ def one_of(*choices: str) -> Rule:
     return lambda x: x in choices, "one of " + ", ".join(choices)
 
 
-def optional(rule: Rule) -> Rule:
-    """`rule`, or None."""
-    return lambda x: x is None or rule[0](x), f"{rule[1]}, or None"
+def at_least(least: int) -> Rule:
+    """The rule that a value is `least` or more."""
+    return lambda x: x >= least, f"at least {least}"
 
 
-SHARED_RULES: dict[str, Rule] = {
-    "seed": (lambda x: 0 <= x < 2**32, "from 0 to 4294967295"),
-    "max_steps": optional(NOT_NEGATIVE),
-    "max_eval_batches": optional(POSITIVE),
-    "checkpoint_every": POSITIVE,
-    "log_every": POSITIVE,
-    "batch_size": POSITIVE,
-    "micro_batch_size": optional(POSITIVE),
-    "data.quoting": one_of("auto", "doubled", "backslash", "none"),
-    "precision": one_of("auto", "float32", "bfloat16"),
-}
+def between(least: int, most: int) -> Rule:
+    """The rule that a value is from `least` to `most`, both included."""
+    return lambda x: least <= x <= most, f"from {least} to {most}"
+
+
+class Key(NamedTuple):
+    """All that the shared machinery knows of one config key.
+
+    Attributes:
+      default: its value in `default_config()`. An empty dict is a section that takes any keys.
+      rule: what its value must satisfy.
+      type: for a key whose default is None, the type of its other values.
+      resuming: whether it may change when a run resumes. A "fixed" key may not, and a "free" one
+        may. An "inert" one changes no result, rounding aside, so a finished run stays finished.
+        A "reading" one says where or how to read the data, and may change if the examples do not.
+      fixed_if: whether a config makes a free key fixed.
+      reached: for a free key that is a limit, how far a run has come. It cannot be set below that.
+      inherited: whether a run takes it from the parent that `init_from` names.
+      automatic: for an inherited key whose value depends on other keys, what it stands for.
+      ignored_if: whether it has no effect under a config, and so cannot be compared.
+    """
+
+    default: Any
+    rule: Rule = _SET
+    type: Any = None
+    resuming: Literal["fixed", "free", "inert", "reading"] = "fixed"
+    fixed_if: Callable[[ConfigDict], bool] = lambda _: False
+    reached: "Callable[[Progress], int] | None" = None
+    inherited: bool = False
+    automatic: Callable[[ConfigDict], Any] | None = None
+    ignored_if: Callable[[ConfigDict], bool] = lambda _: False
+
+
+class Keys(dict[str, Key]):
+    """A task's keys, by dotted name."""
+
+    def defaults(self, task: str) -> ConfigDict:
+        """A config of the task of this name, with every key at its default."""
+        nested: dict[str, Any] = {"task": task}
+        for name, key in self.items():
+            section, _, last = name.rpartition(".")
+            holder = nested.setdefault(section, {}) if section else nested
+            holder[last] = placeholder(key.type) if key.default is None else key.default
+        return ConfigDict(nested)
+
+    def rules(self) -> dict[str, Rule]:
+        """Each key's rule, for `check_values`. A key may be None if its default is."""
+        return {
+            name: _or_none(key.rule) if key.default is None else key.rule
+            for name, key in self.items()
+        }
+
+    def resuming(self, config: ConfigDict, *kinds: str) -> set[str]:
+        """The keys that are of these kinds of `Key.resuming`, under a config."""
+        return {
+            name for name, key in self.items() if key.resuming in kinds and not key.fixed_if(config)
+        }
+
+    def is_inherited(self, name: str) -> bool:
+        """Whether a key, or the section that it is in, comes from a run's parent."""
+        return any(key.inherited for own, key in self.items() if f"{name}.".startswith(f"{own}."))
+
+
+def _or_none(rule: Rule) -> Rule:
+    holds, wanted = rule
+    return lambda x: x is None or holds(x), f"{wanted}, or None"
+
+
+# docs/reference.md describes them.
+SHARED_KEYS = Keys(
+    {
+        "seed": Key(0, between(0, 2**32 - 1)),
+        "max_steps": Key(None, NOT_NEGATIVE, int, resuming="free", reached=lambda run: run.step),
+        "max_eval_batches": Key(None, POSITIVE, int, resuming="free"),
+        "checkpoint_every": Key(1000, POSITIVE, resuming="inert"),
+        "log_every": Key(50, POSITIVE, resuming="inert"),
+        "init_from": Key(""),
+        "batch_size": Key(32, POSITIVE),
+        "micro_batch_size": Key(None, POSITIVE, int, resuming="inert"),
+        "precision": Key("auto", one_of("auto", "float32", "bfloat16")),
+        "shard_state": Key(False, resuming="inert"),
+        "data.name": Key(""),
+        "data.path": Key("", resuming="reading"),
+        "data.encoding": Key("utf-8"),
+        "data.format": Key("", resuming="reading"),
+        "data.quoting": Key(
+            "auto", one_of("auto", "doubled", "backslash", "none"), resuming="reading"
+        ),
+    }
+)
+SHARED_RULES = SHARED_KEYS.rules()
 
 
 def shared_config(task: str) -> ConfigDict:
-    """The keys that every task has. docs/reference.md describes them."""
-    return ConfigDict(
-        {
-            "task": task,
-            "seed": 0,
-            "max_steps": placeholder(int),
-            "max_eval_batches": placeholder(int),
-            "checkpoint_every": 1000,
-            "log_every": 50,
-            "init_from": "",
-            "batch_size": 32,
-            "micro_batch_size": placeholder(int),
-            "precision": "auto",
-            "shard_state": False,
-            "data": {"name": "", "path": "", "encoding": "utf-8", "format": "", "quoting": "auto"},
-        }
-    )
+    """The keys that every task has, at their defaults."""
+    return SHARED_KEYS.defaults(task)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -117,7 +181,8 @@ def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
 def parse_variants(variant: str, known: Collection[str]) -> set[str]:
     """The names in a comma-separated list of variants, all of which must be `known`."""
     names = {name.strip() for name in variant.split(",")} - {""}
-    if unknown := sorted(names - set(known)):
+    unknown = sorted(names - set(known))
+    if unknown:
         raise UserError(f"There is no variant :{unknown[0]}. This config has {', '.join(known)}.")
     return names
 
@@ -131,6 +196,23 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
         else:
             flat[f"{prefix}{key}"] = tuple(value) if isinstance(value, list) else value
     return flat
+
+
+def resolve(task_class: "type[Task]", settings: Mapping[str, Any]) -> ConfigDict:
+    """Returns the task's config with these settings, and the defaults of any other keys."""
+    config = task_class.default_config()
+    open_sections = tuple(_open_sections(config))
+    check_known([key for key in settings if not key.startswith(open_sections)], flatten(config))
+    with config.unlocked():
+        config.update_from_flattened_dict(settings)
+    return config
+
+
+def _open_sections(config: ConfigDict, prefix: str = "") -> Iterator[str]:
+    """The prefixes of the sections that are empty by default, and so take any keys."""
+    for key, value in config.items():
+        if isinstance(value, ConfigDict):
+            yield from _open_sections(value, f"{prefix}{key}.") if value else [f"{prefix}{key}."]
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:
@@ -180,7 +262,7 @@ def check_known(keys: Collection[str], known: Collection[str]) -> None:
 def check_values(config: ConfigDict, rules: Mapping[str, Rule]) -> None:
     """Refuses the first value that breaks its key's rule. A key with no rule only needs a value."""
     for key, value in flatten(config).items():
-        holds, wanted = rules.get(key, (lambda x: x is not None, "set"))
+        holds, wanted = rules.get(key, _SET)
         try:
             valid = holds(value)
         except TypeError:

@@ -4,13 +4,14 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
 from typing import TextIO
 
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 20
+_DAY = 86_400
 
 _is_silent = False
 
@@ -73,15 +74,20 @@ def duration(seconds: float) -> str:
     >>> duration(210), duration(10_262 * 3600)
     ('03:30', '428 days')
     """
-    days = seconds / 86_400
+    days = seconds / _DAY
     return f"{days:,.0f} days" if days >= 2 else tqdm.format_interval(seconds)
 
 
 class ProgressDisplay:
-    """Shows one phase's step, loss, speed and time left."""
+    """Shows one phase's step, loss, speed and time left.
 
-    def __init__(self, name: str, unit: str, step: int, last_step: int) -> None:
-        self._name, self._unit = name, unit
+    If its first measure of the time left is over a day, it names any `laptop_configs`.
+    """
+
+    def __init__(
+        self, name: str, unit: str, step: int, last_step: int, laptop_configs: Sequence[str] = ()
+    ) -> None:
+        self._name, self._unit, self._laptop_configs = name, unit, laptop_configs
         self._bar = tqdm(
             desc=name,
             initial=step,
@@ -107,8 +113,18 @@ class ProgressDisplay:
             return
         seconds, steps = max(now - self._first[0], 1e-9), step - self._first[1]
         self._count += count
-        left = duration(max(0, last_step - step) * seconds / steps)
-        status = f"loss {loss:.3f}, {self._count / seconds:,.0f} {self._unit}/s, {left} left"
+        left = max(0, last_step - step) * seconds / steps
+        if self._laptop_configs and seconds > _SECONDS_BETWEEN_LINES:
+            if left > _DAY:
+                say(
+                    f"At this speed, training takes up to {duration(left)}: this recipe needs an "
+                    "accelerator (a GPU or a TPU), and JAX has found only a CPU.\nA laptop "
+                    f"finishes {' and '.join(f'--config={x}' for x in self._laptop_configs)}. "
+                    "For a trial of this one in seconds, add :tiny to its name."
+                )
+            self._laptop_configs = ()
+        speed = f"{self._count / seconds:,.0f} {self._unit}/s"
+        status = f"loss {loss:.3f}, {speed}, {duration(left)} left"
         if not self._bar.disable:
             self._bar.total = last_step
             self._bar.set_postfix_str(status, refresh=False)

@@ -108,6 +108,7 @@ class Trainer:
       folder: the run's, locked.
       initial: makes the parameters and the model's state from a key.
       before_training: called before a phase takes a step.
+      laptop_configs: named to a user whose CPU turns out to need days.
     """
 
     def __init__(
@@ -116,8 +117,10 @@ class Trainer:
         folder: RunFolder,
         initial: Callable[[Array], tuple[Params, ModelState]],
         before_training: Callable[[], None],
+        laptop_configs: Sequence[str],
     ) -> None:
         self._before_training = before_training
+        self._laptop_configs = laptop_configs if backend.is_cpu() else ()
         self._config, self._initial, self._checkpoints = config, initial, folder.checkpoints
         saved = self._checkpoints.newest(repair=True)
         self.progress = saved or Progress()
@@ -156,7 +159,8 @@ class Trainer:
             is_fine_tuning = phase.validates_start or self._config.init_from
             if is_fine_tuning and self.progress.step == 0:
                 self._validate_start(phase, state)
-        display = ProgressDisplay(phase.name, phase.unit, self.progress.step, goal)
+        quicker, self._laptop_configs = self._laptop_configs, ()  # so that they are named once
+        display = ProgressDisplay(phase.name, phase.unit, self.progress.step, goal, quicker)
         with deferred_interrupts() as interrupted, contextlib.closing(display):
             state = self._train(phase, state, display, interrupted)
             self._save(state)

@@ -24,3 +24,12 @@ def find_task(name: str) -> "type[Task]":
             f"The task {name!r} cannot be loaded: {error}. Install its package again; in a "
             "checkout, `pip install -r requirements.txt`."
         ) from error
+
+
+def describe_task(name: str) -> str:
+    """What the help and messages call a task: its entry in the `TITLES` beside its commands."""
+    for entry in importlib.metadata.entry_points(group="advtext.commands", name=name):
+        titles = getattr(importlib.import_module(entry.module), "TITLES", {})
+        if name in titles:
+            return titles[name]
+    return f"the task {name}"

@@ -1,107 +1,62 @@
-"""Taking up what is stored: opening a run, resuming it, and starting from trained weights."""
+"""From a config and a run folder to a plan. Whatever cannot work is refused here, before training.
 
+A new run takes some keys from its parent or its pretrained model. A run that has begun keeps those,
+and must find the config and the inputs that it began with.
+"""
+
+import contextlib
 import hashlib
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from adv_core.config import RESUMABLE_KEYS, check_known, flatten
-from adv_core.devices import hosts
+from adv_core.config import flatten, resolve
+from adv_core.devices import backend, hosts
+from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.migrations import misreading_note
-from adv_core.registry import find_task
-from adv_core.run import Run
+from adv_core.registry import describe_task, find_task
+from adv_core.run import Run, load_run, open_run
 from adv_core.state import ModelState, Params, shape_mismatch
 from adv_core.storage import digest
 from adv_core.task import Task
 from adv_core.workdir.folder import RunFolder
-from adv_core.workdir.manifest import Manifest
-
-PathLike = str | os.PathLike[str]
-# They change neither weights nor results, rounding aside, so a finished run has nothing to do.
-INERT_KEYS = frozenset(
-    {"checkpoint_every", "log_every", "micro_batch_size", "rematerialise", "shard_state"}
-)
-_READING_KEYS = frozenset(
-    {"data.path", "data.format", "data.quoting", "data.layout"}
-    | {"data.text_column", "data.label_column", "data.columns"}
-)
+from adv_core.workdir.manifest import Manifest, write_manifest
+from adv_core.workdir.mirror import is_in_bucket
 
 
-def load_run(
-    workdir: PathLike, *, data_dir: PathLike | None = None, step: int | str | None = None
-) -> Any:
-    """The `Run` in a folder, finished or not. It needs no corpus and runs no code from there.
+class Plan(NamedTuple):
+    """All that training needs, checked.
 
-    Args:
-      workdir: the run folder, or gs://BUCKET/FOLDER.
-      data_dir: the folder of named corpora; by default `$ADVTEXT_DATA`.
-      step: the kept checkpoint to take the weights from, or "last"; by default the selected one.
-        The run's `results` are those of the selected one in any case.
+    Attributes:
+      config: the final config.
+      task: the model, with its data read.
+      manifest: what the run folder is to record of the inputs.
+      initial: makes the starting parameters and the model's state from a key.
+      has_begun: whether the folder has a checkpoint, and so its vocabulary.
+      changed: the keys that differ from those that the folder has stored.
     """
-    return open_run(RunFolder(workdir), optional_path(data_dir), step)
+
+    config: ConfigDict
+    task: Task
+    manifest: Manifest
+    initial: Callable[[Array], tuple[Params, ModelState]]
+    has_begun: bool
+    changed: set[str]
 
 
-def open_run(folder: RunFolder, data_dir: Path | None, step: int | str | None = None) -> Run:
-    """`load_run`, for a folder that is already at hand."""
-    config = stored_config(folder)
-    run = find_task(config.task).run_class(folder, config, _choose_step(folder, step), data_dir)
-    run.check_vocabulary()
-    return run
-
-
-def _choose_step(folder: RunFolder, step: int | str | None) -> int:
-    kept = hosts.on_leader(folder.checkpoints.steps)
-    if step is None or not kept:
-        return folder.selected_step()  # which refuses a run with no checkpoint
-    if step == "last":
-        return kept[-1]
-    if str(step) not in map(str, kept):
-        raise UserError(
-            f"The run in {folder.name} has not kept step {step}. "
-            f"Choose {', '.join(map(str, kept))} or last."
-        )
-    return int(step)
-
-
-def stored_config(folder: RunFolder) -> ConfigDict:
-    """The config that a run has, whatever has become of the file that it came from."""
-    if (manifest := folder.manifest()) is None:
-        raise UserError(f"There is no run in {folder.name}: it has no config.json.")
-    return resolve(find_task(manifest.settings["task"]), manifest.settings)
-
-
-def optional_path(path: PathLike | None) -> Path | None:
-    """A path as the user gave it, with any ~ expanded."""
-    return None if path is None else Path(path).expanduser()
-
-
-def resolve(task_class: type[Task], settings: Mapping[str, Any]) -> ConfigDict:
-    """Returns the task's config with these settings, and the defaults of any other keys."""
-    config = task_class.default_config()
-    open_sections = tuple(_open_sections(config))
-    check_known([key for key in settings if not key.startswith(open_sections)], flatten(config))
-    with config.unlocked():
-        config.update_from_flattened_dict(settings)
+def checked_config(config: ConfigDict) -> ConfigDict:
+    """The config as a run stores it: with every key, checked, and with absolute paths."""
+    config = with_settings(config, {})
+    find_task(config.task).check_config(config)
+    config.data.path, config.init_from = _absolute(config.data.path), _absolute(config.init_from)
+    hosts.check_same(flatten(config) | {"data.path": None, "init_from": bool(config.init_from)})
     return config
-
-
-def _open_sections(config: ConfigDict, prefix: str = "") -> Iterator[str]:
-    """The prefixes of the sections that are empty by default, and so take any keys."""
-    for key, value in config.items():
-        if isinstance(value, ConfigDict):
-            yield from _open_sections(value, f"{prefix}{key}.") if value else [f"{prefix}{key}."]
-
-
-def kept_settings(manifest: Manifest) -> dict[str, Any]:
-    """Returns the values that a stored run keeps, whatever the config that resumes it."""
-    return {key: manifest.settings[key] for key in (*manifest.inherited, *manifest.kept)}
 
 
 def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
@@ -109,83 +64,185 @@ def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict
     return resolve(find_task(config.task), flatten(config) | dict(settings))
 
 
-def path_keys(manifest: Manifest) -> set[str]:
+def _absolute(path: str) -> str:
+    if not path or is_in_bucket(path):
+        return path
+    return str(Path(path).expanduser().resolve())
+
+
+def make_plan(config: ConfigDict, folder: RunFolder, data_dir: Path | None) -> Plan:
+    """Returns the plan to train a checked config in a folder. It writes nothing there."""
+    task_class, stored = find_task(config.task), folder.manifest()
+    changed: set[str] = set()
+    settings = {}
+    if stored is None:
+        folder.check_unused(task_class.result_files)
+    else:
+        # Paths may differ from host to host, so only the leader's are held against the manifest.
+        changed = hosts.on_leader(lambda: _changed_keys(config, stored, folder))
+        _check_limits(config, changed, folder)
+        if folder.results():
+            open_run(folder, data_dir)  # which refuses a damaged run, before its results go
+        settings = stored.kept_settings
+
+    if stored and hosts.on_leader(folder.checkpoints.steps):
+        config = _inherit(config, settings)
+        _check_devices(config)
+        task = _read_again(config, stored, folder, data_dir, strict=False)
+        return Plan(config, task, stored, _initialiser(task, None), True, changed)
+
+    # A run with no checkpoint yet begins again, from its inputs as they are now.
+    parent = load_parent(config) if config.init_from else None
+    inherited = parent_settings(config, parent) if parent else task_class.starting_settings(config)
+    config = _inherit(config, settings | inherited)
+    _check_devices(config)
+    task, now = _read_inputs(config, data_dir, parent.workdir if parent else None, parent)
+    hosts.check_same({"a hash of the other inputs": now.dependencies})
+    if stored:
+        _check_data(stored, now, folder)
+    manifest = (stored or now)._replace(dependencies=now.dependencies, inherited=tuple(inherited))
+    return Plan(config, task, manifest, _initialiser(task, parent), False, changed)
+
+
+def is_finished(config: ConfigDict, folder: RunFolder) -> bool:
+    """Whether the folder has results that this config would not change."""
+    stored = folder.manifest()
+    if stored is None:
+        return False
+    inert = find_task(config.task).keys.resuming(config, "inert") | _path_keys(config, stored)
+    return _changed_keys(config, stored, folder) <= inert and bool(folder.results())
+
+
+def finished_run(
+    config: ConfigDict, folder: RunFolder, data_dir: Path | None, *, strict: bool
+) -> Run:
+    """The folder's finished run, once its inputs have proved to be those of `config`."""
+    stored, run = folder.manifest(), open_run(folder, data_dir)
+    assert stored is not None
+    config = _inherit(config, stored.kept_settings)
+    run.dataset = _read_again(config, stored, folder, data_dir, strict=strict).dataset
+    if not run.results or folder.manifest() != stored:
+        raise UserError(f"Another process has changed the run in {folder.name}. Try again.")
+    paths = {key: config[key] for key in _path_keys(config, stored)}
+    run.config.update_from_flattened_dict(paths)
+    has_moved = any(path != stored.settings[key] for key, path in paths.items())
+    if has_moved and not hosts.are_several():
+        # Later commands should find the data at its new place, but this one need not fail for it.
+        with contextlib.suppress(UserError), folder.locked():
+            if folder.manifest() == stored:
+                folder.ledger.create()
+                write_manifest(folder.path, run.config, stored)
+                folder.upload(prune=False)
+    return run
+
+
+def _check_devices(config: ConfigDict) -> None:
+    backend.check_precision(config.precision)
+    find_task(config.task).check_devices(config)
+
+
+def _inherit(config: ConfigDict, inherited: Mapping[str, Any]) -> ConfigDict:
+    given = flatten(config)
+    differing = [f"{key}={x}" for key, x in inherited.items() if given.get(key) not in (x, None)]
+    if differing:
+        say(f"Keeping {', '.join(differing)}, as the weights were trained.")
+    return with_settings(config, inherited)
+
+
+def _read_inputs(
+    config: ConfigDict, data_dir: Path | None, vocabulary_from: Path | None, parent: Run | None
+) -> tuple[Task, Manifest]:
+    """The task with its data, and the manifest of its inputs as they are now."""
+    task = find_task(config.task)(config, data_dir, vocabulary_from)
+    hosts.check_same({"the data's fingerprint": task.data_fingerprint, "the data": task.summary})
+    dependencies: dict[str, str | None] = dict(task.dependencies)
+    if parent:
+        dependencies["init_from"] = parent_digest(parent)
+    sizes = task.summary.splitlines()[0]
+    return task, Manifest(flatten(config), task.data_fingerprint, sizes, dependencies)
+
+
+def _path_keys(config: ConfigDict, stored: Manifest) -> set[str]:
     """The keys that say where inputs are and how to read them. The content is what must stay."""
-    inputs = {key for key, known in manifest.dependencies.items() if known}
-    return inputs | (_READING_KEYS & manifest.settings.keys())
+    inputs = {key for key, known in stored.dependencies.items() if known}
+    return inputs | find_task(config.task).keys.resuming(config, "reading")
 
 
-def changed_keys(
-    task_class: type[Task], config: ConfigDict, manifest: Manifest, folder: RunFolder
-) -> set[str]:
+def _changed_keys(config: ConfigDict, stored: Manifest, folder: RunFolder) -> set[str]:
     """The keys that differ from the stored config. It refuses those that may not."""
-    now, before = flatten(config), manifest.settings
-    if before["task"] != config.task:
-        raise _another_config(folder, ["task"], before, now)
-    resumable = RESUMABLE_KEYS | task_class.resumable_keys(config)
-    before = flatten(resolve(task_class, before))
-    now |= kept_settings(manifest)
+    task_class, now = find_task(config.task), flatten(config) | stored.kept_settings
+    if stored.settings["task"] != config.task:
+        raise UserError(
+            f"{folder.name} holds a run of {describe_task(stored.settings['task'])}, not of "
+            f"{describe_task(config.task)}. Choose another --workdir."
+        )
+    before = flatten(resolve(task_class, stored.settings))
     changed = [key for key in now | before if before.get(key) != now.get(key)]
-    if refused := [key for key in changed if key not in resumable | path_keys(manifest)]:
-        raise _another_config(folder, refused, before, now)
-    return set(changed)
-
-
-def check_limits(
-    task_class: type[Task], config: ConfigDict, changed: set[str], folder: RunFolder
-) -> None:
-    """Refuses a limit, such as `max_steps`, that has been lowered to where the run is past it."""
-    if not changed - INERT_KEYS or not (progress := folder.checkpoints.newest()):
-        return
-    for key, reached in {"max_steps": progress.step, **task_class.reached(progress)}.items():
-        if key in changed and config[key] is not None and config[key] < reached:
-            raise UserError(
-                f"The run in {folder.name} has reached {reached}, so it cannot go back to "
-                f"{key}={config[key]}. Choose another --workdir."
-            )
-
-
-def check_data(manifest: Manifest, now: Manifest, folder: RunFolder) -> None:
-    """Refuses data that is not what the run began with."""
-    if manifest.data_fingerprint == now.data_fingerprint:
-        return
-    paths = manifest.settings["data.path"], now.settings["data.path"]
-    moved = "" if paths[0] == paths[1] else f" (data.path was {paths[0]!r}, now {paths[1]!r})"
+    allowed = task_class.keys.resuming(config, "free", "inert") | _path_keys(config, stored)
+    refused = [key for key in changed if key not in allowed]
+    if not refused:
+        return set(changed)
+    shown = [f"{key} was {before.get(key)!r}, now {now.get(key)!r}" for key in refused[:4]]
+    if len(refused) > len(shown):
+        shown.append(f"and {len(refused) - len(shown)} more")
     raise UserError(
-        f"The data is not what the run in {folder.name} began with{moved}. "
-        f"Restore the data, or choose another --workdir.{misreading_note(manifest.first_version)}"
-        f"\n  was {manifest.data_fingerprint[:8]}: {manifest.data_summary}"
-        f"\n  now {now.data_fingerprint[:8]}: {now.data_summary}"
+        f"{folder.name} holds a run of another config: {'; '.join(shown)}. "
+        "Choose another --workdir, or give --workdir alone to resume it as it was."
     )
 
 
-def check_dependencies(
-    manifest: Manifest, now: Manifest, folder: RunFolder, *, strict: bool
-) -> None:
-    """Refuses an `init_from` or the like that holds something else than the run began with.
+def _check_limits(config: ConfigDict, changed: set[str], folder: RunFolder) -> None:
+    """Refuses a limit, such as `max_steps`, that has been lowered to where the run is past it."""
+    for name, key in find_task(config.task).keys.items():
+        if key.reached and name in changed and config[name] is not None:
+            progress = folder.checkpoints.newest()
+            if progress and config[name] < key.reached(progress):
+                raise UserError(
+                    f"The run in {folder.name} has reached {key.reached(progress)}, so it cannot "
+                    f"go back to {name}={config[name]}. Choose another --workdir."
+                )
 
-    A run keeps what it took from there, so it can go on when that is gone or has changed. With
-    `strict`, a change is refused; and a new path must always hold the same.
+
+def _read_again(
+    config: ConfigDict, stored: Manifest, folder: RunFolder, data_dir: Path | None, *, strict: bool
+) -> Task:
+    """The task of a run that has begun. It refuses inputs other than those that the run began with.
+
+    A run keeps what it took from `init_from` and the like, so it can go on when that is gone or has
+    changed. With `strict`, a change is refused; and a new path must always hold the same.
     """
-    for key, known in manifest.dependencies.items():
-        current = now.dependencies.get(key)
-        is_moved = manifest.settings[key] != now.settings[key]
-        if known and known != current and (is_moved or (strict and current)):
+    moved = hosts.on_leader(
+        lambda: {key for key in stored.dependencies if config[key] != stored.settings[key]}
+    )
+    parent = None
+    # On several hosts, the leader's failure to load it would leave the others waiting.
+    if config.init_from and ("init_from" in moved or (strict and not hosts.are_several())):
+        with contextlib.suppress(UserError):
+            parent = load_parent(config)
+    task, now = _read_inputs(config, data_dir, folder.path, parent)
+    hashes = hosts.on_leader(lambda: now.dependencies)
+    for key, known in stored.dependencies.items():
+        current = hashes.get(key)
+        if known and known != current and (key in moved or (strict and current)):
             raise UserError(
-                f"{key}={now.settings[key]} does not hold what the run in {folder.name} began "
-                "with. Choose another --workdir, or give --workdir alone for the run as it was."
+                f"{key}={config[key]} does not hold what the run in {folder.name} began with. "
+                "Choose another --workdir, or give --workdir alone for the run as it was."
             )
+    _check_data(stored, now, folder)
+    return task
 
 
-def _another_config(
-    folder: RunFolder, keys: list[str], before: Mapping[str, Any], now: Mapping[str, Any]
-) -> UserError:
-    shown = [f"{key} was {before.get(key)!r}, now {now.get(key)!r}" for key in keys[:4]]
-    if len(keys) > len(shown):
-        shown.append(f"and {len(keys) - len(shown)} more")
-    return UserError(
-        f"{folder.name} holds a run of another config: {'; '.join(shown)}. "
-        "Choose another --workdir, or give --workdir alone to resume it as it was."
+def _check_data(stored: Manifest, now: Manifest, folder: RunFolder) -> None:
+    """Refuses data that is not what the run began with."""
+    if stored.data_fingerprint == now.data_fingerprint:
+        return
+    paths = stored.settings["data.path"], now.settings["data.path"]
+    moved = "" if paths[0] == paths[1] else f" (data.path was {paths[0]!r}, now {paths[1]!r})"
+    raise UserError(
+        f"The data is not what the run in {folder.name} began with{moved}. "
+        f"Restore the data, or choose another --workdir.{misreading_note(stored.first_version)}"
+        f"\n  was {stored.data_fingerprint[:8]}: {stored.data_summary}"
+        f"\n  now {now.data_fingerprint[:8]}: {now.data_summary}"
     )
 
 
@@ -196,25 +253,26 @@ def load_parent(config: ConfigDict) -> Run:
     except UserError as error:
         raise UserError(f"init_from: {error}") from None
     if parent.config.task != config.task:
-        raise UserError(f"init_from holds a {parent.config.task} run, not a {config.task} run.")
+        raise UserError(
+            f"init_from holds a run of {describe_task(parent.config.task)}, not of "
+            f"{describe_task(config.task)}."
+        )
     return parent
 
 
 def parent_settings(config: ConfigDict, parent: Run) -> dict[str, Any]:
     """The keys that a run takes from its parent: the model's sizes, and the like."""
-    task = find_task(config.task)
-    keys = task.parent_keys
+    task_class, theirs = find_task(config.task), flatten(parent.config)
+    keys = task_class.keys
+    settings = {name: value for name, value in theirs.items() if keys.is_inherited(name)}
     # Under another split of the same data, the parent would have trained on the held-out examples.
-    if (config.data.path, config.data.name) == (parent.config.data.path, parent.config.data.name):
-        keys += ("data.hold_out",)
-    settings = {
-        key: value
-        for key, value in flatten(parent.config).items()
-        if any(key == name or key.startswith(f"{name}.") for name in keys)
-    }
-    if automatic := task.automatic_settings(parent.config):
-        task.check_config(with_settings(config, settings := settings | automatic))
-    return settings
+    has_same_data = all(config[key] == theirs[key] for key in ("data.path", "data.name"))
+    if has_same_data and "data.hold_out" in theirs:
+        settings["data.hold_out"] = theirs["data.hold_out"]
+    automatic = {name: key.automatic(parent.config) for name, key in keys.items() if key.automatic}
+    if automatic:
+        task_class.check_config(with_settings(config, settings | automatic))
+    return settings | automatic
 
 
 def parent_digest(parent: Run) -> str:
@@ -224,7 +282,7 @@ def parent_digest(parent: Run) -> str:
     return digest([], weights, list(getattr(parent, "vocabulary", ())))
 
 
-def initialiser(task: Task, parent: Run | None) -> Callable[[Array], tuple[Params, ModelState]]:
+def _initialiser(task: Task, parent: Run | None) -> Callable[[Array], tuple[Params, ModelState]]:
     """`task.initial`, with the parent's weights if there is one, or else the task's own."""
     initial = jax.jit(task.initial)
     if parent:
@@ -236,7 +294,8 @@ def initialiser(task: Task, parent: Run | None) -> Callable[[Array], tuple[Param
     else:
         return initial
     wanted, _ = jax.eval_shape(lambda: initial(jax.random.key(0)))
-    if mismatch := shape_mismatch(task.adapt_weights(weights()), wanted):
+    mismatch = shape_mismatch(task.adapt_weights(weights()), wanted)
+    if mismatch:
         raise UserError(f"{cause}: {mismatch}.{cure}")
     model_state = jax.jit(lambda key: task.initial(key)[1])  # which draws no weights
     # The weights are read again, so that no copy stays in memory.

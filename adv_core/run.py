@@ -1,4 +1,4 @@
-"""A trained run."""
+"""A trained run, and opening one from its folder."""
 
 import functools
 import os
@@ -11,15 +11,20 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from adv_core.config import resolve
 from adv_core.data.sources import Loader
 from adv_core.data.text import read_lines
+from adv_core.devices import hosts
 from adv_core.errors import UserError
 from adv_core.migrations import misreading_note
+from adv_core.registry import find_task
 from adv_core.state import Params
 from adv_core.storage import replacing_folder
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.outputs import RunFiles, writing
 from adv_core.workdir.vocabulary import damaged, write_vectors
+
+PathLike = str | os.PathLike[str]
 
 
 class Run:
@@ -82,7 +87,7 @@ class Run:
         except UserError:
             return False
 
-    def export(self, output: str | os.PathLike[str]) -> dict[str, Any]:
+    def export(self, output: PathLike) -> dict[str, Any]:
         """Writes the word vectors in word2vec's text format."""
         vectors = np.asarray(self._word_vectors)
         self.check_output(output)
@@ -101,7 +106,7 @@ class Run:
         """All of a command's inputs, by the keywords that its method takes them under."""
         return {keyword: self.read_input(path, data) for keyword, path in paths.items()}
 
-    def check_output(self, output: str | os.PathLike[str]) -> None:
+    def check_output(self, output: PathLike) -> None:
         """Refuses an output that would destroy something, or become part of the run's corpus."""
         self.files.check_output(output)
         path, corpus = Path(output).expanduser().resolve(), Path(self.config.data.path).resolve()
@@ -119,7 +124,7 @@ class Run:
                 f"{output} would be read as part of the run's corpus. Name another folder."
             )
 
-    def writing_folder(self, output: str | os.PathLike[str]) -> AbstractContextManager[Path]:
+    def writing_folder(self, output: PathLike) -> AbstractContextManager[Path]:
         """Yields a folder to fill, which then becomes `output`. That must be new or empty."""
         path, corpus = Path(output).expanduser(), self.config.data.path
         if os.fspath(output) == "-" or (
@@ -156,3 +161,51 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at step {self.step} in {self.folder.name}>"
+
+
+def load_run(
+    workdir: PathLike, *, data_dir: PathLike | None = None, step: int | str | None = None
+) -> Any:
+    """The `Run` in a folder, finished or not. It needs no corpus and runs no code from there.
+
+    Args:
+      workdir: the run folder, or gs://BUCKET/FOLDER.
+      data_dir: the folder of named corpora; by default `$ADVTEXT_DATA`.
+      step: the kept checkpoint to take the weights from, or "last"; by default the selected one.
+        The run's `results` are those of the selected one in any case.
+    """
+    return open_run(RunFolder(workdir), optional_path(data_dir), step)
+
+
+def open_run(folder: RunFolder, data_dir: Path | None, step: int | str | None = None) -> Run:
+    """`load_run`, for a folder that is already at hand."""
+    config = stored_config(folder)
+    run = find_task(config.task).run_class(folder, config, _choose_step(folder, step), data_dir)
+    run.check_vocabulary()
+    return run
+
+
+def _choose_step(folder: RunFolder, step: int | str | None) -> int:
+    kept = hosts.on_leader(folder.checkpoints.steps)
+    if step is None or not kept:
+        return folder.selected_step()  # which refuses a run with no checkpoint
+    if step == "last":
+        return kept[-1]
+    if str(step) not in map(str, kept):
+        raise UserError(
+            f"The run in {folder.name} has not kept step {step}. "
+            f"Choose {', '.join(map(str, kept))} or last."
+        )
+    return int(step)
+
+
+def stored_config(folder: RunFolder) -> ConfigDict:
+    """The config that a run has, whatever has become of the file that it came from."""
+    if (manifest := folder.manifest()) is None:
+        raise UserError(f"There is no run in {folder.name}: it has no config.json.")
+    return resolve(find_task(manifest.settings["task"]), manifest.settings)
+
+
+def optional_path(path: PathLike | None) -> Path | None:
+    """A path as the user gave it, with any ~ expanded."""
+    return None if path is None else Path(path).expanduser()

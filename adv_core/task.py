@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 from jax import Array
 from ml_collections import ConfigDict
 
+from adv_core.config import SHARED_KEYS, Keys
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.migrations import Step
-from adv_core.progress import Progress
 from adv_core.run import Run
 from adv_core.state import ModelState, Params
 
@@ -22,10 +22,10 @@ class Task(abc.ABC):
     A config's `task` key names a subclass through the `advtext.tasks` entry points.
 
     Attributes:
+      keys: declares the config's keys. One that it lacks is fixed for a run, and not inherited.
       run_class: opens this task's run folders.
       reporter_class: a subclass of `analysis.reporter.Reporter`, for `compare` and `report`.
       result_files: the files that `results` writes at the top of the run folder.
-      parent_keys: the config's keys and sections that `init_from` brings from the parent run.
       laptop_configs: the task's configs that a laptop finishes.
       migrations: by format version, the step that brings a stored run's config to that format.
       dataset: what was read. The run gets it as it is, whatever becomes of its files.
@@ -35,10 +35,10 @@ class Task(abc.ABC):
       summary: a line about the data, for the user.
     """
 
+    keys: ClassVar[Keys] = SHARED_KEYS
     run_class: ClassVar[type[Run]]
     reporter_class: ClassVar[type | None] = None
     result_files: ClassVar[tuple[str, ...]] = ()
-    parent_keys: ClassVar[tuple[str, ...]] = ()
     laptop_configs: ClassVar[tuple[str, ...]] = ()
     migrations: ClassVar[Mapping[int, Step]] = {}
     dataset: Any = None
@@ -69,34 +69,9 @@ class Task(abc.ABC):
         return
 
     @staticmethod
-    def resumable_keys(config: ConfigDict) -> set[str]:
-        """The task's own keys that may change when a run resumes."""
-        return set()
-
-    @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:
         """The keys that a new run fixes, such as the sizes of its `starting_weights`."""
         return {}
-
-    @staticmethod
-    def automatic_settings(config: ConfigDict) -> dict[str, Any]:
-        """What those of the `parent_keys` that depend on other keys stand for."""
-        return {}
-
-    @staticmethod
-    def ignored_keys(config: ConfigDict) -> set[str]:
-        """The keys that have no effect under this config, and so cannot be compared."""
-        return set()
-
-    @staticmethod
-    def reached(progress: Progress) -> dict[str, int]:
-        """How far a run has come, for each of the task's resumable keys that is a limit."""
-        return {}
-
-    @staticmethod
-    def flops(config: ConfigDict) -> float:
-        """A rough count of the recipe's arithmetic, from the config alone; 0 if unknown."""
-        return 0.0
 
     @staticmethod
     def adversary_switch(config: ConfigDict) -> str:

@@ -6,21 +6,22 @@ The defaults are those of Glover's code. docs/documents.md describes every key.
 from typing import Any
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
 from adv_core.config import (
     NOT_NEGATIVE,
     POSITIVE,
     RATE,
-    SHARED_RULES,
+    SHARED_KEYS,
+    Key,
+    Keys,
     Rule,
+    at_least,
+    between,
     check_values,
     flatten,
     load_config,
     one_of,
-    optional,
     parse_variants,
-    shared_config,
 )
 from adv_core.errors import UserError
 
@@ -36,55 +37,83 @@ __all__ = [
 _VARIANTS = ("tiny", "autoencoder", "paper")
 _MAX_TINY_RATE = 0.02
 _CONTRASTIVE_CONFIGS = ("adm:", "adm:tiny", "news20_best:", "news20_best:tiny")
+_NGRAM_SIZE: Rule = (lambda n: n == 0 or 2 <= n <= 10, "0, or from 2 to 10")
+_KIND = one_of("auto", "contrastive", "autoencoder", "docnade", "docnade_tree")
+
+
+def model_kind(config: ConfigDict) -> str:
+    """`model.kind`, where "auto" is contrastive unless an adversary needs an autoencoder."""
+    if config.model.kind != "auto":
+        return config.model.kind
+    return "contrastive" if config.adversary.negatives == "none" else "autoencoder"
+
+
+def _is_contrastive(config: ConfigDict) -> bool:
+    return model_kind(config) == "contrastive"
+
+
+def _is_not_contrastive(config: ConfigDict) -> bool:
+    return not _is_contrastive(config)
+
+
+def _has_given_words(config: ConfigDict) -> bool:
+    return bool(config.data.vocabulary)
+
+
+KEYS = Keys(
+    {
+        **SHARED_KEYS,
+        "checkpoint_every": SHARED_KEYS["checkpoint_every"]._replace(default=5000),
+        "log_every": SHARED_KEYS["log_every"]._replace(default=100),
+        "precision": SHARED_KEYS["precision"]._replace(ignored_if=_is_contrastive),
+        "batch_size": Key(64, POSITIVE),
+        "steps": Key(
+            150_000,
+            POSITIVE,
+            resuming="free",
+            fixed_if=lambda config: config.optimizer.schedule != "constant",
+            reached=lambda progress: progress.step,
+        ),
+        "validate_every": Key(500, POSITIVE),
+        "patience": Key(None, POSITIVE, int, resuming="free"),
+        "figures": Key(True, resuming="free"),
+        "data.text_column": Key("text", resuming="reading"),
+        "data.label_column": Key("label", resuming="reading"),
+        "data.layout": Key("auto", one_of("auto", "splits", "labels", "flat"), resuming="reading"),
+        "data.hold_out": Key("distinct", one_of("distinct", "rows")),
+        "data.word_rule": Key("any", one_of("any", "english"), inherited=True),
+        "data.fold_unicode": Key(True, inherited=True),
+        "data.vocabulary": Key(""),
+        "data.hash_rare_words": Key(True, ignored_if=_has_given_words),
+        "data.max_vocabulary": Key(2000, POSITIVE, ignored_if=_has_given_words),
+        "data.ngram_size": Key(0, _NGRAM_SIZE, inherited=True, ignored_if=_has_given_words),
+        "data.keep_headers": Key(True),
+        "data.max_documents": Key(None, at_least(10), int),
+        "data.weighting": Key("binary", one_of("binary", "tfidf")),
+        "data.idf_power": Key(1.5, between(0, 4)),
+        "model.kind": Key("autoencoder", _KIND, inherited=True, automatic=model_kind),
+        "model.size": Key(50, POSITIVE, inherited=True),
+        "model.leak": Key(0.2, between(0, 1), ignored_if=_is_contrastive),
+        "model.corruption": Key(0.4, RATE),
+        "model.shared_mask": Key(True, ignored_if=_is_contrastive),
+        "model.centre": Key(False),
+        "model.word_dropout": Key(0.3, RATE, ignored_if=_is_not_contrastive),
+        "model.temperature": Key(0.4, POSITIVE, ignored_if=_is_not_contrastive),
+        "adversary.negatives": Key("generator", one_of("generator", "none", "shuffled", "random")),
+        "adversary.margin": Key(None, NOT_NEGATIVE, float),
+        "adversary.pull_away": Key(0.0, NOT_NEGATIVE),
+        "optimizer.name": Key("adam", one_of("adam", "sgd")),
+        "optimizer.learning_rate": Key(1e-4, POSITIVE),
+        "optimizer.beta1": Key(0.5, RATE),
+        "optimizer.schedule": Key("constant", one_of("constant", "linear")),
+        "optimizer.weight_decay": Key(0.0, NOT_NEGATIVE),
+    }
+)
 
 
 def default_config() -> ConfigDict:
-    """Every key of the document task, locked so that a mistyped one raises."""
-    config = shared_config("documents")
-    config.update(
-        batch_size=64,
-        steps=150_000,
-        validate_every=500,
-        patience=placeholder(int),
-        checkpoint_every=5000,
-        log_every=100,
-        figures=True,
-        data={
-            "text_column": "text",
-            "label_column": "label",
-            "layout": "auto",
-            "hold_out": "distinct",
-            "word_rule": "any",
-            "fold_unicode": True,
-            "vocabulary": "",
-            "hash_rare_words": True,
-            "max_vocabulary": 2000,
-            "ngram_size": 0,
-            "keep_headers": True,
-            "max_documents": placeholder(int),
-            "weighting": "binary",
-            "idf_power": 1.5,
-        },
-        model={
-            "kind": "autoencoder",
-            "size": 50,
-            "leak": 0.2,
-            "corruption": 0.4,
-            "shared_mask": True,
-            "centre": False,
-            "word_dropout": 0.3,
-            "temperature": 0.4,
-        },
-        adversary={"negatives": "generator", "margin": placeholder(float), "pull_away": 0.0},
-        optimizer={
-            "name": "adam",
-            "learning_rate": 1e-4,
-            "beta1": 0.5,
-            "schedule": "constant",
-            "weight_decay": 0.0,
-        },
-    )
-    return config.lock()
+    """Every key of a document model, locked so that a mistyped one raises."""
+    return KEYS.defaults("documents").lock()
 
 
 def use_glovers_data(config: ConfigDict) -> None:
@@ -128,13 +157,6 @@ def autoencoder_settings(config: ConfigDict) -> dict[str, Any]:
     return {key: x for key, x in tuned.items() if key in unchanged[nearest] and x != given[key]}
 
 
-def model_kind(config: ConfigDict) -> str:
-    """`model.kind`, where "auto" is contrastive unless an adversary needs an autoencoder."""
-    if config.model.kind != "auto":
-        return config.model.kind
-    return "contrastive" if config.adversary.negatives == "none" else "autoencoder"
-
-
 def with_variant(config: ConfigDict, variant: str) -> ConfigDict:
     """Applies `:paper`, Glover's model and training on the config's data, and `:tiny`."""
     names = parse_variants(variant, _VARIANTS)
@@ -153,37 +175,10 @@ def with_variant(config: ConfigDict, variant: str) -> ConfigDict:
     return config
 
 
-_RULES: dict[str, Rule] = {
-    **SHARED_RULES,
-    **dict.fromkeys(["steps", "validate_every", "data.max_vocabulary", "model.size"], POSITIVE),
-    "patience": optional(POSITIVE),
-    "data.max_documents": optional((lambda n: n >= 10, "at least 10")),
-    "data.layout": one_of("auto", "splits", "labels", "flat"),
-    "data.hold_out": one_of("distinct", "rows"),
-    "data.word_rule": one_of("any", "english"),
-    "data.ngram_size": (lambda n: n == 0 or 2 <= n <= 10, "0, or from 2 to 10"),
-    "data.weighting": one_of("binary", "tfidf"),
-    "data.idf_power": (lambda x: 0 <= x <= 4, "from 0 to 4"),
-    "model.kind": one_of("auto", "contrastive", "autoencoder", "docnade", "docnade_tree"),
-    "model.leak": (lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "model.corruption": RATE,
-    "model.word_dropout": RATE,
-    "model.temperature": POSITIVE,
-    "adversary.negatives": one_of("generator", "none", "shuffled", "random"),
-    "adversary.margin": optional(NOT_NEGATIVE),
-    "adversary.pull_away": NOT_NEGATIVE,
-    "optimizer.name": one_of("adam", "sgd"),
-    "optimizer.learning_rate": POSITIVE,
-    "optimizer.beta1": RATE,
-    "optimizer.schedule": one_of("constant", "linear"),
-    "optimizer.weight_decay": NOT_NEGATIVE,
-}
-
-
 def check_config(config: ConfigDict) -> None:
     """Raises `UserError` for a value that cannot work."""
-    check_values(config, _RULES)
-    if model_kind(config) == "contrastive" and config.batch_size < 2:
+    check_values(config, KEYS.rules())
+    if _is_contrastive(config) and config.batch_size < 2:
         raise UserError("The contrastive model compares documents, so batch_size must be above 1.")
     if config.adversary.negatives == "none":
         return

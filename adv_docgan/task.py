@@ -24,7 +24,7 @@ from adv_core.storage import digest
 from adv_core.task import Task
 from adv_docgan import migrations
 from adv_docgan.bag_of_words import BagOfWords, Terms, choose_vocabulary
-from adv_docgan.config import autoencoder_settings, check_config, default_config, model_kind
+from adv_docgan.config import KEYS, autoencoder_settings, check_config, default_config
 from adv_docgan.data.batches import BagBatches, PackedBatches, ViewBatches
 from adv_docgan.data.sources import given_words, load_collection
 from adv_docgan.encoder import Encoder
@@ -45,13 +45,7 @@ class DocumentModelling(Task):
     run_class = DocumentRun
     reporter_class = DocumentReporter
     result_files = ("topics.txt", "map.png", "precision_recall.png")
-    parent_keys = (
-        "model.kind",
-        "model.size",
-        "data.word_rule",
-        "data.fold_unicode",
-        "data.ngram_size",
-    )
+    keys = KEYS
     migrations = migrations.STEPS
     default_config = staticmethod(default_config)
     check_config = staticmethod(check_config)
@@ -98,28 +92,6 @@ class DocumentModelling(Task):
             self.summary += (
                 f"\nWarning: {' and '.join(map(repr, group))} count as different labels."
             )
-
-    @staticmethod
-    def resumable_keys(config: ConfigDict) -> set[str]:
-        keys = {"figures", "patience"}
-        return keys | {"steps"} if config.optimizer.schedule == "constant" else keys
-
-    @staticmethod
-    def automatic_settings(config: ConfigDict) -> dict[str, Any]:
-        return {"model.kind": model_kind(config)}
-
-    @staticmethod
-    def ignored_keys(config: ConfigDict) -> set[str]:
-        ignored = set()
-        if config.data.vocabulary:
-            ignored = {"data.ngram_size", "data.max_vocabulary", "data.hash_rare_words"}
-        if model_kind(config) == "contrastive":
-            return ignored | {"model.leak", "model.shared_mask", "precision"}
-        return ignored | {"model.word_dropout", "model.temperature"}
-
-    @staticmethod
-    def reached(progress: Progress) -> dict[str, int]:
-        return {"steps": progress.step}
 
     @staticmethod
     def adversary_switch(config: ConfigDict) -> str:
@@ -197,7 +169,8 @@ class DocumentModelling(Task):
             vectors, origin = encoder.vectors_and_origin(params, self._bags, train)
         except FloatingPointError:
             return Check(math.inf, {})
-        if curve := self._corpus.precision(vectors, "valid", [SELECTION_FRACTION]):
+        curve = self._corpus.precision(vectors, "valid", [SELECTION_FRACTION])
+        if curve:
             (value,) = curve.values()
             return Check(-value, {"valid_precision": value})
         valid = self._bags[self._corpus.queries("valid")]
@@ -224,10 +197,12 @@ class DocumentModelling(Task):
     def _objectives(self) -> list[Objective]:
         config = self._config
         update = _optimizer(config, config.optimizer.weight_decay)
-        if isinstance(model := self._encoder.model, Projection):
+        model = self._encoder.model
+        if isinstance(model, Projection):
             loss = functools.partial(contrastive_loss, model, config.model.temperature)
             return [Objective(loss, update)]
-        model = model.clone(dtype=(dtype := matmul_dtype(config.precision)))
+        dtype = matmul_dtype(config.precision)
+        model = model.clone(dtype=dtype)
         if isinstance(model, DocNADE):
             return [Objective(functools.partial(docnade_loss, model), update)]
         margin = config.adversary.margin
@@ -254,7 +229,8 @@ class DocumentModelling(Task):
         rows = queries if len(queries) > 1 else corpus.database("test")
         labels, seed = corpus.labels[rows].tolist(), self._config.seed
         images = {"map.png": plots.document_map(run.corpus_vectors[rows], labels, seed)}
-        images |= {"precision_recall.png": plots.precision_plot(curves)} if curves else {}
+        if curves:
+            images["precision_recall.png"] = plots.precision_plot(curves)
         for name, image in images.items():
             run.files.keep(name, image.png)
 

@@ -4,13 +4,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from adv_core.config import NOT_NEGATIVE, Rule
+from adv_core.config import NOT_NEGATIVE, Key
 from adv_core.errors import UserError
 
 _RADII = ("alpha", "epsilon", "margin")
 
-ADVERSARY_RULES: dict[str, Rule] = {
-    f"adversary.{key}": NOT_NEGATIVE for key in (*_RADII, "input_noise")
+ADVERSARY_KEYS = {
+    "adversary.alpha": Key(0.005, NOT_NEGATIVE),
+    "adversary.epsilon": Key(0.0, NOT_NEGATIVE),
+    "adversary.margin": Key(0.0, NOT_NEGATIVE),
+    "adversary.gate": Key(True),
 }
 
 
@@ -23,7 +26,8 @@ class _DefaultRadius(ConfigDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        if key in _RADII and (defaults := self.__dict__.get("_defaults")):
+        defaults = self.__dict__.get("_defaults")
+        if key in _RADII and defaults:
             replaced = {"alpha", "epsilon"} if key == "margin" else {"margin"}
             for name in defaults & replaced:
                 super().__setitem__(name, 0.0)
@@ -51,7 +55,8 @@ def switch_off_adversary(config: ConfigDict) -> None:
 
 def check_one_radius(config: ConfigDict) -> None:
     """Raises `UserError` if the radius is given in two ways."""
-    if len(settings := [f"{key}={config[key]}" for key in _radius_keys(config)]) > 1:
+    settings = [f"{key}={config[key]}" for key in _radius_keys(config)]
+    if len(settings) > 1:
         raise UserError(
             f"{settings[0]} and {settings[1]} are both set, and each is a way to give the "
             "radius. Set one of them to 0."
@@ -63,7 +68,8 @@ def radius_switch(config: ConfigDict) -> str:
 
     A config without one gets the radius that did best on its kind of model in docs/adversary.md.
     """
-    if keys := _radius_keys(config):
+    keys = _radius_keys(config)
+    if keys:
         return f"{keys[0]}=0,{config[keys[0]]}"
     is_gpt = config.model.get("body") == "transformer"
     return "adversary.margin=0,0.05" if is_gpt else "adversary.alpha=0,0.005"

@@ -2,6 +2,8 @@
 
 from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, READING_KEYS, SPLIT, Command, Flag
 
+TITLES = {"lstm": "a language model", "translation": "a translator"}
+
 _INPUT_KEYS = (*READING_KEYS, "data.text_column", "data.columns")
 _DIVERSITY = Command(
     "diversity",

@@ -74,7 +74,7 @@ def compare(
     inputs = SharedInputs()
     for name, arm in arms.items():
         for stored in runs[name]:
-            check_limits(stored, arm, {"max_steps"} | task.resumable_keys(arm))
+            check_limits(stored, arm, task.keys.resuming(arm, "free") - {"max_eval_batches"})
             if (manifest := stored.manifest()) and stored.checkpoints.steps():
                 inputs.add_run(arm, manifest, stored.name)
     for name, arm in arms.items():
@@ -126,7 +126,7 @@ def read_comparison(folder: Path) -> dict[str, Any] | None:
 def _adversary_settings(config: ConfigDict, given_keys: Collection[str]) -> dict[str, Any]:
     """The keys that change for both arms. The user's own hold, unless they leave the value open."""
     task, before = find_task(config.task), flatten(config)
-    held = set(given_keys) - set(task.automatic_settings(config))
+    held = set(given_keys) - {name for name, key in task.keys.items() if key.automatic}
     settings = task.adversary_settings(config).items()
     return {key: value for key, value in settings if key not in held and value != before[key]}
 
@@ -148,7 +148,7 @@ def _train_unless_diverged(arm: ConfigDict, folder: RunFolder, data_dir: str | N
 
 def _arms(config: ConfigDict, vary: Sequence[str]) -> dict[str, ConfigDict]:
     choices: dict[str, list[str]] = {}
-    parent_keys = tuple(f"{key}." for key in find_task(config.task).parent_keys)
+    keys = find_task(config.task).keys
     for text in vary:
         key, _, listed = text.removeprefix("config.").partition("=")
         values = [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", listed)]
@@ -156,7 +156,7 @@ def _arms(config: ConfigDict, vary: Sequence[str]) -> dict[str, ConfigDict]:
             raise UserError(f"--vary takes a key and two values or more, KEY=A,B; not {text}.")
         if key in ("seed", "task"):
             raise UserError(f"--vary cannot take {key}.")
-        if config.init_from and f"{key}.".startswith(parent_keys):
+        if config.init_from and keys.is_inherited(key):
             raise UserError(f"--vary cannot take {key}, since init_from sets it.")
         if key in choices:
             raise UserError(f"--vary cannot take {key} twice.")
@@ -171,9 +171,9 @@ def _arms(config: ConfigDict, vary: Sequence[str]) -> dict[str, ConfigDict]:
         if len(quote(name, "=,")) > _MAX_NAME_LENGTH:
             raise UserError(f"{name} is too long to name a folder. Vary fewer or shorter values.")
         arms[name] = arm
-    ignored = [find_task(config.task).ignored_keys(arm) for arm in arms.values()]
-    if useless := sorted(set(choices).intersection(*ignored)):
-        raise UserError(f"--vary cannot take {useless[0]}, which has no effect on this model.")
+    for key in sorted(choices.keys() & keys.keys()):
+        if all(map(keys[key].ignored_if, arms.values())):
+            raise UserError(f"--vary cannot take {key}, which has no effect on this model.")
     return arms
 
 

@@ -17,8 +17,7 @@ from adv_core.analysis.verdict import answer, sound_arms
 from adv_core.config import flatten
 from adv_core.errors import UserError
 from adv_core.own_files import REPORT
-from adv_core.resuming import load_run, stored_config
-from adv_core.run import Run
+from adv_core.run import Run, load_run, stored_config
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.metrics import read_log
 from adv_core.workdir.mirror import is_in_bucket

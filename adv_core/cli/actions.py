@@ -19,6 +19,7 @@ from adv_core.devices.signals import acknowledged_interrupts
 from adv_core.display import printing, say
 from adv_core.errors import UserError
 from adv_core.own_files import COMPARISON
+from adv_core.registry import describe_task, find_task
 from adv_core.storage import digest
 
 # What JSON allows raw, though some readers end a line there, and what UTF-8 cannot hold.
@@ -62,8 +63,7 @@ def _config(invocation: Invocation, config: ConfigDict | None) -> str:
 
 def _data(invocation: Invocation, config: ConfigDict | None) -> list[Any]:
     """Prints a split's examples as they come, and returns nothing more to print."""
-    from adv_core.registry import find_task
-    from adv_core.resuming import optional_path
+    from adv_core.run import optional_path
 
     config, flags = _resolved(invocation, config), invocation.flags
     loader_class = find_task(config.task).run_class.loader_class
@@ -78,8 +78,8 @@ def _data(invocation: Invocation, config: ConfigDict | None) -> list[Any]:
 
 def _resolved(invocation: Invocation, config: ConfigDict | None) -> ConfigDict:
     """The config, or else that of the run in `--workdir`, with the overrides and checked."""
-    from adv_core.resuming import stored_config
-    from adv_core.training import checked_config
+    from adv_core.resuming import checked_config
+    from adv_core.run import stored_config
     from adv_core.workdir.folder import RunFolder
 
     config = config or stored_config(RunFolder(invocation.flags["workdir"]))
@@ -113,13 +113,13 @@ def _report(invocation: Invocation, _: ConfigDict | None) -> str:
 def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
     """Opens the run, and calls its method of the command's name with the flags as keywords."""
     from adv_core.devices import hosts
-    from adv_core.resuming import load_run
+    from adv_core.run import load_run
 
     command, flags, overrides = invocation
     _keep_compiled_programs()
     step = flags.pop("step", None) if STEP in command.flags else None  # a task may have its own
     run = load_run(flags["workdir"], data_dir=flags.get("data_dir"), step=step)
-    described = f"{run.folder.name} holds a run of the task {run.config.task}"
+    described = f"{run.folder.name} holds a run of {describe_task(run.config.task)}"
     if not hasattr(run, command.name):
         raise UserError(f"{described}, which has no command {command.name}.")
     method = getattr(run, command.name)

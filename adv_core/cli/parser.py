@@ -19,6 +19,7 @@ from adv_core.cli.commands import (
 )
 from adv_core.config import flatten, load_config, shipped_configs
 from adv_core.errors import UserError, suggestion
+from adv_core.registry import describe_task
 
 
 class Invocation(NamedTuple):
@@ -131,7 +132,7 @@ def _unknown_flag(name: str, command: Command, flags: dict[str, Any]) -> UserErr
 
 def _overview() -> str:
     groups: dict[str, Iterable[Command]] = {"commands": [*CONFIG_COMMANDS, REPORT, EXPORT]}
-    groups |= {f"on a run of the task {task}": own for task, own in task_commands().items()}
+    groups |= {f"on a run of {describe_task(task)}": own for task, own in task_commands().items()}
     lines = ["usage: advtext [COMMAND] [flags]", "", "Adversarial training on text."]
     for title, commands in groups.items():
         lines += ["", f"{title}:"]

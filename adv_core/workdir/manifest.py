@@ -38,6 +38,11 @@ class Manifest(NamedTuple):
     kept: tuple[str, ...] = ()
     first_version: int = FORMAT_VERSION
 
+    @property
+    def kept_settings(self) -> dict[str, Any]:
+        """The values that the run keeps, whatever the config that resumes it."""
+        return {key: self.settings[key] for key in (*self.inherited, *self.kept)}
+
 
 def read_manifest(folder: Path, name: str) -> Manifest | None:
     """The manifest of a folder called `name`, in today's format; None if it has none."""

@@ -6,24 +6,24 @@ The defaults are what the four published recipes share. docs/language.md describ
 from collections.abc import Mapping
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
 from adv_core.config import (
     NOT_NEGATIVE,
     POSITIVE,
     RATE,
-    SHARED_RULES,
+    SHARED_KEYS,
+    Key,
+    Keys,
     Rule,
+    at_least,
+    between,
     check_values,
-    flatten,
     one_of,
-    optional,
     parse_variants,
-    shared_config,
 )
 from adv_core.errors import UserError
 from adv_lm.adversary_config import (
-    ADVERSARY_RULES,
+    ADVERSARY_KEYS,
     check_one_radius,
     switch_off_adversary,
     with_default_radius,
@@ -31,85 +31,107 @@ from adv_lm.adversary_config import (
 
 SHORTEST_WINDOW = 5
 
+_SIZES: Rule = (
+    lambda sizes: len(sizes) > 0 and all(isinstance(n, int) and n > 0 for n in sizes),
+    "a list of whole numbers above 0",
+)
+
+
+def _is_transformer(config: ConfigDict) -> bool:
+    return config.model.body == "transformer"
+
+
+def _is_pretrained(config: ConfigDict) -> bool:
+    return _is_transformer(config) and bool(config.model.pretrained)
+
+
+def _plans_by_epochs(config: ConfigDict) -> bool:
+    return config.optimizer.schedule != "constant" or config.sampled_softmax.share > 0
+
+
+KEYS = Keys(
+    {
+        **SHARED_KEYS,
+        **ADVERSARY_KEYS,
+        "batch_size": Key(20, POSITIVE),
+        "epochs": Key(
+            1000,
+            POSITIVE,
+            resuming="free",
+            fixed_if=_plans_by_epochs,
+            reached=lambda progress: len(progress.checks),
+        ),
+        "data.tokenizer": Key("words", one_of("words", "subwords", "bytes"), inherited=True),
+        "data.subwords": Key(None, between(256, 1_000_000), int, inherited=True),
+        "data.text_column": Key("text", resuming="reading"),
+        "data.layout": Key("auto", one_of("auto", "splits", "flat"), resuming="reading"),
+        "data.unit": Key("record", one_of("record", "line")),
+        "data.strip_labels": Key(False),
+        "data.hold_out": Key("blocks", one_of("blocks", "tail")),
+        "data.max_vocabulary": Key(None, at_least(3), int),
+        "data.min_count": Key(1, POSITIVE),
+        "data.max_train_tokens": Key(None, POSITIVE, int),
+        "data.partial_shuffle": Key(False),
+        "window.length": Key(70, at_least(SHORTEST_WINDOW)),
+        "window.variable": Key(True, ignored_if=_is_transformer),
+        "model.body": Key("lstm", inherited=True),
+        "model.options": Key({}, inherited=True),  # the body's own hyperparameters
+        "model.embedding_size": Key(400, POSITIVE, inherited=True, ignored_if=_is_pretrained),
+        "model.layer_sizes": Key(
+            (1150, 1150, 400), _SIZES, inherited=True, ignored_if=_is_transformer
+        ),
+        "model.experts": Key(1, POSITIVE, inherited=True),
+        "model.tied": Key(True, inherited=True, ignored_if=_is_pretrained),
+        "model.layers": Key(4, POSITIVE, inherited=True, ignored_if=_is_pretrained),
+        "model.heads": Key(4, POSITIVE, inherited=True, ignored_if=_is_pretrained),
+        "model.feed_forward": Key(None, POSITIVE, int, inherited=True, ignored_if=_is_pretrained),
+        "model.context": Key(None, at_least(SHORTEST_WINDOW), int, inherited=True),
+        "model.pretrained": Key("", inherited=True),
+        "dropout.word": Key(0.1, RATE),
+        "dropout.input": Key(0.4, RATE),
+        "dropout.recurrent": Key(0.5, RATE, ignored_if=_is_transformer),
+        "dropout.hidden": Key(0.2, RATE),
+        "dropout.output": Key(0.4, RATE),
+        "dropout.latent": Key(0.29, RATE),
+        "penalty.activation": Key(2.0, NOT_NEGATIVE),
+        "penalty.temporal": Key(1.0, NOT_NEGATIVE),
+        "adversary.input_noise": Key(0.15, NOT_NEGATIVE),
+        "optimizer.name": Key("sgd", one_of("sgd", "adamw", "muon")),
+        "optimizer.learning_rate": Key(30.0, POSITIVE),
+        "optimizer.schedule": Key("constant", one_of("constant", "linear")),
+        "optimizer.warmup_steps": Key(0, NOT_NEGATIVE),
+        "optimizer.clip_norm": Key(0.25, POSITIVE),
+        "optimizer.weight_decay": Key(1.2e-6, NOT_NEGATIVE),
+        "sampled_softmax.share": Key(0.0, between(0, 1)),
+        "sampled_softmax.words": Key(
+            1024, at_least(2), ignored_if=lambda config: not config.sampled_softmax.share
+        ),
+        "averaging.start": Key("epoch", one_of("epoch", "nonmonotone", "never")),
+        "averaging.epoch": Key(200, NOT_NEGATIVE),
+        "averaging.interval": Key(5, POSITIVE),
+        "averaging.patience": Key(50, POSITIVE),
+        "finetune.rounds": Key(0, NOT_NEGATIVE),
+        "finetune.learning_rate": Key(30.0, POSITIVE),
+        "finetune.last_latent_dropout": Key(None, RATE, float),
+        "finetune.stop": Key("patience", one_of("patience", "nonmonotone")),
+        "evaluation.valid_columns": Key(10, POSITIVE),
+        "evaluation.test_columns": Key(1, POSITIVE),
+        "dynamic.enabled": Key(True),
+        "dynamic.tune": Key(True),
+        "dynamic.tune_tokens": Key(20_000, POSITIVE),
+        "dynamic.rate": Key(5e-5, NOT_NEGATIVE),
+        "dynamic.decay": Key(1.5e-3, NOT_NEGATIVE),
+        "dynamic.floor": Key(2e-5, POSITIVE),
+        "dynamic.bias_factor": Key(1.0, NOT_NEGATIVE),
+        "cache.enabled": Key(False),
+        "cache.tune_tokens": Key(20_000, POSITIVE),
+    }
+)
+
 
 def default_config() -> ConfigDict:
-    """Every key of the language-model task, locked so that a mistyped one raises."""
-    config = shared_config("lstm")  # the task's name in stored runs, whatever the body
-    config.update(
-        batch_size=20,
-        epochs=1000,
-        data={
-            "tokenizer": "words",
-            "subwords": placeholder(int),
-            "text_column": "text",
-            "layout": "auto",
-            "unit": "record",
-            "strip_labels": False,
-            "hold_out": "blocks",
-            "max_vocabulary": placeholder(int),
-            "min_count": 1,
-            "max_train_tokens": placeholder(int),
-            "partial_shuffle": False,
-        },
-        window={"length": 70, "variable": True},
-        model={
-            "body": "lstm",
-            "options": {},  # the body's own hyperparameters
-            "embedding_size": 400,
-            "layer_sizes": (1150, 1150, 400),
-            "experts": 1,
-            "tied": True,
-            "layers": 4,
-            "heads": 4,
-            "feed_forward": placeholder(int),
-            "context": placeholder(int),
-            "pretrained": "",
-        },
-        dropout={
-            "word": 0.1,
-            "input": 0.4,
-            "recurrent": 0.5,
-            "hidden": 0.2,
-            "output": 0.4,
-            "latent": 0.29,
-        },
-        penalty={"activation": 2.0, "temporal": 1.0},
-        adversary={
-            "alpha": 0.005,
-            "epsilon": 0.0,
-            "margin": 0.0,
-            "gate": True,
-            "input_noise": 0.15,
-        },
-        optimizer={
-            "name": "sgd",
-            "learning_rate": 30.0,
-            "schedule": "constant",
-            "warmup_steps": 0,
-            "clip_norm": 0.25,
-            "weight_decay": 1.2e-6,
-        },
-        sampled_softmax={"share": 0.0, "words": 1024},
-        averaging={"start": "epoch", "epoch": 200, "interval": 5, "patience": 50},
-        finetune={
-            "rounds": 0,
-            "learning_rate": 30.0,
-            "last_latent_dropout": placeholder(float),
-            "stop": "patience",
-        },
-        evaluation={"valid_columns": 10, "test_columns": 1},
-        dynamic={
-            "enabled": True,
-            "tune": True,
-            "tune_tokens": 20_000,
-            "rate": 5e-5,
-            "decay": 1.5e-3,
-            "floor": 2e-5,
-            "bias_factor": 1.0,
-        },
-        cache={"enabled": False, "tune_tokens": 20_000},
-    )
-    return config.lock()
+    """Every key of a language model, locked so that a mistyped one raises."""
+    return KEYS.defaults("lstm").lock()  # the task's name in stored runs, whatever the body
 
 
 def with_variant(
@@ -158,47 +180,9 @@ def _shrink(config: ConfigDict) -> None:
     config.dynamic.tune_tokens = 200
 
 
-_SIZES: Rule = (
-    lambda sizes: len(sizes) > 0 and all(isinstance(n, int) and n > 0 for n in sizes),
-    "a list of whole numbers above 0",
-)
-_POSITIVE_KEYS = """epochs data.min_count model.embedding_size model.experts optimizer.learning_rate
-    optimizer.clip_norm averaging.interval averaging.patience finetune.learning_rate
-    evaluation.valid_columns evaluation.test_columns dynamic.tune_tokens dynamic.floor
-    cache.tune_tokens model.layers model.heads"""
-_NOT_NEGATIVE_KEYS = """penalty.activation penalty.temporal optimizer.warmup_steps
-    optimizer.weight_decay averaging.epoch finetune.rounds dynamic.rate dynamic.decay
-    dynamic.bias_factor"""
-_RULES: dict[str, Rule] = {
-    **SHARED_RULES,
-    **ADVERSARY_RULES,
-    **dict.fromkeys(_POSITIVE_KEYS.split(), POSITIVE),
-    **dict.fromkeys(_NOT_NEGATIVE_KEYS.split(), NOT_NEGATIVE),
-    **dict.fromkeys(flatten(default_config().dropout, "dropout."), RATE),
-    "data.max_vocabulary": optional((lambda n: n >= 3, "at least 3")),
-    "data.tokenizer": one_of("words", "subwords", "bytes"),
-    "data.subwords": optional((lambda n: 256 <= n <= 1_000_000, "from 256 to 1,000,000")),
-    "model.feed_forward": optional(POSITIVE),
-    "model.context": optional((lambda n: n >= SHORTEST_WINDOW, f"at least {SHORTEST_WINDOW}")),
-    "data.layout": one_of("auto", "splits", "flat"),
-    "data.unit": one_of("record", "line"),
-    "data.hold_out": one_of("blocks", "tail"),
-    "data.max_train_tokens": optional(POSITIVE),
-    "window.length": (lambda n: n >= SHORTEST_WINDOW, f"at least {SHORTEST_WINDOW}"),
-    "model.layer_sizes": _SIZES,
-    "optimizer.name": one_of("sgd", "adamw", "muon"),
-    "optimizer.schedule": one_of("constant", "linear"),
-    "sampled_softmax.share": (lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "sampled_softmax.words": (lambda n: n >= 2, "at least 2"),
-    "averaging.start": one_of("epoch", "nonmonotone", "never"),
-    "finetune.last_latent_dropout": optional(RATE),
-    "finetune.stop": one_of("patience", "nonmonotone"),
-}
-
-
 def check_config(config: ConfigDict) -> None:
     """Raises `UserError` for a value that cannot work."""
-    check_values(config, _RULES)
+    check_values(config, KEYS.rules())
     check_one_radius(config)
     data, model = config.data, config.model
     needed = {"model.body": "transformer", "model.experts": 1, "data.tokenizer": "subwords"}
@@ -207,12 +191,11 @@ def check_config(config: ConfigDict) -> None:
             raise UserError(
                 f"model.pretrained needs {key}={value}, not {config[key]}. Use --config=gpt2."
             )
-    defaults = default_config()
     for key in ("data.subwords", "data.max_vocabulary", "data.min_count"):
-        if model.pretrained and not config.init_from and config[key] != defaults[key]:
+        if model.pretrained and not config.init_from and config[key] != KEYS[key].default:
             raise UserError(f"{key} has no effect, since model.pretrained brings its tokenizer.")
     for key in ("model.layers", "model.heads", "model.feed_forward", "model.context"):
-        if model.body != "transformer" and config[key] != defaults[key]:
+        if model.body != "transformer" and config[key] != KEYS[key].default:
             cure = "model.layer_sizes" if model.body == "lstm" else "model.options"
             raise UserError(f"{key} is for model.body=transformer. This body takes {cure}.")
     if data.subwords and data.tokenizer != "subwords":

@@ -24,8 +24,7 @@ from adv_lm.hub.extras import Extras
 from adv_lm.hub.source import WEIGHTS, Pretrained
 from adv_lm.language import checks, sampled_softmax
 from adv_lm.language.body import Dropout
-from adv_lm.language.config import SHORTEST_WINDOW, check_config, default_config
-from adv_lm.language.data.corpora import PUBLISHED
+from adv_lm.language.config import KEYS, SHORTEST_WINDOW, check_config, default_config
 from adv_lm.language.data.sources import load_text
 from adv_lm.language.data.text import Stream, Text
 from adv_lm.language.data.windows import TrainingWindows
@@ -41,7 +40,6 @@ from adv_lm.softmax import SoftmaxTask, steps_per_dispatch, validation_of
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import Words
 
-_BYTES_PER_TOKEN = {"words": 6, "subwords": 4, "bytes": 1}  # of English text, about
 _TABLES = ("embedding", "output_embedding", "output_bias")  # they have a row for each token
 
 
@@ -51,7 +49,7 @@ class LanguageModelling(SoftmaxTask):
     tokenizer: Words | BytePairs
     run_class = LanguageModelRun
     reporter_class = LanguageModelReporter
-    parent_keys = ("model", "data.tokenizer", "data.subwords")
+    keys = KEYS
     laptop_configs = ("ptb_small", "lm")
     migrations = migrations.LANGUAGE_MODEL
     default_config = staticmethod(default_config)
@@ -89,11 +87,8 @@ class LanguageModelling(SoftmaxTask):
         self.summary = "\n".join([self._describe(train), *text.notes])
         if limit and limit < config.window.length:
             self.summary += f"\nThe model has {limit:,} positions, so windows are cut to that."
-        if (
-            limit
-            and not (pretrained or config.init_from)
-            and len(train) < limit * config.batch_size
-        ):
+        is_untrained = not (pretrained or config.init_from)
+        if limit and is_untrained and len(train) < limit * config.batch_size:
             self.summary += (
                 f"\nWarning: the text is too short to train all {limit:,} positions. Lower "
                 "batch_size or window.length."
@@ -113,11 +108,6 @@ class LanguageModelling(SoftmaxTask):
         find_body(config.model.body).check_config(config)
 
     @staticmethod
-    def resumable_keys(config: ConfigDict) -> set[str]:
-        is_open_ended = config.optimizer.schedule == "constant" and not config.sampled_softmax.share
-        return {"epochs"} if is_open_ended else set()
-
-    @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:
         model = config.model
         if not model.pretrained:  # a child run with another window needs the number of positions
@@ -127,39 +117,6 @@ class LanguageModelling(SoftmaxTask):
         if model.context and model.context <= sizes["model.context"]:
             del sizes["model.context"]
         return sizes
-
-    @staticmethod
-    def ignored_keys(config: ConfigDict) -> set[str]:
-        ignored = set() if config.sampled_softmax.share else {"sampled_softmax.words"}
-        if config.model.body != "transformer":
-            return ignored
-        sizes = ("embedding_size", "layers", "heads", "feed_forward", "tied") * bool(
-            config.model.pretrained
-        )
-        ignored |= {"model.layer_sizes", "dropout.recurrent", "window.variable"}
-        return ignored | {f"model.{size}" for size in sizes}
-
-    @staticmethod
-    def reached(progress: Progress) -> dict[str, int]:
-        return {"epochs": len(progress.checks)}
-
-    @staticmethod
-    def flops(config: ConfigDict) -> float:
-        data, model, path = config.data, config.model, Path(config.data.path)
-        if data.path:
-            files = path.glob("*train*") if path.is_dir() else filter(Path.exists, [path])
-            tokens = sum(f.stat().st_size for f in files) // _BYTES_PER_TOKEN[data.tokenizer]
-            vocab_size = 256 if data.tokenizer == "bytes" else 20_000
-        elif data.name in PUBLISHED:
-            tokens, vocab_size = PUBLISHED[data.name].tokens[0], PUBLISHED[data.name].vocab_size
-        else:
-            return 0.0
-        tokens = config.epochs * min(tokens, data.max_train_tokens or tokens)
-        if config.max_steps is not None:
-            tokens = min(tokens, config.max_steps * config.batch_size * config.window.length)
-        body = find_body(model.body).multiplies_per_token(config)
-        head = model.experts * model.embedding_size * (data.max_vocabulary or vocab_size)
-        return 6.0 * (body + head) * tokens
 
     def save_vocabulary(self, folder: Path) -> None:
         super().save_vocabulary(folder)
@@ -284,7 +241,8 @@ class LanguageModelling(SoftmaxTask):
     def _check_own_body(self, vocabulary_from: Path | None) -> None:
         """Checks a body that a config registered, and records the hash of its code."""
         config = self._config
-        if code := source_hash(config.model.body):
+        code = source_hash(config.model.body)
+        if code:
             self.dependencies = {"model.body": code}
         stored = RunFolder(vocabulary_from).manifest() if vocabulary_from else None
         # A new run may start from a parent with older code, but one run has one version.

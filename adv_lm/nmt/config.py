@@ -6,23 +6,23 @@ The defaults are what the published recipes share. docs/translation.md describes
 from collections.abc import Mapping
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
 from adv_core.config import (
     NOT_NEGATIVE,
     POSITIVE,
     RATE,
-    SHARED_RULES,
+    SHARED_KEYS,
+    Key,
+    Keys,
     Rule,
+    between,
     check_values,
     one_of,
-    optional,
     parse_variants,
-    shared_config,
 )
 from adv_core.errors import UserError
 from adv_lm.adversary_config import (
-    ADVERSARY_RULES,
+    ADVERSARY_KEYS,
     check_one_radius,
     switch_off_adversary,
     with_default_radius,
@@ -30,45 +30,56 @@ from adv_lm.adversary_config import (
 
 WIDEST_BEAM = 100
 
+_EVEN: Rule = (lambda n: n > 0 and n % 2 == 0, "an even number above 0")
+_HOLDS_BYTES: Rule = (lambda n: n >= 300, "at least 300, since 256 of them stand for bytes")
+
+KEYS = Keys(
+    {
+        **SHARED_KEYS,
+        **ADVERSARY_KEYS,
+        "batch_size": Key(4096, POSITIVE),
+        "row_multiple": Key(1, POSITIVE),
+        "steps": Key(100_000, POSITIVE),
+        "validate_every": Key(None, POSITIVE, int),
+        "patience": Key(None, POSITIVE, int),
+        "averaged_checks": Key(10, NOT_NEGATIVE),
+        "dropout": Key(0.3, RATE),
+        "label_smoothing": Key(0.1, RATE),
+        "r_drop": Key(0.0, NOT_NEGATIVE),
+        "rematerialise": Key(None, type=bool, resuming="inert"),
+        "attention": Key("auto", one_of("auto", "xla", "cudnn"), resuming="free"),
+        "data.source": Key("de"),
+        "data.target": Key("en"),
+        "data.columns": Key("", resuming="reading"),
+        "data.hold_out": Key("distinct", one_of("distinct", "rows")),
+        "data.lowercase": Key(False, inherited=True),
+        "data.spaces": Key("kept", one_of("kept", "plain")),
+        "data.subwords": Key(10_000, _HOLDS_BYTES),
+        "data.max_length": Key(256, between(8, 4096)),
+        "model.layers": Key(6, POSITIVE, inherited=True),
+        "model.width": Key(512, _EVEN, inherited=True),
+        "model.feed_forward": Key(2048, POSITIVE, inherited=True),
+        "model.heads": Key(8, POSITIVE, inherited=True),
+        "model.pre_norm": Key(False, inherited=True),
+        "adversary.input_noise": Key(0.0, NOT_NEGATIVE),
+        "optimizer.name": Key("adamw", one_of("adamw", "muon")),
+        "optimizer.learning_rate": Key(5e-4, POSITIVE),
+        "optimizer.warmup_steps": Key(4000, NOT_NEGATIVE),
+        "optimizer.schedule": Key("inverse_sqrt", one_of("inverse_sqrt", "linear")),
+        "optimizer.weight_decay": Key(0.0, NOT_NEGATIVE),
+        "decoding.beam": Key(5, between(1, WIDEST_BEAM)),
+        "decoding.length_offset": Key(0.0, NOT_NEGATIVE),
+        "decoding.length_power": Key(1.0, NOT_NEGATIVE),
+        "decoding.length_ratio": Key(2.0, POSITIVE),
+        "evaluation.tokenizer": Key("auto", one_of("auto", "13a", "none", "intl", "char", "zh")),
+        "evaluation.moses": Key("off", one_of("off", "tokenised", "split_compounds")),
+    }
+)
+
 
 def default_config() -> ConfigDict:
-    """Every key of the translation task, locked so that a mistyped one raises."""
-    config = shared_config("translation")
-    config.update(
-        batch_size=4096,
-        row_multiple=1,
-        steps=100_000,
-        validate_every=placeholder(int),
-        patience=placeholder(int),
-        averaged_checks=10,
-        dropout=0.3,
-        label_smoothing=0.1,
-        r_drop=0.0,
-        rematerialise=placeholder(bool),
-        attention="auto",
-        data={
-            "source": "de",
-            "target": "en",
-            "columns": "",
-            "hold_out": "distinct",
-            "lowercase": False,
-            "spaces": "kept",
-            "subwords": 10_000,
-            "max_length": 256,
-        },
-        model={"layers": 6, "width": 512, "feed_forward": 2048, "heads": 8, "pre_norm": False},
-        adversary={"alpha": 0.005, "epsilon": 0.0, "margin": 0.0, "gate": True, "input_noise": 0.0},
-        optimizer={
-            "name": "adamw",
-            "learning_rate": 5e-4,
-            "warmup_steps": 4000,
-            "schedule": "inverse_sqrt",
-            "weight_decay": 0.0,
-        },
-        decoding={"beam": 5, "length_offset": 0.0, "length_power": 1.0, "length_ratio": 2.0},
-        evaluation={"tokenizer": "auto", "moses": "off"},
-    )
-    return config.lock()
+    """Every key of a translator, locked so that a mistyped one raises."""
+    return KEYS.defaults("translation").lock()
 
 
 def use_iwslt14(config: ConfigDict) -> None:
@@ -118,35 +129,9 @@ def batch_rows(config: ConfigDict) -> int:
     return rows - rows % config.row_multiple or rows
 
 
-_POSITIVE_KEYS = """steps row_multiple model.layers model.feed_forward model.heads
-    optimizer.learning_rate decoding.length_ratio"""
-_NOT_NEGATIVE_KEYS = """averaged_checks r_drop optimizer.warmup_steps optimizer.weight_decay
-    decoding.length_offset decoding.length_power"""
-_RULES: dict[str, Rule] = {
-    **SHARED_RULES,
-    **ADVERSARY_RULES,
-    **dict.fromkeys(_POSITIVE_KEYS.split(), POSITIVE),
-    **dict.fromkeys(_NOT_NEGATIVE_KEYS.split(), NOT_NEGATIVE),
-    **dict.fromkeys(["dropout", "label_smoothing"], RATE),
-    **dict.fromkeys(["validate_every", "patience"], optional(POSITIVE)),
-    "rematerialise": optional((lambda _: True, "True or False")),
-    "attention": one_of("auto", "xla", "cudnn"),
-    "data.subwords": (lambda n: n >= 300, "at least 300, since 256 of them stand for bytes"),
-    "data.hold_out": one_of("distinct", "rows"),
-    "data.spaces": one_of("kept", "plain"),
-    "data.max_length": (lambda n: 8 <= n <= 4096, "from 8 to 4096"),
-    "model.width": (lambda n: n > 0 and n % 2 == 0, "an even number above 0"),
-    "optimizer.name": one_of("adamw", "muon"),
-    "optimizer.schedule": one_of("inverse_sqrt", "linear"),
-    "decoding.beam": (lambda n: 1 <= n <= WIDEST_BEAM, f"from 1 to {WIDEST_BEAM}"),
-    "evaluation.tokenizer": one_of("auto", "13a", "none", "intl", "char", "zh"),
-    "evaluation.moses": one_of("off", "tokenised", "split_compounds"),
-}
-
-
 def check_config(config: ConfigDict) -> None:
     """Raises `UserError` for a value that cannot work."""
-    check_values(config, _RULES)
+    check_values(config, KEYS.rules())
     check_one_radius(config)
     model, data = config.model, config.data
     if model.width % model.heads:

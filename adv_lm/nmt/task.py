@@ -20,7 +20,7 @@ from adv_core.state import ModelState, Objective, Params
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
 from adv_lm.nmt import teacher_forcing
-from adv_lm.nmt.config import batch_rows, check_config, default_config
+from adv_lm.nmt.config import KEYS, batch_rows, check_config, default_config
 from adv_lm.nmt.data import line_kinds
 from adv_lm.nmt.data.batches import TrainingBatches
 from adv_lm.nmt.data.encoded import Encoded, learn_subwords
@@ -43,7 +43,7 @@ class Translation(SoftmaxTask):
     tokenizer: Subwords
     run_class = TranslationRun
     reporter_class = TranslationReporter
-    parent_keys = ("model", "data.lowercase")
+    keys = KEYS
     laptop_configs = ("multi30k_tiny", "nmt")
     migrations = migrations.TRANSLATION
     default_config = staticmethod(default_config)
@@ -98,15 +98,6 @@ class Translation(SoftmaxTask):
                 "192, 320 and so on. Set attention=auto."
             )
 
-    @staticmethod
-    def resumable_keys(config: ConfigDict) -> set[str]:
-        return {"attention", "rematerialise"}
-
-    @staticmethod
-    def flops(config: ConfigDict) -> float:
-        steps = config.steps if config.max_steps is None else min(config.steps, config.max_steps)
-        return float(steps * _step_flops(config))
-
     def save_vocabulary(self, folder: Path) -> None:
         super().save_vocabulary(folder)
         kinds = line_kinds.common_kinds(self.dataset, self._kept, self._config.data.source)
@@ -137,8 +128,10 @@ class Translation(SoftmaxTask):
         )
         every = config.validate_every or self.batches.steps_per_epoch
         ending = Ending(config.steps, every, config.averaged_checks, config.patience)
+        flops = 6 * _passes(config) * _parameters(config) * config.batch_size
         options = backend.transformer_options()
-        options |= backend.small_matmul_options() if config.model.width <= _NARROW else {}
+        if config.model.width <= _NARROW:
+            options |= backend.small_matmul_options()
         fit(
             Phase(
                 name="train",
@@ -149,7 +142,7 @@ class Translation(SoftmaxTask):
                 validate=self.validate,
                 last_step=ending.last_step,
                 should_average=ending.should_average,
-                steps_per_dispatch=steps_per_dispatch(_step_flops(config)),
+                steps_per_dispatch=steps_per_dispatch(flops),
                 row_size=config.data.max_length,
                 max_rows=self._rows_that_fit(model.spec),
                 compiler_options=options,
@@ -229,10 +222,6 @@ def _parameters(config: ConfigDict) -> int:
 
 def _passes(config: ConfigDict) -> int:
     return 2 if config.r_drop else 1
-
-
-def _step_flops(config: ConfigDict) -> int:
-    return 6 * _passes(config) * _parameters(config) * config.batch_size
 
 
 def _has_cudnn(config: ConfigDict) -> bool:

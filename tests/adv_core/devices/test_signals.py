@@ -1,29 +1,12 @@
-"""What a newcomer sees of a long run, and what closing or interrupting it does."""
+"""What closing or interrupting a long run does."""
 
 import signal
 import subprocess
 import sys
 
-import pytest
-
-from adv_core import load_config, load_run, training
-from adv_core.config import shipped_configs
-from adv_core.registry import find_task
+from adv_core import load_run
 from tests.models import flags_of, write_data
 from tests.support import COMMAND
-
-
-@pytest.mark.parametrize("name", shipped_configs())
-def test_just_the_published_recipes_ask_for_an_accelerator(name, capsys):
-    def advice(config):
-        training._advise_on_hardware(find_task(config.task), config)
-        return capsys.readouterr().err
-
-    said = advice(load_config(name))
-    is_heavy = name.endswith(("_awd", "_mos")) or name.startswith(("iwslt", "wmt"))
-    assert ("needs an accelerator" in said) == is_heavy
-    assert not is_heavy or "--config=ptb_small" in said or "--config=multi30k_tiny" in said
-    assert advice(load_config(f"{name}:tiny")) == ""
 
 
 def test_a_run_whose_standard_error_is_closed_trains_on(tmp_path):

@@ -10,7 +10,6 @@ from adv_core import UserError, load_run, train
 from adv_core.config import flatten
 from adv_core.migrations import FORMAT_VERSION
 from adv_core.registry import find_task
-from adv_core.resuming import kept_settings
 from adv_core.workdir.folder import RunFolder
 from adv_lm.language.data.sources import load_text
 from tests.models import MODELS, config_of, write_data
@@ -63,7 +62,7 @@ def test_what_format_2_kept_of_format_1_no_longer_overrides_a_config(tmp_path):
     saved["row_multiple"] = 1
     saved["data"]["hold_out"] = "rows"
     (tmp_path / "config.json").write_text(json.dumps(saved))
-    kept = kept_settings(RunFolder(tmp_path).manifest())
+    kept = RunFolder(tmp_path).manifest().kept_settings
     assert kept["data.hold_out"] == "rows"
     assert "optimizer.name" not in kept
 
