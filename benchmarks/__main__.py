@@ -12,7 +12,6 @@ from typing import Any
 from adv_core.errors import UserError
 from adv_core.storage import write_json
 from benchmarks import runs
-from benchmarks.before import Before
 from benchmarks.cases import CASES, Workload
 from benchmarks.table import tables
 from benchmarks.worker import OURS, PYTORCH, Worker
@@ -33,27 +32,21 @@ def difference(workload: Workload) -> float:
     return max(differences)
 
 
-def timings(workload: Workload, rounds: int, before: Before | None) -> dict[str, dict[str, Any]]:
-    """Each side's results. The sides take turns, after a round that compiles.
-
-    An earlier commit takes the turn of the step without an adversary.
-    """
+def timings(workload: Workload, rounds: int) -> dict[str, dict[str, Any]]:
+    """Each side's results. The sides take turns, after a round that compiles."""
     modules = {"ours": OURS, "eager": PYTORCH, "compiled": PYTORCH}
     if workload.case.kind == "loss":
         modules["optax"] = OURS
-    elif workload.case.kind == "step" and "alpha" in workload.config.adversary and not before:
+    elif workload.case.kind == "step" and "alpha" in workload.config.adversary:
         modules["plain"] = OURS
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(Worker(module)) for name, module in modules.items()}
         for name, worker in workers.items():
             worker.start(workload, name)
-        runners: dict[str, Any] = workers | (
-            {"before": before} if before and before.is_ready else {}
-        )
-        turns = [{name: w.run() for name, w in runners.items()} for _ in range(rounds + 1)]
+        turns = [{name: w.run() for name, w in workers.items()} for _ in range(rounds + 1)]
         sides: dict[str, dict[str, Any]] = {
             name: {"rates": [turn[name][0].examples / turn[name][1] for turn in turns[1:]]}
-            for name in runners
+            for name in workers
         }
         for name, worker in workers.items():
             (_, first), *timed = (turn[name] for turn in turns)
@@ -91,7 +84,6 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="a rehearsal on toy models")
     parser.add_argument("--check", action="store_true", help="only compare the losses")
     parser.add_argument("--runs", action="store_true", help="also time whole runs")
-    parser.add_argument("--before", metavar="COMMIT", help="also time our side at this commit")
     parser.add_argument("--json", type=Path, default=Path("runs/benchmark.json"))
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
@@ -107,9 +99,7 @@ def main() -> None:
         found = difference(check)
         print(f"{name}: the losses agree to {found:.0e}.", file=sys.stderr)
         if not options.check:
-            earlier = options.before and Before(options.before, timed.case, options.tiny)
-            with earlier or contextlib.nullcontext() as before:
-                sides = timings(timed, options.rounds, before)
+            sides = timings(timed, options.rounds)
             results["cases"][name] = {"difference": found, "flops": timed.flops, "sides": sides}
             results["cases"][name]["peak_flops"] = results["peak_flops"]  # for joining two files
             if options.runs and timed.case.kind == "step":
@@ -117,7 +107,8 @@ def main() -> None:
             write_json(options.json, results)
     if not options.check:
         if options.runs:
-            write_json(options.json, results := results | {"growth": runs.growth(options.tiny)})
+            results["growth"] = runs.growth(options.tiny)
+            write_json(options.json, results)
         print(f"{results['device']}, peak {results['peak_flops'] / 1e9:,.0f} GFLOP/s\n")
         print("\n".join(tables(results).values()), end="")
 

@@ -1,7 +1,22 @@
 """The runs behind the manual's tables: for each study, its arms by name."""
 
-from experiments.arm import Arm
-from experiments.search import CONFIRMATION, SEARCH
+from typing import NamedTuple
+
+
+class Arm(NamedTuple):
+    """A config, what is changed in it, and how many seeds it runs with."""
+
+    config: str
+    changes: str = ""  # KEY=VALUE, separated by spaces; the last for a key holds
+    seeds: int = 3
+    first_seed: int = 0
+    baselines: bool = False  # whether TF-IDF and LSA are scored on its words
+    rivals: bool = False  # whether to record precision at 1 and 10 and, for `adm`, its rivals'
+    bzip2: bool = False  # whether to record the bits that bzip2 adds for the held-out text
+    blind: bool = False  # whether the test results stay out of the record
+    log: bool = False  # whether to record the lines of metrics.jsonl
+    against: str = ""  # an earlier arm, whose seed 0 the paired bootstrap sets against this one's
+
 
 COLLECTIONS = {
     "banking77": "data.path=runs/texts/banking77 data.label_column=category",
@@ -17,12 +32,6 @@ _SHAKESPEARE = (
     "model.layer_sizes=256 batch_size=32 optimizer.learning_rate=0.008 epochs=28 "
     "dropout.output=0.35 penalty.activation=0 optimizer.weight_decay=0.1 "
     "adversary.alpha=0.005 adversary.input_noise=0.1"
-)
-
-_SHORT_PTB = (
-    "epochs=10 optimizer.name=adamw optimizer.learning_rate=0.012 sampled_softmax.share=0 "
-    "optimizer.weight_decay=0.1 adversary.input_noise=0.15 penalty.activation=0 dropout.word=0.05 "
-    "dropout.input=0.15 dropout.output=0.25 dynamic.enabled=False cache.enabled=False"
 )
 
 _PLAIN_MULTI30K = "steps=6000 r_drop=0 dropout=0.2 optimizer.name=adamw data.subwords=10000"
@@ -56,8 +65,6 @@ def _book(config: str, language: str, changes: str = "") -> Arm:
 
 
 STUDIES = {
-    "search": SEARCH,
-    "confirmation": CONFIRMATION,
     "published": {
         "ptb_awd": _first_epochs("ptb_awd", 3),
         "ptb_awd_again": _first_epochs("ptb_awd", 1)._replace(first_seed=1),
@@ -69,7 +76,6 @@ STUDIES = {
     },
     "books": {
         **{name: _book("lm", name) for name in ("english", "french", "russian", "chinese")},
-        "gpt": _book("gpt", "english"),
         "gpt_plain": _book("gpt", "english", "adversary.margin=0"),
         "distilgpt2": _book(
             "gpt2", "english", "model.pretrained=distilbert/distilgpt2 adversary.margin=0.05"
@@ -103,9 +109,5 @@ STUDIES = {
         "baseline": Arm("multi30k_tiny", _PLAIN_MULTI30K, against="adversary"),
         "short": Arm("multi30k_tiny", "steps=6000", seeds=2),
         "r_drop": Arm("multi30k_tiny"),
-    },
-    "diversity": {  # without seed 0, which was used to choose α
-        "noise": Arm("ptb_small", f"{_SHORT_PTB} adversary.alpha=0", first_seed=1, diversity=True),
-        "both": Arm("ptb_small", _SHORT_PTB, first_seed=1, diversity=True),
     },
 }

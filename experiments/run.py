@@ -17,19 +17,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from sklearn.preprocessing import normalize
-
 import adv_core
-from adv_core.analysis.reporter import find_reporter
 from adv_core.workdir.metrics import read_log
-from adv_lm.softmax import Geometry
 from experiments import rivals
-from experiments.arm import Arm
-from experiments.arms import STUDIES
+from experiments.arms import STUDIES, Arm
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
-QUANTILES = np.linspace(0.01, 0.99, 50)  # those recorded of the nearest-neighbour distances
 _ADVTEXT = [sys.executable, "-m", "launch.main"]
 
 
@@ -43,13 +36,6 @@ def recorded_curves(study: str, arm: str, kind: str) -> list[dict[str, float]]:
     """Each seed's precision by fraction. `kind` is a split or a baseline."""
     key = f"{kind}_precision"
     return [line[key] for line in recorded(study) if line["arm"] == arm and key in line]
-
-
-def recorded_pairs(study: str, first: str, second: str) -> list[tuple[dict[str, Any], ...]]:
-    """The two arms' lines, for each seed that both have run."""
-    lines = {(line["arm"], line["seed"]): line for line in recorded(study)}
-    seeds = sorted(seed for arm, seed in lines if arm == first and (second, seed) in lines)
-    return [(lines[first, seed], lines[second, seed]) for seed in seeds]
 
 
 def record(study: str, line: dict[str, Any]) -> None:
@@ -84,8 +70,6 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
         other_run = workdir.with_name(f"{arm.against}-{seed}")
         results["against"] = _evaluate(workdir, f"--against={other_run}")["against"]
     with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks
-        if arm.diversity:
-            results |= pool.submit(_diversity, workdir).result()
         if arm.rivals:
             is_first = seed == 0 and arm.config == "adm"
             results |= pool.submit(rivals.scores, workdir, with_rivals=is_first).result()
@@ -113,17 +97,6 @@ def _bzip2(workdir: Path) -> dict[str, float]:
         f"{split}_bzip2": 8 * (len(bz2.compress(train + text)) - alone) / len(text)
         for split, text in texts.items()
     }
-
-
-def _diversity(workdir: Path) -> dict[str, Any]:
-    """The metrics that `compare` reports, and the curves of the normalised output embedding."""
-    run: Any = adv_core.load_run(workdir)
-    distances, spectrum = Geometry.of(normalize(np.asarray(run.output_embedding)))
-    curves = {
-        "distances": np.quantile(distances, QUANTILES).tolist(),
-        "spectrum": spectrum.tolist(),
-    }
-    return find_reporter(run.config.task).metrics(run) | {"normalised": curves}
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 """The manual's examples, the demo and the wheel, used as a newcomer would."""
 
+import ast
+import csv
 import json
 import os
 import re
@@ -15,6 +17,9 @@ import pytest
 
 from adv_core import load_run
 from adv_core.cli import main
+from adv_core.config import flatten
+from adv_docgan import config as documents
+from adv_lm import language, nmt
 from experiments import tables
 from tests.adv_lm.gpt.reference import write_model
 from tests.models import write_data
@@ -24,8 +29,8 @@ MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glo
 PAGES = [page for page in MANUAL if page.name != "bodies.md"]  # which has a test of its own
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+def blocks(page, kind):
+    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
 def prose(page):
@@ -47,6 +52,37 @@ def test_every_relative_link_and_anchor_resolves(page):
         assert not anchor or anchor in anchors(target), link
 
 
+def tabled_defaults(page):
+    """The defaults in a page's tables of keys. In a row, `.b` after `section.a` is `section.b`."""
+    found = re.findall(r"^\| key \| default .*\n.*\n((?:\|.*\n)+)", prose(page), re.M)
+    defaults = {}
+    for row in "".join(found).splitlines():
+        keys, texts = (re.findall("`(.*?)`", cell) for cell in row.split("|")[1:3])
+        section = keys[0].partition(".")[0]
+        for key, text in zip(keys, texts, strict=True):
+            name = section + key if key.startswith(".") else key
+            try:
+                defaults[name] = ast.literal_eval(text)
+            except ValueError:  # a bare word
+                defaults[name] = text
+    return defaults
+
+
+@pytest.mark.parametrize(
+    ("task", "pages"),
+    [(language, ["language", "transformers"]), (nmt, ["translation"]), (documents, ["documents"])],
+    ids=["language", "translation", "documents"],
+)
+def test_the_tables_of_keys_give_every_key_with_its_default(task, pages):
+    tabled = {}
+    for name in ["reference", *pages]:
+        tabled |= tabled_defaults(ROOT / "docs" / f"{name}.md")
+    defaults = flatten(task.default_config())
+    del defaults["task"]  # which no user sets
+    tabled = {key: value for key, value in tabled.items() if value != {}}  # an empty section
+    assert tabled == defaults
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("named", [True, False], ids=["named corpora", "own files"])
 def test_the_manuals_commands_run_at_tiny(named, request, corpus, tmp_path, monkeypatch, capsys):
@@ -61,6 +97,10 @@ def test_the_manuals_commands_run_at_tiny(named, request, corpus, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     shutil.copy(corpus, "my.txt")
     write_data("nmt", tmp_path)
+    lines = (tmp_path / "my.txt").read_text(encoding="utf-8").splitlines()
+    (tmp_path / "lines.txt").write_text("\n".join(lines[:2]), encoding="utf-8")
+    with (tmp_path / "requests.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *((line, len(line) % 2) for line in lines)])
     (tmp_path / "german.txt").write_text("dreihundertzwölf\n", encoding="utf-8")
     chosen = [command for command in commands if (command in on_named_corpus) == named]
     assert chosen
