@@ -4,6 +4,7 @@ Arrays are stored whole, as NumPy's, so a checkpoint knows nothing of the device
 On several hosts only the leader has the files, and it hands the others what it reads.
 """
 
+import asyncio
 import dataclasses
 import json
 import shutil
@@ -143,9 +144,10 @@ class Checkpoints:
     def _write(self, parts: dict[str, Any], progress: dict[str, Any]) -> None:
         step = progress["step"]
         draft = self._folder / f"{step}.writing-tmp"
+        writers = ocp.type_handlers.create_type_handler_registry((np.ndarray, _ArrayWriter()))
         try:
             for name, part in parts.items():
-                _orbax().save(draft / name, part)
+                _orbax(type_handler_registry=writers).save(draft / name, part)
             for mark in draft.glob("*/commit_success.txt"):
                 mark.write_bytes(b"")  # it would tell whoever gets the run where it was trained
             write_json(draft / "progress.json", progress)
@@ -209,8 +211,24 @@ def _split(state: TrainState) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if part is not None}
 
 
-def _orbax() -> ocp.Checkpointer:
-    """One that waits for no other host. Orbax's v1 API always does."""
+class _ArrayWriter(ocp.type_handlers.NumpyHandler):
+    """Reports a failed write only once the others have ended.
+
+    Orbax's own closes its event loop at the first failure, with the other writes still running.
+    """
+
+    async def _background_serialize(self, values: Any, infos: Any, args: Any = None) -> None:
+        write, arrays = super()._background_serialize, zip(values, infos, args, strict=True)
+        writes = [write([value], [info], [arg]) for value, info, arg in arrays]
+        for error in await asyncio.gather(*writes, return_exceptions=True):
+            if error is not None:
+                raise error
+
+
+def _orbax(**settings: Any) -> ocp.Checkpointer:
+    """A checkpointer that waits for no other host. Orbax's v1 API always does."""
     options = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
-    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, multiprocessing_options=options)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_zarr3=True, multiprocessing_options=options, **settings
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=options)

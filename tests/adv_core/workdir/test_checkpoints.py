@@ -92,6 +92,7 @@ def test_a_run_with_no_sound_checkpoint_is_not_started_again_unasked(quick, half
     assert snapshot(workdir / "checkpoints") == before
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_save_that_does_not_fit_leaves_the_earlier_ones(
     quick, quick_run, halfway, tmp_path, monkeypatch
 ):
