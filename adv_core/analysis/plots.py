@@ -8,9 +8,10 @@ import logging
 import textwrap
 import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure
@@ -26,6 +27,9 @@ COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#0
 
 _DOTS_PER_INCH = 150
 _PIXELS_PER_INCH = 100
+
+# It warns of each fallback font that has another weight.
+logging.getLogger(font_manager.__name__).setLevel(logging.ERROR)
 
 
 def line_plot(
@@ -54,91 +58,42 @@ def add_legend(figure: Figure, handles: Sequence[Any], names: Sequence[str], **s
 
 def image_of(figure: Figure, description: str) -> Image:
     """The figure, drawn. Characters that its font lacks come from other installed fonts."""
-    png = io.BytesIO()
-    with _without_font_warnings():
-        _add_fallback_fonts(figure.findobj(Text))
+    png, texts = io.BytesIO(), figure.findobj(Text)
+    families = _families_for("".join(text.get_text() for text in texts))
+    for text in texts:
+        text.set_fontfamily([*text.get_fontfamily(), *families])
+    with warnings.catch_warnings():  # there would be one for each missing glyph
+        warnings.filterwarnings("ignore", r"Glyph \d+ |Matplotlib currently does not support")
         figure.savefig(png, format="png", dpi=_DOTS_PER_INCH, metadata={"Software": None})
     return Image(png.getvalue(), description, round(figure.get_figwidth() * _PIXELS_PER_INCH))
 
 
-def _add_fallback_fonts(texts: Sequence[Text]) -> None:
-    for text in texts:
-        # Spaces, controls and variation selectors need no glyph.
-        visible = {c for c in text.get_text() if not _is_invisible(c)}
-        if all(map(str.isascii, visible)):
-            continue
-        own_font = font_manager.findfont(text.get_fontproperties())
-        if missing := visible - _covered(own_font, visible):
-            text.set_fontfamily([*text.get_fontfamily(), *_families_for(missing)])
-
-
-def _is_invisible(character: str) -> bool:
-    return unicodedata.category(character)[0] in "CZ" or "\ufe00" <= character <= "\ufe0f"
-
-
-def _families_for(characters: Set[str]) -> list[str]:
-    """Few font families that have the characters: each time, the one that has most of the rest."""
-    fonts = {name: _covered(path, characters) for name, path in _installed_fonts().items()}
-    families, missing = [], set(characters)
-    while missing:
-        best = max(fonts, key=lambda name: len(fonts[name] & missing))
-        if not fonts[best] & missing:
-            _warn_of_missing_font()
-            break
-        families.append(best)
-        missing -= fonts[best]
+def _families_for(text: str) -> list[str]:
+    """The installed font families that matplotlib is to fall back on for a text."""
+    missing = {c for c in text if unicodedata.category(c)[0] in "LNPS"}  # no spaces or marks
+    families = []
+    for font in sorted(font_manager.fontManager.ttflist, key=_preference):
+        has_only_boxes = "LastResort" in font.name.replace(" ", "")
+        if missing and not has_only_boxes:
+            with contextlib.suppress(OSError, RuntimeError):  # removed since it was listed
+                glyph_of = FT2Font(font.fname).get_char_index
+                found = {c for c in missing if glyph_of(ord(c))}
+                if found:
+                    families.append(font.name)
+                    missing -= found
+    if missing:
+        _warn_of_missing_font()
     return families
 
 
-def _covered(path: str, characters: Set[str]) -> frozenset[str]:
-    """Those of the characters that a font file has."""
-    try:
-        font = FT2Font(path)
-    except (OSError, RuntimeError):  # removed or damaged since matplotlib listed it
-        return frozenset()
-    return frozenset(c for c in characters if font.get_char_index(ord(c)))
-
-
-@functools.cache
-def _installed_fonts() -> dict[str, str]:
-    """The file of each font family's plainest face, with sans-serif families first."""
-    manager = font_manager.fontManager
-    # matplotlib lists the fonts once and stores the list, so it misses any installed since.
-    for path in sorted({*font_manager.findSystemFonts()} - {f.fname for f in manager.ttflist}):
-        with contextlib.suppress(OSError, RuntimeError, ValueError):  # damaged, or only bitmaps
-            manager.addfont(path)
-
-    def preference(font: font_manager.FontEntry) -> tuple:
-        weight = manager.score_weight("normal", font.weight)
-        return font.style != "normal", weight, "Sans" not in font.name, font.name
-
-    files: dict[str, str] = {}
-    for font in sorted(manager.ttflist, key=preference):
-        if "lastresort" not in font.name.replace(" ", "").lower():  # it has a box for everything
-            files.setdefault(font.name, font.fname)
-    return files
+def _preference(font: font_manager.FontEntry) -> tuple:
+    return font.style != "normal", font.weight != 400, font.name != "DejaVu Sans", font.name
 
 
 @functools.cache  # so that it is said once
 def _warn_of_missing_font() -> None:
     say(
         "Warning: no installed font has some of the labels' characters, so plots show boxes for "
-        "them. Install a font for their script, such as one of the Noto fonts."
+        "them. Install a font for their script, such as one of the Noto fonts, and remove "
+        f"matplotlib's list of fonts from {matplotlib.get_cachedir()}."
     )
-
-
-@contextlib.contextmanager
-def _without_font_warnings() -> Iterator[None]:
-    """matplotlib warns of each missing glyph, and of each fallback font of another weight."""
-
-    def is_kept(record: logging.LogRecord) -> bool:
-        return "font weight" not in record.getMessage()
-
-    logger = logging.getLogger(font_manager.__name__)
-    logger.addFilter(is_kept)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Glyph \d+ |Matplotlib currently does not support")
-            yield
-    finally:
-        logger.removeFilter(is_kept)

@@ -13,16 +13,13 @@ from adv_core.analysis import plots
 
 
 @pytest.fixture
-def system_fonts(monkeypatch):
-    """The files of the machine's fonts, at first none."""
-    files, manager = [], font_manager.fontManager
+def fonts(monkeypatch):
+    """matplotlib's list of fonts, at first with only its own."""
+    manager = font_manager.fontManager
     own = [f for f in manager.ttflist if Path(f.fname).is_relative_to(matplotlib.get_data_path())]
     monkeypatch.setattr(manager, "ttflist", own)
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: files)
-    plots._installed_fonts.cache_clear()
     plots._warn_of_missing_font.cache_clear()
-    yield files
-    plots._installed_fonts.cache_clear()
+    return manager
 
 
 def write_font(path, characters):
@@ -54,21 +51,20 @@ def draw(label):
         return plots.line_plot({label: ([0, 1], [0, 1])}, "x", "y")
 
 
-def test_labels_are_drawn_with_the_fonts_that_have_them(system_fonts, tmp_path, capsys, caplog):
-    (tmp_path / "Damaged.ttf").write_text("no font")
-    system_fonts += [write_font(tmp_path / "Han.ttf", "体育"), str(tmp_path / "Damaged.ttf")]
-    system_fonts += [write_font(tmp_path / "Thai.ttf", "กข")]
+def test_labels_are_drawn_with_the_fonts_that_have_them(fonts, tmp_path, capsys, caplog):
+    for name, characters in {"Gone": "体", "Han": "体育", "Thai": "กข"}.items():
+        fonts.addfont(write_font(tmp_path / f"{name}.ttf", characters))
+    (tmp_path / "Gone.ttf").unlink()
     # Without their fonts, two characters of one script would be the same box.
     assert draw("a 体 ก") != draw("a 育 ก") != draw("a 育 ข")
     assert not capsys.readouterr().err
     assert not caplog.records
 
 
-def test_a_missing_font_is_reported_once(system_fonts, capsys):
+def test_a_missing_font_is_reported_once(fonts, capsys):
     assert draw("体育 खेल") == draw("育体 खेल")
     assert capsys.readouterr().err.count("no installed font") == 1
 
 
-def test_labels_that_the_default_font_has_need_no_search(system_fonts):
-    draw("Спорт, İzmir, ελληνικά")
-    assert not plots._installed_fonts.cache_info().misses
+def test_labels_that_the_default_font_has_need_no_other(fonts):
+    assert plots._families_for("Спорт, İzmir, ελληνικά") == ["DejaVu Sans"]
