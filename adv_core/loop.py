@@ -154,7 +154,8 @@ class Trainer:
 
     def _fit(self, phase: Phase, index: int) -> None:
         state = self._open(phase, index)
-        if self.progress.step < (goal := self._goal(phase)):
+        goal = self._goal(phase)
+        if self.progress.step < goal:
             self._before_training()
             is_fine_tuning = phase.validates_start or self._config.init_from
             if is_fine_tuning and self.progress.step == 0:
@@ -271,7 +272,8 @@ class Trainer:
         line = self._log.write(progress.step, phase.unit, metrics)
         best = " (best so far)" if progress.best_step == progress.step else ""
         say(f"{phase.name}: step {progress.step}, {describe(metrics)}{best}")
-        if not self._has_advised and (advice := phase.advice(line)):
+        advice = phase.advice(line)
+        if advice and not self._has_advised:
             say(f"Warning: {advice}")
             self._has_advised = True
         return self._maybe_average(phase, state)
@@ -284,7 +286,10 @@ class Trainer:
     def _check_end(self, phase: Phase, state: TrainState) -> None:
         check_end(self.progress)
         limit = validation_limit(self.progress, phase.loss_limit, self.cut_short)
-        if math.isfinite(limit) and (score := _validation(phase, state).score) > limit:
+        if not math.isfinite(limit):
+            return
+        score = _validation(phase, state).score
+        if score > limit:
             evidence = f"its validation loss, {score:.3g}, is far above an untrained model's"
             raise diverged(evidence, self.progress)
 

@@ -122,7 +122,9 @@ def _about_in_format_2(
     dependencies: dict[str, str | None] = {}
     if settings.get("init_from"):
         dependencies["init_from"] = None
-    elif settings.get("data.vocabulary") and (words := read_words()) is not None:
-        dependencies["data.vocabulary"] = digest([], words)
+    elif settings.get("data.vocabulary"):
+        words = read_words()
+        if words is not None:
+            dependencies["data.vocabulary"] = digest([], words)
     added = {"first_format_version": 1, "dependencies": dependencies}
     return {"data_summary": "", **about, **added}

@@ -201,7 +201,8 @@ def _choose_step(folder: RunFolder, step: int | str | None) -> int:
 
 def stored_config(folder: RunFolder) -> ConfigDict:
     """The config that a run has, whatever has become of the file that it came from."""
-    if (manifest := folder.manifest()) is None:
+    manifest = folder.manifest()
+    if manifest is None:
         raise UserError(f"There is no run in {folder.name}: it has no config.json.")
     return resolve(find_task(manifest.settings["task"]), manifest.settings)
 

@@ -75,7 +75,8 @@ def compare(
     for name, arm in arms.items():
         for stored in runs[name]:
             check_limits(stored, arm, task.keys.resuming(arm, "free") - {"max_eval_batches"})
-            if (manifest := stored.manifest()) and stored.checkpoints.steps():
+            manifest = stored.manifest()
+            if manifest and stored.checkpoints.steps():
                 inputs.add_run(arm, manifest, stored.name)
     for name, arm in arms.items():
         inputs.add_parent(arm)

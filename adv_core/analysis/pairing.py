@@ -66,7 +66,8 @@ def as_their_runs_began(
 
 def check_limits(run: RunFolder, arm: ConfigDict, keys: set[str]) -> None:
     """A run cannot go back, so under a lower limit it would have trained longer than its pair."""
-    if (manifest := run.manifest()) is None:
+    manifest = run.manifest()
+    if manifest is None:
         return
     now = flatten(arm)
     for key in sorted(keys):

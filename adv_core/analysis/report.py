@@ -17,6 +17,7 @@ from adv_core.analysis.verdict import answer, sound_arms
 from adv_core.config import flatten
 from adv_core.errors import UserError
 from adv_core.own_files import REPORT
+from adv_core.registry import describe_task
 from adv_core.run import Run, load_run, stored_config
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.metrics import read_log
@@ -40,7 +41,8 @@ def write_report(workdirs: Sequence[str], data_dir: str | None) -> str:
         _write(folder / REPORT, title, _on_comparison(folder, compared, data_dir))
         return f"{folder}/{REPORT}"
     runs = {names[workdir]: load_run(workdir, data_dir=data_dir) for workdir in workdirs}
-    if len(tasks := {run.config.task for run in runs.values()}) > 1:
+    tasks = {describe_task(run.config.task) for run in runs.values()}
+    if len(tasks) > 1:
         raise UserError(f"A report is on one task, not on {' and '.join(sorted(tasks))}.")
     first = next(iter(runs.values()))
     reporter = find_reporter(first.config.task)
@@ -134,7 +136,8 @@ def _results(runs: Mapping[str, Run], reporter: Reporter, found: Mismatches) -> 
         together[label] = {"step": run.step, "parameters": f"{run.parameters:,}"}
         together[label] |= {key: value for key, value in metrics.items() if key not in apart[label]}
     parts: list[Any] = [Table.of_columns("metric", together)]
-    if causes := obstacles([key for own in apart.values() for key in own], found):
+    causes = obstacles([key for own in apart.values() for key in own], found)
+    if causes:
         parts.append(f"The scores below cannot be compared, since the runs differ in {causes}.")
         parts += [Table.of_columns("metric", {label: own}) for label, own in apart.items() if own]
     for label, run in runs.items():
@@ -142,7 +145,8 @@ def _results(runs: Mapping[str, Run], reporter: Reporter, found: Mismatches) -> 
             parts.append(f"{label} has not finished.")
         elif run.results["partial"]:
             parts.append(f"{label} was evaluated on only a part of its data.")
-    if published := reporter.published(next(iter(runs.values()))):
+    published = reporter.published(next(iter(runs.values())))
+    if published:
         parts += ["Published on this corpus, at full size and after full training:", published]
     return Section("Results", parts)
 
@@ -163,7 +167,8 @@ def _plots(
 ) -> Iterator[Image]:
     titles = {"training": "Training loss", **curves, "gap": "Validation less training loss"}
     for key, title in titles.items():
-        if lines := {label: tuple(_thinned(log[key])) for label, log in logs.items() if key in log}:
+        lines = {label: tuple(_thinned(log[key])) for label, log in logs.items() if key in log}
+        if lines:
             measure = key if key in curves else "valid_loss"  # which has the training loss's unit
             for group in _groups(lines, are_apart=bool(obstacles([measure], found))):
                 yield line_plot(group, "Step", title)

@@ -50,7 +50,8 @@ def answer(comparison: Mapping[str, Any], reporter: Reporter) -> list[str | Tabl
     shared = [key for key in first if all(key in figures for figures in arms.values())]
     keys = [key for key in shared if not obstacles([key], found)]
     sentences = [f"{_NO_VERDICT}: no validation score is the same measure in every arm."]
-    if key := next((key for key in reporter.headline if key in keys), None):
+    key = next((key for key in reporter.headline if key in keys), None)
+    if key:
         sign = -1 if reporter.higher_is_better else 1
         others.sort(key=lambda arm: sign * arm[1][key]["difference"])
         is_adversary = comparison.get("varies_adversary", False)
@@ -66,7 +67,8 @@ def answer(comparison: Mapping[str, Any], reporter: Reporter) -> list[str | Tabl
         ]
     sentences += _unfit_headlines(arms, found, reporter)
     caveats = _caveats(comparison)
-    if unlike := [key for key in shared if key not in keys]:
+    unlike = [key for key in shared if key not in keys]
+    if unlike:
         caveats += f" Metrics are left out where the arms differ in {obstacles(unlike, found)}."
     tables = [
         Table(
@@ -117,12 +119,13 @@ def _unfit_headlines(
     """Says why each headline before the one with the verdict has none, if any arm has it."""
     for key in reporter.headline:
         lacking = [name for name, figures in arms.items() if key not in figures]
+        causes = obstacles([key], found)
         opening = f"There is no verdict on {reporter.plain_name(key)}, since"
         if len(lacking) == len(arms):
             continue
         if lacking:
             yield f"{opening} it is not measured for {' and '.join(lacking)}."
-        elif causes := obstacles([key], found):
+        elif causes:
             yield f"{opening} the arms differ in {causes}."
         else:
             return
@@ -130,13 +133,15 @@ def _unfit_headlines(
 
 def _divergences(comparison: Mapping[str, Any]) -> Iterator[str]:
     for name, arm in comparison["arms"].items():
-        if seeds := arm.get("diverged"):
+        seeds = arm.get("diverged")
+        if seeds:
             count = f"{len(seeds)} of {len(comparison['seeds'])} seeds"
             yield f"{name} diverged with {count} ({', '.join(map(str, seeds))}), and is left out."
 
 
 def _changed_settings(comparison: Mapping[str, Any], reporter: Reporter) -> Iterator[str]:
-    if changed := comparison.get("adversary_settings"):
+    changed = comparison.get("adversary_settings")
+    if changed:
         settings = ", ".join(f"{key}={value}" for key, value in flatten(changed).items())
         yield reporter.adversary_test
         yield f"In place of the config's values, both arms have {settings}."

@@ -66,7 +66,8 @@ def parse(arguments: Sequence[str]) -> Invocation:
         if key in overrides:
             raise _repeated(f"--config.{key}")
         overrides[key] = text
-    if missing := [flag for flag in command.flags if flag.required and flag.name not in flags]:
+    missing = [flag for flag in command.flags if flag.required and flag.name not in flags]
+    if missing:
         parser.error(f"--{missing[0].name} is required")
     if "config" not in flags and "workdir" not in flags:
         parser.error("--config is required, or the --workdir of an existing run")
@@ -79,7 +80,8 @@ def _find(name: str) -> Command:
     if name in own:
         return own[name]
     declared = [EXPORT, *itertools.chain(*task_commands().values())]
-    if not (named := [command for command in declared if command.name == name]):
+    named = [command for command in declared if command.name == name]
+    if not named:
         names = [*own, *(command.name for command in declared)]
         hint = suggestion(name, names) or " See `advtext --help`."
         raise UserError(f"There is no command {name}.{hint}")

@@ -40,7 +40,8 @@ def batches_as_they_come(items: Iterable[T]) -> Iterator[list[T]]:
     threading.Thread(target=read, name="input", daemon=True).start()
     while True:
         batch = [arrived.get(), *(arrived.get() for _ in range(arrived.qsize()))]
-        if complete := [item for item in batch if item is not _END]:
+        complete = [item for item in batch if item is not _END]
+        if complete:
             yield complete
         if len(complete) < len(batch):
             break

@@ -161,7 +161,8 @@ def _own_gpus() -> list[int]:
     if not env.get("CUDA_VISIBLE_DEVICES"):  # so the number of GPUs is unknown
         return [int(index)]
     visible = len(env["CUDA_VISIBLE_DEVICES"].split(","))
-    if asked := re.fullmatch(r"(?:[^:,]+:)?(\d+)", env.get("SLURM_GPUS_PER_TASK", "")):
+    asked = re.fullmatch(r"(?:[^:,]+:)?(\d+)", env.get("SLURM_GPUS_PER_TASK", ""))
+    if asked:
         share = int(asked[1])
     else:
         share = max(1, int(env.get("SLURM_GPUS_ON_NODE", visible)) // processes)

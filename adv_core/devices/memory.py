@@ -30,7 +30,8 @@ def rows_that_fit(row_bytes: int, parameters: int) -> int:
 
 def chunk_size(logits_per_token: int) -> int | None:
     """How many tokens' logits a fused loss is to hold at once; None leaves that to the loss."""
-    if (limit := _limit()) is None:
+    limit = _limit()
+    if limit is None:
         return None
     return max(1, int(_LOGITS_SHARE * limit / (_BYTES_PER_LOGIT * logits_per_token)))
 

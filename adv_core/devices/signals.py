@@ -40,7 +40,8 @@ def deferred_interrupts() -> Iterator[list[int]]:
         restore()
     if received:
         # Raising it again would count as a second Ctrl-C, so a handler in Python is just called.
-        if callable(handler := handlers.get(signal.Signals(received[0]))):
+        handler = handlers.get(signal.Signals(received[0]))
+        if callable(handler):
             handler(received[0], None)
         else:
             signal.raise_signal(received[0])

@@ -114,7 +114,8 @@ class Checkpoints:
             for step in damaged:
                 if self._bucket:
                     self._bucket.fetch(self._path(step))
-                shutil.rmtree(aside := self._folder / f"{step}.damaged", ignore_errors=True)
+                aside = self._folder / f"{step}.damaged"
+                shutil.rmtree(aside, ignore_errors=True)
                 self._path(step).rename(aside)
             self._remove(set())
         if not sound:

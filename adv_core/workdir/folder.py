@@ -60,9 +60,11 @@ class RunFolder:
 
     def selected_step(self) -> int:
         """The step of the run's weights: those of its results, else its best, else its newest."""
-        if results := self.results():
+        results = self.results()
+        if results:
             return results["selected_step"]
-        if not (progress := self.checkpoints.newest()):
+        progress = self.checkpoints.newest()
+        if not progress:
             raise UserError(f"The run in {self.name} has no checkpoint yet. Train it first.")
         return progress.best_or_last_step
 
@@ -105,9 +107,11 @@ class RunFolder:
 
     def begin(self, config: ConfigDict, inputs: Manifest, vocabulary: Mapping[str, bytes]) -> None:
         """Marks the run as having work to do, and writes its manifest and any vocabulary files."""
-        if is_new_run := self.manifest() is None:
+        is_new_run = self.manifest() is None
+        if is_new_run:
             self.check_unused(vocabulary)
-        elif taken := [name for name in vocabulary if not self.ledger.is_free(name)]:
+        taken = [name for name in vocabulary if not self.ledger.is_free(name)]
+        if taken:
             raise UserError(f"{self.name} holds a {taken[0]} that the run did not write. Move it.")
         (self.path / RESULTS).unlink(missing_ok=True)
         write_manifest(self.path, config, inputs)

@@ -70,7 +70,8 @@ def check_output(output: Output, inputs: Iterable[Path | int], workdir: Path) ->
         raise UserError(f"The output {path} is also an input. Name another.")
     if _is_advtexts(target) or is_among(target, _files_of_run(workdir)):
         raise UserError(f"The output {path} is one of a run's own files. Name another.")
-    if blocking := [parent for parent in target.parents if parent.is_file()]:
+    blocking = [parent for parent in target.parents if parent.is_file()]
+    if blocking:
         raise UserError(f"The output {path} cannot be made, since {blocking[0]} is a file.")
     if not is_writable(target):
         raise UserError(f"The output {path} is read-only. Name another.")
@@ -168,7 +169,8 @@ class RunFiles:
 
     def keep_arrays(self, name: str, arrays: Mapping[str, Any]) -> bool:
         """`keep`, for an `.npz` file."""
-        np.savez(content := io.BytesIO(), **arrays)
+        content = io.BytesIO()
+        np.savez(content, **arrays)
         return self.keep(name, content.getvalue())
 
     def _input_files(self) -> Iterator[Path | int]:

@@ -260,7 +260,8 @@ class LanguageModelling(SoftmaxTask):
 
     def _check_length(self, length: int, unit: str) -> None:
         config = self._config
-        if length < (needed := config.batch_size * SHORTEST_WINDOW):
+        needed = config.batch_size * SHORTEST_WINDOW
+        if length < needed:
             raise UserError(
                 f"The training text is too short: it has {length:,} {unit}, and batch_size="
                 f"{config.batch_size} needs {needed:,} tokens. Give more text, or lower batch_size."
