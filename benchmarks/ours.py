@@ -20,7 +20,7 @@ from adv_core.loop import Phase
 from adv_core.state import TrainState
 from adv_lm.adversary import Adversary
 from adv_lm.language.data.text import Stream
-from adv_lm.language.dynamic import Settings, evaluate_dynamically
+from adv_lm.language.dynamic import DynamicModel, Settings
 from adv_lm.language.sampling import Sampler, sample
 from adv_lm.losses import adversarial_cross_entropy_sum
 from benchmarks.cases import Outcome, Round, Workload
@@ -117,7 +117,7 @@ def _dynamic(workload: Workload) -> Round:
     chosen = Settings(settings.rate, settings.decay, settings.floor)
 
     def run() -> Outcome:
-        score = evaluate_dynamically(task.model, params, statistics, chosen, stream, None)
+        score = DynamicModel(task.model, params, statistics, chosen).evaluate(stream, None)
         return Outcome([score.loss], score.tokens)
 
     return run

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -69,14 +69,13 @@ class Adaptation:
         Each method is hedged with the model that lacks it, so none can do much harm.
         """
         if not has_cache:
-            plain = evaluate(self.model, self.params, stream, 1, self.config.max_eval_batches)
-            adapted = self._evaluate_dynamically(self._dynamic_settings, stream)
-            return hedged(plain, adapted), None, {"dynamic": self._dynamic_settings._asdict()}
-        cached, plain, used = self._evaluate_with_cache(stream, is_dynamic=False)
+            plain = evaluate(self.model, self.params, stream, 1, self._cap)
+            adapted = self._dynamic.evaluate(stream, self._cap)
+            return hedged(plain, adapted), None, {"dynamic": self._dynamic.settings._asdict()}
+        cached, plain, used = self._evaluate_with_cache(stream, None)
         if not is_dynamic:
-            return cached, plain, used
-        both, adapted, used = self._evaluate_with_cache(stream, is_dynamic=True)
-        used = {"dynamic": self._dynamic_settings._asdict(), **used}
+            return cached, plain, {"cache": used["cache"]}
+        both, adapted, used = self._evaluate_with_cache(stream, self._dynamic)
         return hedged(cached, both), hedged(plain, adapted), used
 
     def tune_dynamic(self) -> None:
@@ -84,77 +83,59 @@ class Adaptation:
         valid = self.read_split("valid").head(self.config.dynamic.tune_tokens)
 
         def loss(settings: dynamic.Settings) -> float:
-            score = self._evaluate_dynamically(settings, valid)
+            score = dataclasses.replace(self._dynamic, settings=settings).evaluate(valid, self._cap)
             say(f"Tuning: {describe(settings._asdict() | {'perplexity': score.perplexity})}")
             return score.loss
 
         # Always from the config's settings, so that a search which was killed repeats itself.
-        self._dynamic_settings = best = dynamic.search(loss, self._configured_settings())
+        best = dynamic.search(loss, self._configured_settings())
+        self._dynamic = dataclasses.replace(self._dynamic, settings=best)
         self.files.keep(self._file("dynamic_settings"), json.dumps(best._asdict()).encode())
 
     def _evaluate_with_cache(
-        self, stream: Stream, is_dynamic: bool
+        self, stream: Stream, adapting: dynamic.DynamicModel | None
     ) -> tuple[Score, Score, dict[str, Any]]:
-        batches: Iterable[neural_cache.Predictions] = self._predictions(stream, is_dynamic)
-        if (settings := self._kept_cache_settings(is_dynamic)) is None:
+        """Returns the scores with the cache and without it, and both methods' settings."""
+        name, tuned_under = self._file("cache_settings"), None
+        measure: Callable = functools.partial(inference.measure_stream, self.model, self.params)
+        if adapting:
+            name, tuned_under = self._file("dynamic_cache_settings"), adapting.settings._asdict()
+            measure = adapting.measure
+        batches = measure(stream, self._cap, neural_cache.predictions)
+        used = json.loads(self.files.kept(name) or "{}")
+        if not used or used["dynamic"] != tuned_under:
             say("Tuning the neural cache on the validation text.")
             valid = self.read_split("valid").head(self.config.cache.tune_tokens)
-            tuned_on = list(self._predictions(valid, is_dynamic))
-            self._keep_cache_settings(settings := neural_cache.tune(tuned_on), is_dynamic)
+            tuned_on = list(measure(valid, self._cap, neural_cache.predictions))
+            used = {"dynamic": tuned_under, "cache": neural_cache.tune(tuned_on)._asdict()}
+            self.files.keep(name, json.dumps(used).encode())
             if len(valid) == len(stream) and np.array_equal(valid[:], stream[:]):
                 batches = tuned_on
+        settings = neural_cache.Settings(**used["cache"])
         cached, alone = neural_cache.evaluate_with_cache(batches, settings)
-        return hedged(alone, cached), alone, {"cache": settings._asdict()}
+        return hedged(alone, cached), alone, used
 
-    def _evaluate_dynamically(self, settings: dynamic.Settings, stream: Stream) -> Score:
-        cap = self.config.max_eval_batches
-        return dynamic.evaluate_dynamically(
-            self.model, self.params, self._statistics, settings, stream, cap
-        )
-
-    def _predictions(self, stream: Stream, is_dynamic: bool) -> Iterator[neural_cache.Predictions]:
-        shared = stream, self.config.max_eval_batches, neural_cache.predictions
-        if not is_dynamic:
-            return inference.measure_stream(self.model, self.params, *shared)
-        return dynamic.measure_dynamically(
-            self.model, self.params, self._statistics, self._dynamic_settings, *shared
-        )
-
-    def _kept_cache_settings(self, is_dynamic: bool) -> neural_cache.Settings | None:
-        """None, too, if they were tuned under other settings of dynamic evaluation."""
-        name, tuned_under = self._cache_record(is_dynamic)
-        kept = json.loads(self.files.kept(name) or "{}")
-        is_current = kept and kept["dynamic"] == tuned_under
-        return neural_cache.Settings(**kept["cache"]) if is_current else None
-
-    def _keep_cache_settings(self, settings: neural_cache.Settings, is_dynamic: bool) -> None:
-        name, tuned_under = self._cache_record(is_dynamic)
-        content = {"cache": settings._asdict(), "dynamic": tuned_under}
-        self.files.keep(name, json.dumps(content).encode())
-
-    def _cache_record(self, is_dynamic: bool) -> tuple[str, dict[str, float] | None]:
-        """The file of the cache's settings, and the dynamic settings that they depend on."""
-        if is_dynamic:
-            return self._file("dynamic_cache_settings"), self._dynamic_settings._asdict()
-        return self._file("cache_settings"), None
+    @property
+    def _cap(self) -> int | None:
+        return self.config.max_eval_batches
 
     @functools.cached_property
-    def _dynamic_settings(self) -> dynamic.Settings:
-        tuned = self.files.kept(self._file("dynamic_settings"))
-        return self._configured_settings()._replace(**json.loads(tuned or "{}"))
+    def _dynamic(self) -> dynamic.DynamicModel:
+        tuned = json.loads(self.files.kept(self._file("dynamic_settings")) or "{}")
+        settings = self._configured_settings()._replace(**tuned)
+        return dynamic.DynamicModel(self.model, self.params, self._statistics(), settings)
 
     def _configured_settings(self) -> dynamic.Settings:
         return dynamic.Settings(*(self.config.dynamic[name] for name in dynamic.Settings._fields))
 
-    @functools.cached_property
     def _statistics(self) -> Params:
         name = self._file("dynamic_statistics", "npz")
-        if saved := self.files.kept_arrays(name):
+        saved = self.files.kept_arrays(name)
+        if saved:
             return jax.device_put(traverse_util.unflatten_dict(saved, sep="/"))
         say("Measuring gradients on the training text, for dynamic evaluation.")
         train = self.read_split("train").head(self.config.data.max_train_tokens)
-        cap = self.config.max_eval_batches
-        statistics = dynamic.gradient_statistics(self.model, self.params, train, cap)
+        statistics = dynamic.gradient_statistics(self.model, self.params, train, self._cap)
         self.files.keep_arrays(name, traverse_util.flatten_dict(statistics, sep="/"))
         return statistics
 

@@ -11,6 +11,7 @@ On text of another kind g is far above r, which is about 0 for a word that train
 the step is bounded, for each weight and as a whole.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -67,31 +68,35 @@ def gradient_statistics(
     return jax.tree.map(lambda x: jnp.sqrt(x / batches), squares)
 
 
-def evaluate_dynamically(
-    model: LanguageModel,
-    params: Params,
-    statistics: Params,
-    settings: Settings,
-    stream: Stream,
-    max_batches: int | None,
-) -> Score:
-    """Scores every token once, in one column, before any update has seen it."""
-    batches = _adapt_to(model, params, statistics, settings, stream, max_batches, None)
-    return Score.of((total, batch["weights"].sum()) for batch, total, _ in batches)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DynamicModel:
+    """A model that learns from the text that it scores. Each text starts from `params` again."""
 
+    model: LanguageModel = dataclasses.field(metadata={"static": True})
+    params: Params
+    statistics: Params
+    settings: Settings
 
-def measure_dynamically(
-    model: LanguageModel,
-    params: Params,
-    statistics: Params,
-    settings: Settings,
-    stream: Stream,
-    max_batches: int | None,
-    measure: Measure,
-) -> Iterator[Any]:
-    """`inference.measure_stream`, under the weights that `evaluate_dynamically` scores with."""
-    batches = _adapt_to(model, params, statistics, settings, stream, max_batches, measure)
-    return (at_real_tokens(values, batch) for batch, _, values in batches)
+    def evaluate(self, stream: Stream, max_batches: int | None) -> Score:
+        """Scores every token once, in one column, before any update has seen it."""
+        batches = self._read(stream, max_batches, None)
+        return Score.of((total, batch["weights"].sum()) for batch, total, _ in batches)
+
+    def measure(self, stream: Stream, max_batches: int | None, measure: Measure) -> Iterator[Any]:
+        """`measure_stream`, under the weights that `evaluate` scores with."""
+        for batch, _, values in self._read(stream, max_batches, measure):
+            yield at_real_tokens(values, batch)
+
+    def _read(
+        self, stream: Stream, max_batches: int | None, measure: Measure | None
+    ) -> Iterator[tuple[Window, Array, Any]]:
+        """Yields each batch, its total loss, and what `measure` gives for it."""
+        typical = jnp.mean(jnp.array([r.mean() for r in jax.tree.leaves(self.statistics)]))
+        carry = jax.tree.map(jnp.copy, self.params), self.model.initial_state(1)
+        for batch in batches_of(self.model, stream, 1, max_batches):
+            carry, total, values = _adapt(self, measure, carry, typical, batch)
+            yield batch, total, values
 
 
 def search(loss: Callable[[Settings], float], start: Settings) -> Settings:
@@ -118,25 +123,6 @@ def search(loss: Callable[[Settings], float], start: Settings) -> Settings:
                     break
                 best = candidate
     return best
-
-
-def _adapt_to(
-    model: LanguageModel,
-    params: Params,
-    statistics: Params,
-    settings: Settings,
-    stream: Stream,
-    max_batches: int | None,
-    measure: Measure | None,
-) -> Iterator[tuple[Window, Array, Any]]:
-    """Each batch, its total loss, and what `measure` gives for it."""
-    typical = jnp.mean(jnp.array([r.mean() for r in jax.tree.leaves(statistics)]))
-    carry = jax.tree.map(jnp.copy, params), model.initial_state(1)
-    for batch in batches_of(model, stream, 1, max_batches):
-        carry, total, values = _adapt(
-            model, measure, carry, params, statistics, typical, settings, batch
-        )
-        yield batch, total, values
 
 
 def _bounded_step(
@@ -173,17 +159,16 @@ def _add_squares(
     return jax.tree.map(lambda total, g: total + g**2, squares, gradient), features.state
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=1, donate_argnums=2)
 def _adapt(
-    model: LanguageModel,
+    dynamic: DynamicModel,
     measure: Measure | None,
     carry: tuple[Params, State],
-    trained: Params,
-    statistics: Params,
     typical: Array,
-    settings: Settings,
     batch: Window,
 ) -> tuple[tuple[Params, State], Array, Any]:
+    model, statistics, settings = dynamic.model, dynamic.statistics, dynamic.settings
+
     def update(now: Array, start: Array, r: Array, descent: Array) -> Array:
         pull = jnp.minimum(settings.decay / typical * r, 1)
         return now + pull * (start - now) - descent
@@ -194,7 +179,7 @@ def _adapt(
         with float32_matmuls():
             values = measure(params, features, window["targets"]) if measure else None
         descent = _bounded_step(gradient, statistics, settings, window["weights"].sum())
-        params = jax.tree.map(update, params, trained, statistics, descent)
+        params = jax.tree.map(update, params, dynamic.params, statistics, descent)
         return (params, features.state), (total, values)
 
     windows = jax.tree.map(lambda x: x.reshape(-1, 1, model.max_length or WINDOW_LENGTH), batch)

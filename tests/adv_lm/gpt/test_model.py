@@ -113,7 +113,7 @@ def test_dynamic_evaluation_learns_from_a_token_only_after_scoring_it():
 
     def loss(*tokens):
         text = Stream(np.array(tokens), np.arange(11, dtype=np.int32))
-        score = dynamic.evaluate_dynamically(MODEL, PARAMS, statistics, settings, text, None)
+        score = dynamic.DynamicModel(MODEL, PARAMS, statistics, settings).evaluate(text, None)
         return score.loss * score.tokens
 
     past = [3] * 14

@@ -86,7 +86,7 @@ def test_dynamic_evaluation_follows_the_published_update(bias_factor):
 
     settings = dynamic.Settings(rate / batches**0.5, decay / len(tensors), floor / batches**0.5)
     settings = settings._replace(bias_factor=bias_factor)
-    score = dynamic.evaluate_dynamically(MODEL, PARAMS, ours, settings, text, None)
+    score = dynamic.DynamicModel(MODEL, PARAMS, ours, settings).evaluate(text, None)
     assert score.tokens == 23
     assert score.loss == pytest.approx(total / 23, rel=1e-5)
 
@@ -97,7 +97,7 @@ def test_dynamic_evaluation_scores_each_token_before_learning_from_it():
 
     def loss(*tokens):
         text = Stream(np.array(tokens), np.arange(6, dtype=np.int32))
-        score = dynamic.evaluate_dynamically(MODEL, params, statistics, settings, text, None)
+        score = dynamic.DynamicModel(MODEL, params, statistics, settings).evaluate(text, None)
         return score.loss * score.tokens
 
     # Had it peeked, every possible last word would gain, and their chances would sum to over 1.
@@ -125,7 +125,7 @@ def test_a_step_is_bounded_for_weights_that_training_never_moved_and_as_a_whole(
     second_loss = reference.language_model_loss(params, inputs[:, 5:], targets[:, 5:], state)
 
     statistics = jax.tree.map(lambda p: np.full_like(p, 1e-20), PARAMS)
-    score = dynamic.evaluate_dynamically(MODEL, PARAMS, statistics, settings, text, None)
+    score = dynamic.DynamicModel(MODEL, PARAMS, statistics, settings).evaluate(text, None)
     assert score.loss == pytest.approx((first_loss(PARAMS) + second_loss) / 2, rel=1e-3)
 
 

@@ -73,9 +73,10 @@ def test_the_score_without_the_cache_is_that_of_plain_or_dynamic_evaluation():
     hidden = MODEL.read(PARAMS, inputs, MODEL.initial_state(1)).last_layer[0]
     np.testing.assert_allclose(np.concatenate([b.hidden for b in plain]), hidden, atol=1e-5)
 
-    shared = MODEL, PARAMS, jax.tree.map(np.ones_like, PARAMS), dynamic.Settings(0.5, 0.1, 1), text
-    _, adapted = evaluate_with_cache(dynamic.measure_dynamically(*shared, *rest), cache)
-    assert adapted == pytest.approx(dynamic.evaluate_dynamically(*shared, None))
+    statistics = jax.tree.map(np.ones_like, PARAMS)
+    adapting = dynamic.DynamicModel(MODEL, PARAMS, statistics, dynamic.Settings(0.5, 0.1, 1))
+    _, adapted = evaluate_with_cache(adapting.measure(text, *rest), cache)
+    assert adapted == pytest.approx(adapting.evaluate(text, None))
 
 
 def test_a_recipe_ends_with_the_cache_which_then_needs_no_corpus(tiny, corpus, tmp_path):
@@ -98,7 +99,7 @@ def test_a_recipe_ends_with_the_cache_which_then_needs_no_corpus(tiny, corpus, t
 
 def test_settings_that_ruin_the_model_cost_at_most_one_percent(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(neural_cache, "tune", lambda _: Settings(250, 1.0, 0.99))
-    monkeypatch.setattr(dynamic, "evaluate_dynamically", lambda *x: Score(np.nan, len(x[4])))
+    monkeypatch.setattr(dynamic.DynamicModel, "evaluate", lambda *x: Score(np.nan, len(x[1])))
     run = train(tiny(max_steps=20, dynamic__rate=10.0), tmp_path / "run")
     for text in ("the", "dawn at façade a sketches keeper the ."):
         plain = run.evaluate(text)["perplexity"]
