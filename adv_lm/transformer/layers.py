@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from adv_core.devices.dense import dense_matmul
+from adv_core.devices.backend import is_cpu, matmul
 from adv_core.noise import Noise
 
 XAVIER = nn.initializers.xavier_uniform()
@@ -23,11 +23,41 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
-        # With a result in `dtype`, the gradients' matmuls have operands in `dtype` too.
-        y = dense_matmul(x, kernel, self.dtype, self.dtype)
+        if is_cpu() and self.dtype == x.dtype == jnp.float32:
+            y = cpu_matmul(x, kernel)
+        else:  # with a result in `dtype`, the gradients' matmuls have operands in `dtype` too
+            y = matmul(x, kernel, self.dtype, self.dtype)
         if not self.use_bias:
             return y
         return add_bias(y, self.param("bias", nn.initializers.zeros, (self.size,)))
+
+
+@jax.custom_vjp
+def cpu_matmul(x: Array, kernel: Array) -> Array:
+    """x · kernel in float32, with its gradients in the layouts that a CPU multiplies fastest.
+
+    Each gradient needs one of its operands transposed. Autodiff may pick the larger one, which
+    takes twice as long.
+    """
+    return matmul(x, kernel, jnp.float32)
+
+
+def _cpu_matmul_gradients(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    inputs, outputs = x.reshape(-1, x.shape[-1]), d_y.reshape(-1, d_y.shape[-1])
+    keep = jax.lax.optimization_barrier  # or XLA would turn a product back
+    if inputs.shape[1] <= outputs.shape[1]:
+        d_kernel = matmul(inputs.T, outputs, jnp.float32)
+    else:
+        d_kernel = keep(matmul(outputs.T, inputs, jnp.float32)).T
+    if len(outputs) < len(kernel):
+        d_x = keep(matmul(kernel, keep(outputs.T), jnp.float32)).T
+    else:
+        d_x = matmul(outputs, kernel.T, jnp.float32)
+    return d_x.reshape(x.shape), d_kernel
+
+
+cpu_matmul.defvjp(lambda x, kernel: (cpu_matmul(x, kernel), (x, kernel)), _cpu_matmul_gradients)
 
 
 @jax.custom_vjp

@@ -4,9 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from adv_core.devices.dense import cpu_matmul
 from adv_lm.transformer.attention import cpu_attention
-from adv_lm.transformer.layers import add_bias, relu
+from adv_lm.transformer.layers import add_bias, cpu_matmul, relu
 from tests.support import assert_close
 
 
