@@ -206,9 +206,8 @@ def _sum_and_gradients(
         d_logits_RV, scale_R = _logit_gradient(others, d_r_CK, d_total_CK, soft_cap is not None)
         d_logits_RV, unit = narrow(d_logits_RV, dtype, largest=1.0)
         scale_R *= unit
-        d_hidden_RD = scale_R[:, None] * matmul("rv,vd->rd", d_logits_RV, operand_VD)
-        scaled_RD, unit = narrow(scale_R[:, None] * _rows(chunk), dtype)
-        d_embedding_VD += unit * matmul("rv,rd->vd", d_logits_RV, scaled_RD)
+        d_hidden_RD, d_own_VD = logit_matmul_vjp(_rows(chunk), operand_VD, d_logits_RV, scale_R)
+        d_embedding_VD += d_own_VD
         scale_R, unit = narrow(scale_R, dtype)
         d_bias_V += unit * matmul("r,rv->v", scale_R, d_logits_RV)
         d_hidden_CKD = d_hidden_RD.reshape(chunk.hidden.shape).astype(tokens.hidden.dtype)
@@ -230,6 +229,15 @@ def _sum_and_gradients(
         d_bias_V.astype(bias_V.dtype),
     )
     return jnp.sum(weights_N * loss_N), gradients
+
+
+def logit_matmul_vjp(
+    hidden_RD: Array, operand_VD: Array, d_logits_RV: Array, scale_R: Array
+) -> tuple[Array, Array]:
+    """The gradients for both operands of hidden · embeddingᵀ, from scale · `d_logits_RV`."""
+    d_hidden_RD = scale_R[:, None] * matmul("rv,vd->rd", d_logits_RV, operand_VD)
+    scaled_RD, unit = narrow(scale_R[:, None] * hidden_RD, operand_VD.dtype)
+    return d_hidden_RD, unit * matmul("rv,rd->vd", d_logits_RV, scaled_RD)
 
 
 def _scale_gradients(

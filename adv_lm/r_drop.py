@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from adv_lm.fused import keep_only, matmul, narrow, scan_chunks, vary_alike
+from adv_lm.fused import keep_only, logit_matmul_vjp, matmul, narrow, scan_chunks, vary_alike
 from adv_lm.losses import worst_case_perturbation
 
 
@@ -107,7 +107,7 @@ def _sum_and_gradients(
 
     def forward_and_backward(d_embedding_VD: Array, chunk: _Tokens) -> tuple[Array, Any]:
         is_target_CV = chunk.targets[:, None] == jnp.arange(len(operand_VD))
-        passes, weights_C1 = jnp.unstack(chunk.hidden, axis=1), chunk.weights[:, None]
+        passes = jnp.unstack(chunk.hidden, axis=1)
         first_CV, second_CV = (
             matmul("cd,vd->cv", hidden_CD.astype(dtype), operand_VD)
             + jnp.where(is_target_CV, shift_C[:, None], 0)
@@ -118,9 +118,11 @@ def _sum_and_gradients(
         for hidden_CD, d_logits_CV in zip(passes, d_logits, strict=True):
             d_shift.append(chunk.weights * d_logits_CV[jnp.arange(len(loss_C)), chunk.targets])
             narrow_CV, unit = narrow(d_logits_CV, dtype)
-            d_hidden.append(unit * weights_C1 * matmul("cv,vd->cd", narrow_CV, operand_VD))
-            scaled_CD, unit = narrow(unit * weights_C1 * hidden_CD, dtype)
-            d_embedding_VD += unit * matmul("cv,cd->vd", narrow_CV, scaled_CD)
+            d_hidden_CD, d_own_VD = logit_matmul_vjp(
+                hidden_CD, operand_VD, narrow_CV, unit * chunk.weights
+            )
+            d_hidden.append(d_hidden_CD)
+            d_embedding_VD += d_own_VD
         return d_embedding_VD, (loss_C, jnp.stack(d_hidden, axis=1), jnp.stack(d_shift, axis=1))
 
     d_embedding_VD, (loss_N, *d_tokens) = scan_chunks(
