@@ -1,7 +1,6 @@
 """The manual's examples, the demo and the wheel, used as a newcomer would."""
 
 import ast
-import csv
 import json
 import os
 import re
@@ -97,10 +96,11 @@ def test_the_manuals_commands_run_at_tiny(named, request, corpus, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     shutil.copy(corpus, "my.txt")
     write_data("nmt", tmp_path)
-    lines = (tmp_path / "my.txt").read_text(encoding="utf-8").splitlines()
-    (tmp_path / "lines.txt").write_text("\n".join(lines[:2]), encoding="utf-8")
-    with (tmp_path / "requests.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([("text", "label"), *((line, len(line) % 2) for line in lines)])
+    (tmp_path / "lines.txt").write_text("One line.\nAnd another.\n")
+    things = ("card", "phone", "wallet", "key", "bag", "coat", "bike", "watch", "ring", "book")
+    events = ("stolen", "lost", "found", "broken")
+    rows = [f"my {thing} was {event},{event}\n" for thing in things for event in events]
+    (tmp_path / "requests.csv").write_text("text,label\n" + "".join(rows))
     (tmp_path / "german.txt").write_text("dreihundertzwölf\n", encoding="utf-8")
     chosen = [command for command in commands if (command in on_named_corpus) == named]
     assert chosen
