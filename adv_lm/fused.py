@@ -237,7 +237,7 @@ def logit_matmul_vjp(
     """The gradients for both operands of hidden · embeddingᵀ, from scale · `d_logits_RV`."""
     d_hidden_RD = scale_R[:, None] * matmul("rv,vd->rd", d_logits_RV, operand_VD)
     scaled_RD, unit = narrow(scale_R[:, None] * hidden_RD, operand_VD.dtype)
-    return d_hidden_RD, unit * matmul("rv,rd->vd", d_logits_RV, scaled_RD)
+    return d_hidden_RD, matmul("rv,rd->vd", d_logits_RV, scaled_RD) * unit
 
 
 def _scale_gradients(

@@ -1,6 +1,5 @@
-"""The adaptive optimisers that both softmax models can train with."""
+"""The optimisers that both softmax models train with."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,22 +12,32 @@ _TABLES = ("embedding", "output_embedding", "positions")
 _MUON_RMS = 0.2  # about that of Adam's updates, so that the two share one learning rate
 
 
-def adaptive_optimizer(
+def build_optimizer(
     name: str,
     schedule: optax.Schedule,
-    b2: float,
     weight_decay: float,
-    decay_mask: Callable[[Params], Params] | None = None,
+    b2: float,
+    decays_vectors: bool = True,
+    clip_norm: float | None = None,
 ) -> optax.GradientTransformation:
-    """AdamW or, by the name "muon", Muon on the hidden matrices and AdamW on the rest.
+    """Any clipping, then "sgd", "adamw", or "muon" on the hidden matrices with AdamW on the rest.
 
     Muon (Jordan et al. 2024) replaces a matrix's momentum by the nearest orthogonal matrix.
+    `b2` and `decays_vectors` are AdamW's. Stored checkpoints fix how the links are nested.
     """
-    adamw = optax.adamw(schedule, b2=b2, weight_decay=weight_decay, mask=decay_mask)
-    if name == "adamw":
-        return adamw
-    muon = optax.contrib.muon(schedule, weight_decay=weight_decay, consistent_rms=_MUON_RMS)
-    return optax.partition({"muon": muon, "adamw": adamw}, _labels)
+    links = [] if clip_norm is None else [optax.clip_by_global_norm(clip_norm)]
+    if name == "sgd":
+        return optax.chain(*links, optax.add_decayed_weights(weight_decay), optax.sgd(schedule))
+    mask = None if decays_vectors else _matrices
+    update = optax.adamw(schedule, b2=b2, weight_decay=weight_decay, mask=mask)
+    if name == "muon":
+        muon = optax.contrib.muon(schedule, weight_decay=weight_decay, consistent_rms=_MUON_RMS)
+        update = optax.partition({"muon": muon, "adamw": update}, _labels)
+    return optax.chain(*links, update) if links else update
+
+
+def _matrices(params: Params) -> Params:
+    return jax.tree.map(lambda x: x.ndim > 1, params)
 
 
 def _labels(params: Params) -> Params:

@@ -119,7 +119,7 @@ def _sum_and_gradients(
             d_shift.append(chunk.weights * d_logits_CV[jnp.arange(len(loss_C)), chunk.targets])
             narrow_CV, unit = narrow(d_logits_CV, dtype)
             d_hidden_CD, d_own_VD = logit_matmul_vjp(
-                hidden_CD, operand_VD, narrow_CV, unit * chunk.weights
+                hidden_CD, operand_VD, narrow_CV, chunk.weights * unit
             )
             d_hidden.append(d_hidden_CD)
             d_embedding_VD += d_own_VD

@@ -25,6 +25,7 @@ from adv_core.workdir.metrics import read_log
 from adv_lm.adversary import DROP, SHARE, Adversary
 from adv_lm.adversary_config import radius_switch
 from adv_lm.diversity import dominates, nearest_neighbor_distances
+from adv_lm.head import Head
 from adv_lm.tokenizers.base import Tokenizer
 
 _MAX_STEPS_PER_DISPATCH, _FLOPS_PER_DISPATCH = 10, 3e11  # a few seconds of a laptop
@@ -100,7 +101,7 @@ class SoftmaxRun(Run, abc.ABC):
     @property
     def output_embedding(self) -> Array:
         """[V, D] the softmax's weights, which in a tied model are also the input vectors."""
-        return self.params["embedding"]
+        return Head.of(self.params).embedding
 
     def diversity(self, texts: Texts | None = None) -> dict[str, Any]:
         """How far apart the output vectors are, raw and at length 1.

@@ -125,8 +125,8 @@ def _weights(params: dict[str, Any], *parts: str) -> int:
 
 def _unpack(rows: dict[str, Any]) -> list[tuple[np.ndarray, ...]]:
     return [
-        tuple(side.tokens[row, side.sentences[row] == place] for side in rows.values())
-        for row, count in enumerate(rows["target"].sentences.max(axis=1))
+        tuple(side.tokens[row, side.segments[row] == place] for side in rows.values())
+        for row, count in enumerate(rows["target"].segments.max(axis=1))
         for place in range(1, count + 1)
     ]
 

@@ -5,16 +5,17 @@ a folder with the values end to end, and where each sequence ends.
 """
 
 import array
-import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+Piece = bytes | Sequence[int] | np.ndarray  # `bytes` are for a store of `uint8`
 
 _ENDS = "ends.npy"
 
@@ -42,8 +43,25 @@ class Store:
         return cls(values, np.cumsum([len(one) for one in sequences], dtype=np.int64))
 
     @classmethod
+    def write(cls, folder: Path, dtype: DTypeLike, sequences: Iterable[Iterable[Piece]]) -> Self:
+        """Writes sequences, each given in pieces, to a folder. Only their ends stay in memory."""
+        folder.mkdir(exist_ok=True)
+        ends, size = array.array("q"), 0
+        with (folder / f"values.{np.dtype(dtype).name}").open("wb") as file:
+            for pieces in sequences:
+                for piece in pieces:
+                    if isinstance(piece, bytes):
+                        file.write(piece)
+                    else:
+                        file.write(np.ascontiguousarray(piece, dtype).data)
+                    size += len(piece)
+                ends.append(size)
+        np.save(folder / _ENDS, np.frombuffer(ends, np.int64))
+        return cls.open(folder)
+
+    @classmethod
     def open(cls, folder: Path) -> Self:
-        """Returns the store that `writing` left in a folder, memory-mapped."""
+        """Returns the store that `write` left in a folder, memory-mapped."""
         (path,) = folder.glob("values.*")
         dtype = np.dtype(path.suffix.removeprefix("."))
         ends = np.asarray(np.load(folder / _ENDS, mmap_mode="r"))
@@ -72,39 +90,3 @@ class Store:
         for end in self.ends:
             yield self.values[start:end]
             start = end
-
-
-class Writer:
-    """Adds sequences to a store's file. Only their ends stay in memory."""
-
-    def __init__(self, file: IO[bytes], dtype: DTypeLike) -> None:
-        self._file, self._dtype = file, np.dtype(dtype)
-        self._size = 0
-        self.ends = array.array("q")
-
-    def write(self, values: bytes | Sequence[int] | np.ndarray) -> None:
-        """Adds values to the current sequence. `bytes` are for a store of `uint8`."""
-        if isinstance(values, bytes):
-            self._file.write(values)
-        else:
-            self._file.write(np.ascontiguousarray(values, self._dtype).data)
-        self._size += len(values)
-
-    def end(self) -> None:
-        """Ends the current sequence."""
-        self.ends.append(self._size)
-
-    def extend(self, store: Store) -> None:
-        """Adds all of another store's sequences."""
-        self.ends.frombytes((self._size + store.ends).astype(np.int64).tobytes())
-        self.write(store.values)
-
-
-@contextlib.contextmanager
-def writing(folder: Path, dtype: DTypeLike) -> Iterator[Writer]:
-    """Yields a writer, whose sequences become a store in `folder`."""
-    folder.mkdir(exist_ok=True)
-    with (folder / f"values.{np.dtype(dtype).name}").open("wb") as file:
-        writer = Writer(file, dtype)
-        yield writer
-    np.save(folder / _ENDS, np.frombuffer(writer.ends, np.int64))

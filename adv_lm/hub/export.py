@@ -13,9 +13,8 @@ from adv_core.errors import UserError
 from adv_core.state import Params
 from adv_core.storage import write_json
 from adv_lm.hub import layout, tokenizer_files
-from adv_lm.hub.extras import Extras
 from adv_lm.hub.source import GENERATION, SETTINGS, WEIGHTS
-from adv_lm.hub.tokenizer_files import OTHER_SPECIAL, ROLES
+from adv_lm.hub.tokenizer_files import OTHER_SPECIAL, ROLES, Extras
 from adv_lm.tokenizers import byte_pairs
 
 _TOKENIZER = {

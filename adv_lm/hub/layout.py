@@ -8,6 +8,7 @@ from flax import traverse_util
 
 from adv_core.errors import UserError
 from adv_core.state import Params
+from adv_lm.head import UNTIED
 
 HEAD, _EMBEDDING = "lm_head.weight", "wte.weight"
 
@@ -89,7 +90,7 @@ def our_params(theirs: Mapping[str, np.ndarray], layers: int) -> Params:
     """
     ours = {name: theirs[their_name] for name, their_name in _same_tensors(layers)}
     if HEAD in theirs:
-        ours["output_embedding"] = theirs[HEAD]
+        ours[UNTIED] = theirs[HEAD]
     for layer in range(layers):
         for name, their_name in (("kernel", "weight"), ("bias", "bias")):
             parts = np.array_split(theirs[f"h.{layer}.attn.c_attn.{their_name}"], 3, axis=-1)
@@ -111,8 +112,8 @@ def their_tensors(params: Params, layers: int) -> dict[str, np.ndarray]:
             parts = [ours[f"{own}.{projection}.{name}"] for projection in _PROJECTIONS]
             theirs[f"h.{layer}.attn.c_attn.{their_name}"] = np.concatenate(parts, axis=-1)
     theirs = {f"transformer.{name}": x for name, x in theirs.items()}
-    if "output_embedding" in ours:
-        theirs[HEAD] = ours["output_embedding"]
+    if UNTIED in ours:
+        theirs[HEAD] = ours[UNTIED]
     return {name: np.ascontiguousarray(x) for name, x in theirs.items()}
 
 

@@ -11,7 +11,7 @@ from adv_core.errors import UserError
 from adv_core.state import Params
 from adv_core.storage import digest, read_json
 from adv_lm.hub import layout, tokenizer_files
-from adv_lm.hub.extras import Extras
+from adv_lm.hub.tokenizer_files import Extras
 from adv_lm.tokenizers import byte_pairs
 
 SETTINGS, WEIGHTS, GENERATION = "config.json", "model.safetensors", "generation_config.json"

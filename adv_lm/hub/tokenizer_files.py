@@ -2,13 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import AddedToken
 
-from adv_core.storage import read_json
+from adv_core.storage import read_json, write_json
 from adv_lm.tokenizers import byte_pairs
+from adv_lm.tokenizers.base import END_OF_TEXT
 
 SETTINGS = "tokenizer_config.json"
 OLD_DEFINITION = ("vocab.json", "merges.txt")  # GPT-2's own files, which many models have instead
@@ -21,8 +22,30 @@ SIDE_FILES = (SETTINGS, _ADDED, _ROLES_FILE, _TEMPLATE, _NAMED_TEMPLATES)
 
 _COPIED = ("chat_template", "padding_side", "truncation_side")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_END_OF_TEXT = "<|endoftext|>"
+_EXTRAS = "pretrained_extras.json"
 _SPECIAL = re.compile(r"<\|.+\|>|</?s>|<(bos|eos|pad|unk|mask)>|\[(BOS|EOS|CLS|SEP|PAD|UNK|MASK)\]")
+
+
+class Extras(NamedTuple):
+    """Settings that pass from an imported model, through run folders, to an exported one.
+
+    Attributes:
+      tokenizer: keys of `tokenizer_config.json`, such as the pad token and the chat template.
+      stop_ids: the tokens at which `transformers` stops generating.
+    """
+
+    tokenizer: dict[str, Any]
+    stop_ids: list[int]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Extras | None":
+        """Returns those that a run folder keeps, if any."""
+        kept = read_json(folder / _EXTRAS)
+        return cls(**kept) if kept else None
+
+    def save(self, folder: Path) -> None:
+        """Writes them into a run folder."""
+        write_json(folder / _EXTRAS, self._asdict())
 
 
 def read_tokenizer(folder: Path, model: dict[str, Any]) -> byte_pairs.BytePairs:
@@ -96,7 +119,7 @@ def _token_id(backend: tokenizers.Tokenizer, text: str | None, configured: Any) 
     Many a `config.json` still has GPT-2's ids for another vocabulary, so only added tokens count.
     """
     added = backend.get_added_tokens_decoder()
-    ids = [backend.token_to_id(text or ""), *as_ids(configured), backend.token_to_id(_END_OF_TEXT)]
+    ids = [backend.token_to_id(text or ""), *as_ids(configured), backend.token_to_id(END_OF_TEXT)]
     return next((index for index in ids if index in added), None)
 
 

@@ -17,9 +17,8 @@ from adv_core.evaluation import Score
 from adv_core.own_files import EVALUATION
 from adv_core.state import Params
 from adv_core.workdir.outputs import RunFiles
-from adv_lm.language import dynamic, inference, neural_cache
+from adv_lm.language import dynamic, evaluation, neural_cache
 from adv_lm.language.data.text import Stream
-from adv_lm.language.evaluation import evaluate
 from adv_lm.language.model import LanguageModel
 
 _PRIOR = 1 / 101  # of an adapted model, which can then cost a whole text a factor of 1.01 at most
@@ -69,7 +68,7 @@ class Adaptation:
         Each method is hedged with the model that lacks it, so none can do much harm.
         """
         if not has_cache:
-            plain = evaluate(self.model, self.params, stream, 1, self._cap)
+            plain = evaluation.evaluate(self.model, self.params, stream, 1, self._cap)
             adapted = self._dynamic.evaluate(stream, self._cap)
             return hedged(plain, adapted), None, {"dynamic": self._dynamic.settings._asdict()}
         cached, plain, used = self._evaluate_with_cache(stream, None)
@@ -97,7 +96,7 @@ class Adaptation:
     ) -> tuple[Score, Score, dict[str, Any]]:
         """Returns the scores with the cache and without it, and both methods' settings."""
         name, tuned_under = self._file("cache_settings"), None
-        measure: Callable = functools.partial(inference.measure_stream, self.model, self.params)
+        measure: Callable = functools.partial(evaluation.measure_stream, self.model, self.params)
         if adapting:
             name, tuned_under = self._file("dynamic_cache_settings"), adapting.settings._asdict()
             measure = adapting.measure

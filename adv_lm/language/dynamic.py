@@ -29,8 +29,7 @@ from adv_core.state import Params
 from adv_lm.language.body import State
 from adv_lm.language.data.text import Stream
 from adv_lm.language.data.windows import Window, evaluation_windows
-from adv_lm.language.evaluation import batches_of, plain_loss
-from adv_lm.language.inference import Measure, at_real_tokens
+from adv_lm.language.evaluation import Measure, at_real_tokens, batches_of, plain_loss
 from adv_lm.language.model import Features, LanguageModel
 
 WINDOW_LENGTH = 5

@@ -19,10 +19,9 @@ from ml_collections import ConfigDict
 from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_core.state import Params
+from adv_lm.head import UNTIED
 from adv_lm.language.body import Body, Dropout, State, locked_dropout, project, uniform
 from adv_lm.language.registry import find_body
-
-UNTIED_HEAD = "output_embedding"  # a parameter only of a model that is not tied
 
 
 class Features(NamedTuple):
@@ -33,11 +32,6 @@ class Features(NamedTuple):
     last_layer: Array  # [B, T, H], before output dropout
     dropped_last_layer: Array  # [B, T, H]
     state: State  # the body's, after the last real step
-
-
-def output_embedding(params: Params) -> Array:
-    """Returns the softmax's weights [V, D]: the model's own head, or else its input embedding."""
-    return params[UNTIED_HEAD if UNTIED_HEAD in params else "embedding"]
 
 
 class LanguageModel(nn.Module):
@@ -130,7 +124,7 @@ class LanguageModel(nn.Module):
         rates = self.dropout
         embedding_VD = self.param("embedding", uniform(0.1), (self.vocab_size, self.embedding_size))
         if not self.tied:
-            self.param(UNTIED_HEAD, uniform(0.1), embedding_VD.shape)
+            self.param(UNTIED, uniform(0.1), embedding_VD.shape)
         if self.body.has_output_bias:
             self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
 

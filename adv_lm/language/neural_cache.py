@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from adv_core.devices.backend import float32_matmuls
 from adv_core.evaluation import Score
 from adv_core.state import Params
-from adv_lm.language.inference import log_probabilities
+from adv_lm.language.evaluation import log_probabilities
 from adv_lm.language.model import Features
 
 _SIZES = (250, 1000, 4000)
@@ -46,7 +46,7 @@ class Predictions(NamedTuple):
 
 
 def predictions(params: Params, features: Features, targets: Array) -> Predictions:
-    """An `inference.Measure` for the cache."""
+    """An `evaluation.Measure` for the cache."""
     return Predictions(log_probabilities(params, features, targets), features.last_layer, targets)
 
 

@@ -15,9 +15,10 @@ from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm import losses
 from adv_lm.adversary import Adversary
-from adv_lm.language.model import Features, LanguageModel, output_embedding
+from adv_lm.head import Head
+from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.sampled_softmax import sampled_cross_entropy
-from adv_lm.optimizers import adaptive_optimizer
+from adv_lm.optimizers import build_optimizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class TrainingLoss:
         features = self.model.read(
             params, batch.rows["inputs"], state, length, Noise(key, batch.row_ids)
         )
-        embedding_VD = output_embedding(params)
+        embedding_VD = Head.of(params).embedding
         radius = self.adversary.radius(features.hidden, embedding_VD, targets_BT[..., None])
         cross_entropy = self._cross_entropy(params, features, radius, batch)
         total = cross_entropy + self._penalties(features, weights_BT, length)
@@ -63,7 +64,7 @@ class TrainingLoss:
         self, params: Params, features: Features, radius: Array | float, batch: Batch
     ) -> Array:
         hidden, prior_logits, dtype = features.hidden, features.prior_logits, self.model.dtype
-        embedding, bias = output_embedding(params), params.get("output_bias")
+        embedding, bias = Head.of(params)
         targets_BT, weights_BT = batch.rows["targets"], batch.rows["weights"]
         margin, negatives = self.adversary.margin, batch.shared.get("negatives")
         if negatives:
@@ -99,16 +100,14 @@ def make_optimizer(
 
     def schedule(step: Array) -> Array:
         warm = jnp.minimum(1, (step + 1) / (settings.warmup_steps + 1))
-        return learning_rate * warm * (1 if decay_steps is None else 1 - step / decay_steps)
+        decay = 1 if decay_steps is None else 1 - step / decay_steps
+        return learning_rate * warm * decay
 
-    if settings.name == "sgd":
-        update = [optax.add_decayed_weights(settings.weight_decay), optax.sgd(schedule)]
-    else:
-        update = [
-            adaptive_optimizer(settings.name, schedule, 0.99, settings.weight_decay, _matrices)
-        ]
-    return optax.chain(optax.clip_by_global_norm(settings.clip_norm), *update)
-
-
-def _matrices(params: Params) -> Params:
-    return jax.tree.map(lambda x: x.ndim > 1, params)
+    return build_optimizer(
+        settings.name,
+        schedule,
+        settings.weight_decay,
+        b2=0.99,
+        decays_vectors=False,
+        clip_norm=settings.clip_norm,
+    )

@@ -9,12 +9,10 @@ import numpy as np
 from adv_core.analysis.measures import SPLIT_NAMES, Condition
 from adv_core.analysis.page import Section, Table
 from adv_core.analysis.reporter import corpus_name
-from adv_lm.language import inference
-from adv_lm.language.evaluation import batches_of
+from adv_lm.language.evaluation import batches_of, log_probabilities
 from adv_lm.softmax import CONTEXT_METRICS, SoftmaxReporter
 
 _FREQUENCY_BANDS = {"top_100": (0, 100), "next_900": (100, 1000), "rest": (1000, math.inf)}
-_RANKED_TOKENS = 10_000_000  # enough to tell those bands apart
 
 # The papers' perplexities: validation / test, plain and with dynamic evaluation.
 PERPLEXITIES = {
@@ -52,7 +50,7 @@ class LanguageModelReporter(SoftmaxReporter):
         columns = run.config.evaluation.valid_columns
         ids_N = _scored_ids(run, "valid", columns)
         pieces = np.array_split(ids_N, min(columns, len(ids_N)))
-        log_p_N = np.concatenate(run.measure_ids(pieces, inference.log_probabilities))
+        log_p_N = np.concatenate(run.measure_ids(pieces, log_probabilities))
         for key, is_in_N in _frequency_bands(run, ids_N).items():
             metrics[key] = float(np.exp(-np.mean(log_p_N[is_in_N], dtype=float)))
         return metrics
@@ -67,7 +65,7 @@ class LanguageModelReporter(SoftmaxReporter):
             for prefix, count in columns.items():
                 ids_N = _scored_ids(run, split, count)
                 yield Condition.of(f"{prefix}perplexity", f"the {name} tokens", tokens_V[ids_N])
-                if config.data.tokenizer != "words":
+                if run.vocabulary.is_lossless:
                     text = _spelled(run.vocabulary, ids_N)
                     yield Condition.of(f"{prefix}bits_per_byte", f"the {name} text", [text])
         ids_N = _scored_ids(run, "valid", config.evaluation.valid_columns)
@@ -77,10 +75,10 @@ class LanguageModelReporter(SoftmaxReporter):
             yield Condition.of(key, "the validation tokens", np.where(is_in_N, tokens_V[ids_N], ""))
 
     def published(self, run: Any) -> Table | None:
-        if run.config.data.tokenizer != "words":  # the papers' perplexities are of words
+        rows = PERPLEXITIES.get(corpus_name(run))
+        if not rows or run.vocabulary.is_lossless:  # the papers' perplexities are of words
             return None
-        header = ["model", "validation / test", "with dynamic evaluation"]
-        return Table(header, rows) if (rows := PERPLEXITIES.get(corpus_name(run))) else None
+        return Table(["model", "validation / test", "with dynamic evaluation"], rows)
 
     def sections(self, runs: Mapping[str, Any]) -> Iterator[Section]:
         yield from super().sections(runs)
@@ -107,18 +105,9 @@ def _spelled(tokenizer: Any, ids_N: np.ndarray) -> str:
 
 def _frequency_bands(run: Any, ids_N: np.ndarray) -> dict[str, np.ndarray]:
     """[N] masks of the tokens in each band that has any, under the key of its perplexity."""
-    ranks_N = _frequency_ranks(run)[ids_N]
+    ranks_N = run.dataset.frequency_ranks(run.vocabulary)[ids_N]
     bands = {
         f"valid_perplexity_by_frequency.{name}": (first <= ranks_N) & (ranks_N < end)
         for name, (first, end) in _FREQUENCY_BANDS.items()
     }
     return {key: is_in_N for key, is_in_N in bands.items() if is_in_N.any()}
-
-
-def _frequency_ranks(run: Any) -> np.ndarray:
-    """[V] each token's rank in the training text. Words are already in that order."""
-    if run.config.data.tokenizer == "words":
-        return np.arange(len(run.vocabulary))
-    train = run.dataset.stream("train", run.vocabulary).head(_RANKED_TOKENS)
-    counts_V = train.counts(len(run.vocabulary))
-    return np.argsort(np.argsort(-counts_V, kind="stable"))

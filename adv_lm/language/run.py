@@ -1,7 +1,6 @@
 """A trained language model, and its commands."""
 
 import functools
-import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,30 +18,27 @@ from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.evaluation import Score
 from adv_core.state import Params
+from adv_lm.head import Head
 from adv_lm.hub import export
-from adv_lm.hub.extras import Extras
-from adv_lm.language import checks, inference
+from adv_lm.hub.tokenizer_files import Extras
+from adv_lm.language import checks, evaluation
 from adv_lm.language.adaptation import Adaptation
-from adv_lm.language.data import files
-from adv_lm.language.data.sources import TextLoader, input_stream, load_text
-from adv_lm.language.data.text import Stream
-from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
-from adv_lm.language.model import Features, LanguageModel, output_embedding
+from adv_lm.language.data import sources
+from adv_lm.language.data.text import Stream, TextTokenizer, load_tokenizer
+from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.registry import BUILT_IN
-from adv_lm.language.sampling import Sampler, continue_text, sample
-from adv_lm.language.vocabulary import load_tokenizer
+from adv_lm.language.sampling import Sampler, continue_text
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
-from adv_lm.tokenizers.byte_pairs import CONTROLS, BytePairs
-from adv_lm.tokenizers.words import Words, join_words, split_words
+from adv_lm.tokenizers.byte_pairs import BytePairs
 
 
 class LanguageModelRun(SoftmaxRun):
     """A trained language model. A text is a line or a record, without its end."""
 
-    loader_class = TextLoader
+    loader_class = sources.TextLoader
 
     @functools.cached_property
-    def vocabulary(self) -> Words | BytePairs:
+    def vocabulary(self) -> TextTokenizer:
         """The tokens, by id."""
         return load_tokenizer(self.config.data, self.workdir)
 
@@ -58,17 +54,13 @@ class LanguageModelRun(SoftmaxRun):
         return model
 
     @property
-    def output_embedding(self) -> Array:
-        """[V, D] the output vectors, which in a tied model are also the input vectors."""
-        return output_embedding(self.params)
-
-    @property
     def output_bias(self) -> Array:
         """[V] the output bias; zeros for a body that has none."""
-        return self.params.get("output_bias", jnp.zeros(len(self.output_embedding)))
+        head = Head.of(self.params)
+        return jnp.zeros(len(head.embedding)) if head.bias is None else head.bias
 
     def read_input(self, path: str, data: ConfigDict) -> Iterator[str]:
-        return files.read_input(Path(path).expanduser(), data)
+        return sources.read_input(Path(path).expanduser(), data)
 
     def read_inputs(
         self, command: str, paths: Mapping[str, str], data: ConfigDict
@@ -76,7 +68,7 @@ class LanguageModelRun(SoftmaxRun):
         if command != "evaluate":
             return super().read_inputs(command, paths, data)
         return {
-            keyword: files.read_whole_texts(Path(path).expanduser(), data)
+            keyword: sources.read_whole_texts(Path(path).expanduser(), data)
             for keyword, path in paths.items()
         }
 
@@ -96,15 +88,11 @@ class LanguageModelRun(SoftmaxRun):
     def score(self, texts: Texts) -> list[dict[str, Any]]:
         """Each text's `log_prob` in nats, its `tokens` with `<eos>`, and its `unknown` words."""
         texts = as_lines(texts)
+        log_ps = self._measure(texts, evaluation.log_probabilities)
+        unknowns = map(self.vocabulary.unknown_words, texts)
         return [
-            {
-                "log_prob": math.fsum(log_p),
-                "tokens": len(log_p),
-                "unknown": len(self._unknown(text)),
-            }
-            for text, log_p in zip(
-                texts, self._measure(texts, inference.log_probabilities), strict=True
-            )
+            {"log_prob": math.fsum(log_p), "tokens": len(log_p), "unknown": len(unknown)}
+            for log_p, unknown in zip(log_ps, unknowns, strict=True)
         ]
 
     def generate(
@@ -131,20 +119,13 @@ class LanguageModelRun(SoftmaxRun):
             raise UserError(f"top_k must be 1 or more, not {top_k}.")
         if not 0 < top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {top_p}.")
-        tokens, prompt = self.vocabulary, normalise(prompt).replace("\r\n", "\n")
-        if unknown := self._unknown(prompt):
+        tokenizer, prompt = self.vocabulary, normalise(prompt).replace("\r\n", "\n")
+        unknown = tokenizer.unknown_words(prompt)
+        if unknown:
             say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
-        sampler = Sampler(temperature, top_k, top_p, tokens.banned)
+        sampler = Sampler(temperature, top_k, top_p, tokenizer.banned)
         random = np.random.default_rng(seed)
-        if isinstance(tokens, BytePairs):
-            text = continue_text(self.model, self.params, tokens, prompt, length, sampler, random)
-            return prompt + CONTROLS.sub("", text)  # two tokens may have spelled one
-        prompt_ids = [tokens.start_id, *tokens.encode_open([prompt])[0]]
-        drawn = sample(self.model, self.params, prompt_ids, length, sampler, random)
-        ids = list(itertools.takewhile(lambda token: token != tokens.end_id, drawn))
-        words = [word for line in prompt.split("\n") for word in split_words(line)][:-1]
-        text = join_words([*words, tokens.decode(ids)])
-        return text.removesuffix("\n") if len(ids) < length else text
+        return continue_text(self.model, self.params, tokenizer, prompt, length, sampler, random)
 
     def evaluate(
         self,
@@ -167,25 +148,34 @@ class LanguageModelRun(SoftmaxRun):
           cache: mix in a neural cache, whose settings are tuned on validation data at first use.
             `without_cache` then holds the same pass's score without it.
         """
-        split, stream = self._choose_stream(texts, split)
+        split = choose_split(split, has_input=texts is not None)
+        if texts is None:
+            stream = self._split(split)
+        else:
+            stream = sources.input_stream(as_lines(texts), self.config.data, self.vocabulary)
         extra: dict[str, Any] = {}
         columns, cap = 1, self.config.max_eval_batches
 
         def metrics_of(score: Score) -> dict[str, float]:
-            batches = batches_of(self.model, stream, columns, cap)
-            return {"perplexity": score.perplexity, **bits_per_byte(score, stream, batches)}
+            batches = evaluation.batches_of(self.model, stream, columns, cap)
+            return {
+                "perplexity": score.perplexity,
+                **evaluation.bits_per_byte(score, stream, batches),
+            }
 
-        if dynamic and len(stream) <= (window := self.model.max_length or 0):
+        window = self.model.max_length or 0
+        if dynamic and len(stream) <= window:
             say(f"Warning: the text fits one window of {window:,} tokens, so nothing is adapted.")
         if tune:
             self._adaptation.tune_dynamic()
         if dynamic or tune or cache:
             score, uncached, extra = self._adaptation.evaluate(stream, dynamic or tune, cache)
-            extra |= {"without_cache": metrics_of(uncached)} if uncached else {}
+            if uncached:
+                extra = extra | {"without_cache": metrics_of(uncached)}
         else:
             one_piece = split in ("test", "input")
             columns = self.config.evaluation["test_columns" if one_piece else "valid_columns"]
-            score = evaluate(self.model, self.params, stream, columns, cap)
+            score = evaluation.evaluate(self.model, self.params, stream, columns, cap)
         return {
             "split": split,
             "step": self.step,
@@ -204,45 +194,36 @@ class LanguageModelRun(SoftmaxRun):
         if format != "transformers":
             raise UserError(f"format must be word2vec or transformers, not {format!r}.")
         export.check_exportable(self.config)
-        assert isinstance(self.vocabulary, BytePairs)
-        extras = Extras.load(self.workdir)
+        tokenizer, extras = BytePairs.load(self.workdir), Extras.load(self.workdir)
         with self.writing_folder(output) as folder:
-            export.write_model(folder, self.config, self.params, self.vocabulary, extras)
+            export.write_model(folder, self.config, self.params, tokenizer, extras)
         return {"output": str(Path(output).expanduser()), "parameters": self.parameters}
 
-    def measure_ids(self, lines: list[np.ndarray], measure: inference.Measure) -> list[np.ndarray]:
+    def measure_ids(self, lines: list[np.ndarray], measure: evaluation.Measure) -> list[np.ndarray]:
         """Applies `measure` at every token of lines that are already encoded."""
         start_id = self.vocabulary.start_id
-        return inference.measure_lines(self.model, self.params, lines, measure, start_id)
+        return evaluation.measure_lines(self.model, self.params, lines, measure, start_id)
 
     def _contexts(self, texts: Texts | None) -> tuple[np.ndarray, np.ndarray]:
-        ids = self._choose_stream(texts, "valid" if texts is None else None)[1][:]
-        ids = ids[:CONTEXTS] if texts is None else ids
+        if texts is None:
+            ids = self._split("valid")[:CONTEXTS]
+        else:
+            ids = sources.input_stream(as_lines(texts), self.config.data, self.vocabulary)[:]
         lines = np.split(ids, np.flatnonzero(ids[:-1] == self.vocabulary.eos_id) + 1)
         return np.concatenate(self.measure_ids(lines, _hidden)), ids
-
-    def _unknown(self, text: str) -> list[str]:
-        words = text.split() if isinstance(self.vocabulary, Words) else []
-        return [word for word in words if word not in self.vocabulary]
 
     def _encode(self, texts: Texts) -> list[np.ndarray]:
         return [np.array(ids, np.int32) for ids in self.vocabulary.encode(as_lines(texts))]
 
-    def _measure(self, texts: Texts, measure: inference.Measure) -> list[np.ndarray]:
+    def _measure(self, texts: Texts, measure: evaluation.Measure) -> list[np.ndarray]:
         return self.measure_ids(self._encode(texts), measure)
-
-    def _choose_stream(self, texts: Texts | None, split: str | None) -> tuple[str, Stream]:
-        split = choose_split(split, has_input=texts is not None)
-        if texts is None:
-            return split, self._split(split)
-        return "input", input_stream(as_lines(texts), self.config.data, self.vocabulary)
 
     def _files_read(self, inputs: Sequence[Path]) -> Iterator[Path]:
         inside = [file for path in inputs if path.is_dir() for file in listing(path)]
         return super()._files_read([*inputs, *inside])
 
     def _read_dataset(self) -> Any:
-        return load_text(self.config.data, self._data_dir)
+        return sources.load_text(self.config.data, self._data_dir)
 
     @functools.cached_property
     def _adaptation(self) -> Adaptation:

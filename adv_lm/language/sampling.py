@@ -18,10 +18,11 @@ from jax import Array
 from adv_core.devices.backend import float32_matmuls
 from adv_core.state import Params
 from adv_lm.language.body import State
+from adv_lm.language.data.text import TextTokenizer
 from adv_lm.language.data.windows import spans
-from adv_lm.language.inference import next_token_log_probabilities
+from adv_lm.language.evaluation import next_token_log_probabilities
 from adv_lm.language.model import LanguageModel
-from adv_lm.tokenizers.byte_pairs import BytePairs, Ending
+from adv_lm.tokenizers.byte_pairs import Ending
 
 _TOKENS_PER_CALL = 32
 
@@ -58,25 +59,26 @@ class Sampler:
 def continue_text(
     model: LanguageModel,
     params: Params,
-    tokenizer: BytePairs,
+    tokenizer: TextTokenizer,
     prompt: str,
     length: int,
     sampler: Sampler,
     random: np.random.Generator,
 ) -> str:
-    """Returns what follows a prompt in `length` more tokens, or up to the end token.
+    """Returns a prompt with `length` more tokens, or with those up to the end token.
 
-    The prompt's last token is drawn too, among all that could cover its end.
+    Where the prompt may stop within a token, that one is drawn too, among all that could cover it.
     """
-    ids, rest = [tokenizer.start_id], b""
-    if prompt and length:
-        ending, last = _draw_ending(model, params, tokenizer, prompt, sampler, random)
-        ids += [*ending.before, last]
-        rest = tokenizer.spellings[last].removeprefix(ending.tail)
-    drawn = sample(model, params, ids, length - 1 if rest else length, sampler, random)
-    for token in itertools.takewhile(lambda token: token != tokenizer.end_id, drawn):
-        rest += tokenizer.spellings[token]
-    return rest.decode(errors="ignore")
+    (ids,) = tokenizer.encode_open([prompt])
+    endings = tokenizer.endings(prompt) if prompt and length else []
+    if endings:
+        ending, last = _draw_ending(model, params, tokenizer, endings, sampler, random)
+        ids = [*ending.before, last]
+        if last not in ending.exact:
+            length -= 1
+    drawn = sample(model, params, [tokenizer.start_id, *ids], length, sampler, random)
+    new_ids = list(itertools.takewhile(lambda token: token != tokenizer.end_id, drawn))
+    return tokenizer.complete(prompt, ids + new_ids, has_ended=len(new_ids) < length)
 
 
 def sample(
@@ -109,21 +111,20 @@ def sample(
 def _draw_ending(
     model: LanguageModel,
     params: Params,
-    tokenizer: BytePairs,
-    prompt: str,
+    tokenizer: TextTokenizer,
+    endings: Sequence[Ending],
     sampler: Sampler,
     random: np.random.Generator,
 ) -> tuple[Ending, int]:
     """Returns an ending and its last token, drawn by the probability of all that they spell."""
-    endings = tokenizer.endings(prompt)
     contexts = [(tokenizer.start_id, *ending.before) for ending in endings]
     log_p_EV = np.full((len(endings), model.vocab_size), -np.inf, np.float32)
     is_drawable_V = ~np.isin(np.arange(model.vocab_size), sampler.banned)
     if tokenizer.end_id is not None:  # it ends the text, and is not the rest of a "<"
         is_drawable_V[tokenizer.end_id] = False
     for row, log_p_V in enumerate(_joint_log_probabilities(model, params, contexts)):
-        _, tail, last = endings[row]
-        allowed = [one for one in last if is_drawable_V[one] or tokenizer.spellings[one] == tail]
+        _, last, exact = endings[row]
+        allowed = [one for one in last if is_drawable_V[one] or one in exact]
         log_p_EV[row, allowed] = log_p_V[allowed]
     gumbel = random.gumbel(size=log_p_EV.size).astype(np.float32)
     choice = dataclasses.replace(sampler, banned=()).draw(log_p_EV.ravel(), gumbel)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from adv_core.devices import memory
 from adv_core.devices.backend import matmul_dtype, transformer_options
+from adv_core.display import describe, say
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress, is_nonmonotone, is_out_of_patience
@@ -20,33 +21,30 @@ from adv_core.state import Batch, ModelState, Objective, Params
 from adv_core.workdir.folder import RunFolder
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
-from adv_lm.hub.extras import Extras
 from adv_lm.hub.source import WEIGHTS, Pretrained
+from adv_lm.hub.tokenizer_files import Extras
 from adv_lm.language import checks, sampled_softmax
 from adv_lm.language.body import Dropout
 from adv_lm.language.config import KEYS, SHORTEST_WINDOW, check_config, default_config
 from adv_lm.language.data.sources import load_text
-from adv_lm.language.data.text import Stream, Text
+from adv_lm.language.data.text import Stream, Text, TextTokenizer, load_tokenizer
 from adv_lm.language.data.windows import TrainingWindows
 from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.objective import TrainingLoss, make_optimizer
 from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
-from adv_lm.language.results import recipe_results
 from adv_lm.language.run import LanguageModelRun
-from adv_lm.language.vocabulary import fit_tokenizer, load_tokenizer
 from adv_lm.softmax import SoftmaxTask, steps_per_dispatch, validation_of
-from adv_lm.tokenizers.byte_pairs import BytePairs
-from adv_lm.tokenizers.words import Words
 
+_HELD_OUT = ("valid", "test")
 _TABLES = ("embedding", "output_embedding", "output_bias")  # they have a row for each token
 
 
 class LanguageModelling(SoftmaxTask):
     """Trains a language model, with any body, on a stream of tokens."""
 
-    tokenizer: Words | BytePairs
+    tokenizer: TextTokenizer
     run_class = LanguageModelRun
     reporter_class = LanguageModelReporter
     keys = KEYS
@@ -64,7 +62,7 @@ class LanguageModelling(SoftmaxTask):
             tokenizer = load_tokenizer(data, vocabulary_from)
             self._extras = Extras.load(vocabulary_from)
         else:
-            tokenizer = pretrained.tokenizer() if pretrained else fit_tokenizer(data, text)
+            tokenizer = pretrained.tokenizer() if pretrained else text.fit_tokenizer(data)
             self._extras = pretrained.extras() if pretrained else None
         self.tokenizer = tokenizer.for_corpus(text.has_records)
         self._added_tokens = len(self.tokenizer) - len(tokenizer)
@@ -165,7 +163,33 @@ class LanguageModelling(SoftmaxTask):
         return validation_of(score, **bits_per_byte(score, self._valid, batches))
 
     def results(self, run: LanguageModelRun, finished: bool) -> dict[str, Any]:
-        return recipe_results(run, finished)
+        """The plain scores and, for a finished run, those of the methods that are enabled."""
+        plain = {split: run.evaluate(split=split) for split in _HELD_OUT}
+        results, passes = _headline(plain, ""), [plain]
+        dynamic = finished and run.config.dynamic.enabled
+        cache = finished and run.config.cache.enabled
+        if dynamic or cache:
+            say(f"{describe(results)}. Now adapting to the text.")
+        if cache:
+            cached = {split: run.evaluate(split=split, cache=True) for split in _HELD_OUT}
+            results |= _headline(cached, "cache_") | {"cache_settings": cached["test"]["cache"]}
+            passes.append(cached)
+        if dynamic:
+            tune = run.config.dynamic.tune
+            valid = run.evaluate(split="valid", dynamic=True, cache=cache, tune=tune)
+            test = run.evaluate(split="test", dynamic=True, cache=cache)
+            adapted = {"valid": valid, "test": test}
+            # A pass with the cache also gives the scores of dynamic evaluation alone.
+            alone = {split: own.get("without_cache", own) for split, own in adapted.items()}
+            results |= _headline(alone, "dynamic_") | {"dynamic_settings": test["dynamic"]}
+            if cache:
+                results |= _headline(adapted, "dynamic_cache_")
+                results["dynamic_cache_settings"] = test["cache"]
+            passes.append(adapted)
+        for split in _HELD_OUT:
+            results |= {f"{split}_{key}": plain[split][key] for key in ("tokens", "unknown_share")}
+        results["partial"] = any(own["partial"] for one in passes for own in one.values())
+        return results
 
     def _phase(
         self, name: str, model: LanguageModel, learning_rate: float, decay_steps: int | None
@@ -272,8 +296,14 @@ class LanguageModelling(SoftmaxTask):
         sizes = f"{len(train):,} training, {len(valid):,} validation and {len(test):,} test tokens"
         if self.dataset.has_records:
             sizes += f", in {sum(map(len, self.dataset.splits.values())):,} records"
-        if isinstance(self.tokenizer, Words):
-            unknown = f"{valid.unknown / len(valid):.1%} of the validation tokens are unknown"
-            return f"{sizes}; {len(self.tokenizer):,} words; {unknown}."
-        size = len(self.dataset.splits["valid"].values) / len(valid)
-        return f"{sizes}; a vocabulary of {len(self.tokenizer):,}; {size:.1f} bytes a token."
+        return f"{sizes}; {self.dataset.describe_vocabulary(valid, len(self.tokenizer))}."
+
+
+def _headline(metrics: Mapping[str, Mapping[str, Any]], prefix: str) -> dict[str, Any]:
+    """Each split's perplexity and any bits per byte, under their names in the results."""
+    return {
+        f"{split}_{prefix}{name}": own[name]
+        for name in ("perplexity", "bits_per_byte")
+        for split, own in metrics.items()
+        if name in own
+    }

@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from adv_lm.tokenizers.subwords import BOS, EOS
-
 # (cache, tokens [B, K], ancestors [B, K, T], step) -> (logits [B, K, V], cache)
 Advance = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
 
@@ -57,6 +55,8 @@ def beam_search(
     beams: int,
     results: int,
     steps: int,
+    start_id: int,
+    eos_id: int,
 ) -> Hypotheses:
     """The best `results` sequences found for each sentence, each with at least one token.
 
@@ -73,9 +73,11 @@ def beam_search(
       beams: K.
       results: R, at most K.
       steps: T.
+      start_id: the token that the first is predicted from.
+      eos_id: EOS, the token that ends a sequence.
     """
     sentences, words = len(limits_B), len(is_writable_V)
-    is_end_V = jnp.arange(words) == EOS
+    is_end_V = jnp.arange(words) == eos_id
 
     def may_improve(search: _Search) -> Array:
         # log p only falls, and the penalty only grows.
@@ -84,7 +86,7 @@ def beam_search(
 
     def extend(search: _Search) -> _Search:
         step, alive, ancestors_BKT, finished, cache = search
-        newest_BK = jnp.where(step == 0, BOS, alive.tokens[..., step - 1])
+        newest_BK = jnp.where(step == 0, start_id, alive.tokens[..., step - 1])
         ancestors_BKT = ancestors_BKT.at[..., step].set(jnp.arange(beams))
         logits_BKV, cache = advance(cache, newest_BK, ancestors_BKT, step)
 
@@ -96,7 +98,7 @@ def beam_search(
         parents_BK, words_BK = jnp.divmod(chosen_BK, words)
         tokens_BKT = _take(alive.tokens, parents_BK).at[..., step].set(words_BK)
 
-        ends_BK = words_BK == EOS
+        ends_BK = words_BK == eos_id
         ended = Hypotheses(tokens_BKT, jnp.where(ends_BK, log_p_BK / penalty(step + 1), -jnp.inf))
         merged = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), finished, ended)
         scores_BR, best_BR = lax.top_k(merged.scores, results)
@@ -108,7 +110,7 @@ def beam_search(
             cache,
         )
 
-    tokens_BKT = jnp.full((sentences, beams, steps), EOS)
+    tokens_BKT = jnp.full((sentences, beams, steps), eos_id)
     is_root_BK = (limits_B > 0)[:, None] & (jnp.arange(beams) == 0)
     alive = Hypotheses(tokens_BKT, jnp.where(is_root_BK, 0.0, -jnp.inf))
     none = Hypotheses(tokens_BKT[:, :results], jnp.full((sentences, results), -jnp.inf))

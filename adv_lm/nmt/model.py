@@ -5,7 +5,7 @@ K beams, V vocabulary.
 """
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -13,18 +13,11 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core.noise import Noise
-from adv_lm.tokenizers.subwords import BOS
+from adv_lm.data.rows import Rows
+from adv_lm.tokenizers.base import Tokenizer
 from adv_lm.transformer.attention import KeysAndValues, Past, empty_past
 from adv_lm.transformer.blocks import Architecture, Block
 from adv_lm.transformer.layers import dropout, layer_norm, sinusoids
-
-
-class Rows(NamedTuple):
-    """Sentences end to end in rows, each closed by EOS. A sentence sees only itself."""
-
-    tokens: Any  # [B, L]
-    sentences: Any  # [B, L] which of its row's sentences a token is in, from 1; 0 for padding
-    positions: Any  # [B, L] a token's position in its sentence
 
 
 class Cache(NamedTuple):
@@ -40,11 +33,12 @@ class Transformer(nn.Module):
 
     vocab_size: int
     spec: Architecture
+    start_id: int  # the token that a target's first is predicted from
 
     @classmethod
-    def from_config(cls, config: ConfigDict, vocab_size: int) -> Self:
+    def from_config(cls, config: ConfigDict, tokenizer: Tokenizer) -> Self:
         """The config's model as it is evaluated: in float32, with no dropout or noise."""
-        return cls(vocab_size, Architecture(**config.model.to_dict()))
+        return cls(len(tokenizer), Architecture(**config.model.to_dict()), tokenizer.start_id)
 
     def setup(self) -> None:
         spec = self.spec
@@ -60,7 +54,8 @@ class Transformer(nn.Module):
     def __call__(self, source: Rows, target: Rows, noise: Noise | None = None) -> Array:
         """[B, T, D] the vector that predicts each target token from those before it."""
         memory_BSD = self._encode(source, noise)
-        inputs_BT = jnp.where(target.positions == 0, BOS, jnp.roll(target.tokens, 1, axis=1))
+        before_BT = jnp.roll(target.tokens, 1, axis=1)
+        inputs_BT = jnp.where(target.positions == 0, self.start_id, before_BT)
         x = self._embed("target", inputs_BT, target.positions, noise)
         own_BTT = jnp.tril(_mask(target, target))
         source_BTS = _mask(target, source)
@@ -73,7 +68,7 @@ class Transformer(nn.Module):
         memory_BSD, spec = self._encode(source, None), self.spec
         past = empty_past(len(memory_BSD), steps * beams, spec.width, spec.heads)
         memory = [layer.project_memory(memory_BSD) for layer in self.decoder]
-        is_source_BS = jnp.asarray(source.sentences > 0).at[:, 0].set(True)  # even in an empty row
+        is_source_BS = jnp.asarray(source.segments > 0).at[:, 0].set(True)  # even in an empty row
         return Cache(is_source_BS[:, None], memory, [past] * spec.layers)
 
     def advance(
@@ -116,5 +111,5 @@ def _mask(queries: Rows, keys: Rows) -> Array:
 
     A softmax over no key is undefined, and cuDNN's can put NaN into every weight's gradient.
     """
-    sentences_BL1 = queries.sentences[:, :, None]
-    return (sentences_BL1 == keys.sentences[:, None, :]) | (sentences_BL1 == 0)
+    segments_BL1 = queries.segments[:, :, None]
+    return (segments_BL1 == keys.segments[:, None, :]) | (segments_BL1 == 0)

@@ -13,9 +13,10 @@ from ml_collections import ConfigDict
 from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm.adversary import Adversary
+from adv_lm.head import Head
 from adv_lm.losses import adversarial_cross_entropy_sum
 from adv_lm.nmt.model import Transformer
-from adv_lm.optimizers import adaptive_optimizer
+from adv_lm.optimizers import build_optimizer
 from adv_lm.r_drop import r_drop_loss_sum
 
 
@@ -36,7 +37,7 @@ class TranslationLoss:
         self, params: Params, model_state: ModelState, batch: Batch, key: Array | None
     ) -> tuple[Array, Aux]:
         source, target = batch.rows["source"], batch.rows["target"]
-        embedding_VD, is_token_BT = params["embedding"], target.sentences > 0
+        embedding_VD, is_token_BT = Head.of(params).embedding, target.weights
 
         def one_pass(noise: Noise | None) -> tuple[Array, Array | float]:
             hidden_BTD = cast(Array, self.model.apply({"params": params}, source, target, noise))
@@ -82,4 +83,4 @@ def learning_rate(settings: ConfigDict, steps: int) -> optax.Schedule:
 def make_optimizer(settings: ConfigDict, steps: int) -> optax.GradientTransformation:
     """Adam or Muon, with decoupled weight decay."""
     schedule = learning_rate(settings, steps)
-    return adaptive_optimizer(settings.name, schedule, 0.98, settings.weight_decay)
+    return build_optimizer(settings.name, schedule, settings.weight_decay, b2=0.98)

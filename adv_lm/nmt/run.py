@@ -16,14 +16,20 @@ from adv_core.errors import UserError
 from adv_core.own_files import EVALUATION
 from adv_core.resuming import load_run
 from adv_core.run import Run
+from adv_lm.data.rows import Examples
+from adv_lm.data.store import Store
 from adv_lm.nmt import teacher_forcing
 from adv_lm.nmt.beam_search import LengthPenalty
 from adv_lm.nmt.config import WIDEST_BEAM
-from adv_lm.nmt.data import files, line_kinds
-from adv_lm.nmt.data.encoded import Encoded
-from adv_lm.nmt.data.files import aligned
-from adv_lm.nmt.data.pairs import Pair, Pairs
-from adv_lm.nmt.data.sources import PairLoader, has_plain_spaces, load_pairs
+from adv_lm.nmt.data import line_kinds
+from adv_lm.nmt.data.pairs import Pair, Pairs, aligned
+from adv_lm.nmt.data.sources import (
+    PairLoader,
+    has_plain_spaces,
+    load_pairs,
+    read_input,
+    read_input_pairs,
+)
 from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.scoring import Scorer
 from adv_lm.nmt.translator import Translation, Translator
@@ -47,10 +53,10 @@ class TranslationRun(SoftmaxRun):
     @functools.cached_property
     def model(self) -> Transformer:
         """The Flax module."""
-        return Transformer.from_config(self.config, len(self.vocabulary))
+        return Transformer.from_config(self.config, self.vocabulary)
 
     def read_input(self, path: str, data: ConfigDict) -> Iterator[str]:
-        return files.read_input(Path(path).expanduser(), data)
+        return read_input(Path(path).expanduser(), data)
 
     def read_inputs(
         self, command: str, paths: Mapping[str, str], data: ConfigDict
@@ -60,7 +66,7 @@ class TranslationRun(SoftmaxRun):
         if command == "evaluate" and paths:
             path = Path(paths.get("reference") or paths["texts"]).expanduser()
             if format_of(path) or data.format not in ("", "lines"):
-                pairs = list(files.read_input_pairs(path, data))
+                pairs = list(read_input_pairs(path, data))
                 inputs["reference"] = [target for _, target in pairs]
                 if "reference" not in paths:  # it was read once, since it may be a pipe
                     inputs["texts"] = [source for source, _ in pairs]
@@ -68,11 +74,11 @@ class TranslationRun(SoftmaxRun):
 
     def targets(self, texts: Texts, reference: Texts | None = None) -> np.ndarray:
         """[N] the ids of the references, or else of the texts' translations, each closed by EOS."""
-        return np.concatenate(self._encode(texts, reference)[1])
+        return self._encode(texts, reference).sides["target"].values
 
     def hidden(self, texts: Texts, reference: Texts | None = None) -> np.ndarray:
         """[N, D] the vector that predicts each of `targets(texts, reference)`."""
-        encoded = Encoded.of(*self._encode(texts, reference))
+        encoded = self._encode(texts, reference)
         teacher_forcing.check_lengths(encoded, "the input")
         return teacher_forcing.hidden(self.model, self.params, encoded, self.config.data.max_length)
 
@@ -190,14 +196,13 @@ class TranslationRun(SoftmaxRun):
             pairs = sources, tuple(self.translate_segments(sources))
         return self.hidden(*pairs)[:, None], self.targets(*pairs)
 
-    def _encode(self, texts: Texts, reference: Texts | None) -> list[list[list[int]]]:
+    def _encode(self, texts: Texts, reference: Texts | None) -> Examples:
         sources = list(map(plain_spaces, as_lines(texts)))
         targets = self.translate_segments(sources) if reference is None else as_lines(reference)
         if has_plain_spaces(self.config.data):
             targets = list(map(plain_spaces, targets))
-        return [
-            self.vocabulary.encode(side) for side in zip(*_paired(sources, targets), strict=True)
-        ]
+        source, target = map(self.vocabulary.encode, zip(*_paired(sources, targets), strict=True))
+        return Examples(source=Store.of(source), target=Store.of(target))
 
     def _choose_pairs(
         self, texts: Texts | None, reference: Texts | None, split: str | None

@@ -19,13 +19,12 @@ from adv_core.progress import Progress, is_out_of_patience, next_multiple
 from adv_core.state import ModelState, Objective, Params
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
+from adv_lm.data.rows import Rows, TrainingBatches
 from adv_lm.nmt import teacher_forcing
 from adv_lm.nmt.config import KEYS, batch_rows, check_config, default_config
 from adv_lm.nmt.data import line_kinds
-from adv_lm.nmt.data.batches import TrainingBatches
-from adv_lm.nmt.data.encoded import Encoded, learn_subwords
 from adv_lm.nmt.data.sources import load_pairs
-from adv_lm.nmt.model import Rows, Transformer
+from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.objective import TranslationLoss, make_optimizer
 from adv_lm.nmt.report import TranslationReporter
 from adv_lm.nmt.run import TranslationRun
@@ -57,12 +56,12 @@ class Translation(SoftmaxTask):
         if vocabulary_from:
             self.tokenizer = Subwords.load(vocabulary_from, data.lowercase)
         else:
-            self.tokenizer = learn_subwords(pairs, data.subwords, data.lowercase)
-        self.model = Transformer.from_config(config, len(self.tokenizer))
-        self._valid = Encoded.cached(pairs, "valid", self.tokenizer, data.lowercase)
+            self.tokenizer = pairs.learn_subwords(data.subwords, data.lowercase)
+        self.model = Transformer.from_config(config, self.tokenizer)
+        self._valid = pairs.encode("valid", self.tokenizer)
         teacher_forcing.check_lengths(self._valid, "the validation split")
 
-        train = Encoded.cached(pairs, "train", self.tokenizer, data.lowercase)
+        train = pairs.encode("train", self.tokenizer)
         is_empty = train.lengths.min(axis=1) == 1
         is_long = ~is_empty & (train.lengths.max(axis=1) > data.max_length)
         kept = np.flatnonzero(~(is_empty | is_long))
@@ -106,7 +105,7 @@ class Translation(SoftmaxTask):
         line_kinds.save_kinds(folder, kinds)
 
     def initial(self, key: Array) -> tuple[Params, ModelState]:
-        rows = Rows(*jnp.zeros((3, 1, 1), jnp.int32))
+        rows = Rows(*jnp.zeros((4, 1, 1), jnp.int32))
         return self.model.init(key, rows, rows)["params"], ModelState()
 
     def recipe(self, fit: Callable[[Phase], None]) -> None:

@@ -15,8 +15,7 @@ from adv_core.devices.backend import float32_matmuls
 from adv_core.errors import UserError
 from adv_core.evaluation import Score, mean_loss
 from adv_core.state import Batch, ModelState, Params
-from adv_lm.nmt.data.batches import Packed
-from adv_lm.nmt.data.encoded import Encoded
+from adv_lm.data.rows import Examples, Packed
 from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.objective import TranslationLoss
 
@@ -25,9 +24,9 @@ LONGEST_SCORED = 4096  # subwords; attention's memory grows with the square
 _TOKENS_PER_BATCH = 2048
 
 
-def check_lengths(encoded: Encoded, name: str) -> None:
+def check_lengths(pairs: Examples, name: str) -> None:
     """Refuses a pair that is too long to score."""
-    lengths = encoded.lengths.max(axis=1, initial=0)
+    lengths = pairs.lengths.max(axis=1, initial=0)
     if lengths.max(initial=0) > LONGEST_SCORED:
         raise UserError(
             f"Pair {lengths.argmax() + 1} of {name} has {lengths.max():,} subwords, and the limit "
@@ -36,39 +35,36 @@ def check_lengths(encoded: Encoded, name: str) -> None:
 
 
 def loss(
-    model: Transformer, params: Params, encoded: Encoded, row_length: int, max_batches: int | None
+    model: Transformer, params: Params, pairs: Examples, row_length: int, max_batches: int | None
 ) -> Score:
     """The plain loss of every pair, however long, with no adversary or smoothing."""
     # What a cap leaves out must not depend on the devices.
     tokens = _TOKENS_PER_BATCH * (1 if max_batches else len(backend.devices()))
-    batches = (batch for _, batch in _batches(encoded, row_length, tokens))
+    batches = (batch for _, batch in _batches(pairs, row_length, tokens))
     capped = itertools.islice(batches, max_batches)
     return mean_loss(TranslationLoss(model), params, ModelState(), capped)
 
 
-def hidden(model: Transformer, params: Params, encoded: Encoded, row_length: int) -> np.ndarray:
+def hidden(model: Transformer, params: Params, pairs: Examples, row_length: int) -> np.ndarray:
     """[N, D] the vector that predicts each target token, in the order of the pairs."""
-    vectors = {}
-    for pairs_by_row, batch in _batches(encoded, row_length, _TOKENS_PER_BATCH):
+    order, vectors = [], []
+    for chosen, batch in _batches(pairs, row_length, _TOKENS_PER_BATCH):
+        order.append(np.repeat(chosen, pairs.sides["target"].lengths[chosen]))
         hidden_BTD = np.asarray(_hidden(model, params, batch.rows))
-        for row, pairs in enumerate(pairs_by_row):
-            for number, pair in enumerate(pairs, start=1):
-                vectors[pair] = hidden_BTD[row, batch.rows["target"].sentences[row] == number]
-    return np.concatenate([vectors[pair] for pair in range(len(encoded))])
+        vectors.append(hidden_BTD[batch.rows["target"].weights])
+    return np.concatenate(vectors)[np.argsort(np.concatenate(order), kind="stable")]
 
 
-def _batches(
-    encoded: Encoded, row_length: int, tokens: int
-) -> Iterator[tuple[list[np.ndarray], Batch]]:
-    """Packs pairs into batches. Those longer than a row get rows that fit the longest."""
-    lengths = encoded.lengths.max(axis=1)
+def _batches(pairs: Examples, row_length: int, tokens: int) -> Iterator[tuple[np.ndarray, Batch]]:
+    """Yields batches with their pairs' numbers. Pairs longer than a row get rows that fit them."""
+    lengths = pairs.lengths.max(axis=1)
     for chosen in map(np.flatnonzero, (lengths <= row_length, lengths > row_length)):
         if len(chosen):
             length = row_length * math.ceil(lengths[chosen].max() / row_length)
-            packed, size = Packed(encoded, chosen, length), max(1, tokens // length)
+            packed, size = Packed(pairs, chosen, length), max(1, tokens // length)
             for start in range(0, len(packed), size):
                 rows = np.arange(start, min(start + size, len(packed)))
-                yield [packed.pairs_in(row) for row in rows.tolist()], packed.batch(rows, size)
+                yield packed.examples_in(rows), packed.batch(rows, size)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -17,11 +17,13 @@ from adv_core.devices.backend import float32_matmuls
 from adv_core.devices.sharding import Layout
 from adv_core.display import say
 from adv_core.state import Batch, Params
+from adv_lm.data.rows import Rows
+from adv_lm.data.store import Store
 from adv_lm.nmt.beam_search import Hypotheses, LengthPenalty, beam_search
 from adv_lm.nmt.data.line_kinds import wordless_kind
-from adv_lm.nmt.model import Rows, Transformer
+from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.sentences import join_sentences, split_sentences
-from adv_lm.tokenizers.subwords import EOS, WORD_START, Subwords, plain_spaces, tidy
+from adv_lm.tokenizers.subwords import WORD_START, Subwords, plain_spaces, tidy
 
 _SHORTEST_SHAPE = 16
 _EXTRA_LENGTH = 10
@@ -110,7 +112,7 @@ class Translator:
 
     def _cut(self, ids: list[int]) -> Iterator[Piece]:
         """Cuts a sentence that is too long at a semicolon, or else between words or characters."""
-        start, names = 0, self.subwords.pieces
+        start, names = 0, self.subwords.tokens
         while start < len(ids):
             end = start + self.max_length - 1
             if end < len(ids):
@@ -119,7 +121,7 @@ class Translator:
                 words = (cut for cut in cuts if names[ids[cut]].startswith(WORD_START))
                 characters = (cut for cut in cuts if not _CONTINUATION.match(names[ids[cut]]))
                 end = next(itertools.chain(clauses, words, characters), end)
-            yield (*ids[start:end], EOS)
+            yield (*ids[start:end], self.subwords.eos_id)
             start = end
 
     @functools.cached_property
@@ -141,8 +143,8 @@ class Translator:
         def decode(batch: list[Piece]) -> Hypotheses:
             length = _padded_length(batch[0])
             rows = layout.shard(self._padded(batch, size(length), length)).rows
-            shape = beams, results, int(self._limit(length))
-            return jax.block_until_ready(_decode(self.model, layout, shape, whole, rows))
+            static = beams, results, int(self._limit(length)), self.subwords.eos_id
+            return jax.block_until_ready(_decode(self.model, layout, static, whole, rows))
 
         # The few long sentences go first, so that their shapes compile while others decode.
         batches, by_length = [], sorted(sources, key=len, reverse=True)
@@ -162,11 +164,9 @@ class Translator:
         }
 
     def _padded(self, sources: list[Piece], size: int, length: int) -> Batch:
-        tokens_BS, lengths_B = np.zeros((size, length), np.int32), np.zeros(size, np.int32)
-        for row, ids in enumerate(sources):
-            tokens_BS[row, : len(ids)], lengths_B[row] = ids, len(ids)
-        positions_BS = np.broadcast_to(np.arange(length), tokens_BS.shape)
-        source = Rows(tokens_BS, np.int32(positions_BS < lengths_B[:, None]), positions_BS)
+        rows = np.arange(len(sources))
+        source = Rows.of(Store.of(sources), rows, np.ones_like(rows), (size, length))
+        lengths_B = source.weights.sum(axis=1)
         limits_B = np.where(lengths_B > 0, self._limit(lengths_B), 0)
         return Batch({"source": source, "limits": limits_B})
 
@@ -174,7 +174,8 @@ class Translator:
         return np.int32(np.ceil(self.length_ratio * source_length)) + _EXTRA_LENGTH
 
     def _is_cut(self, source: Piece, found: Hypotheses) -> bool:
-        return np.count_nonzero(found.tokens[0] != EOS) + 1 >= self._limit(len(source))
+        length = np.count_nonzero(found.tokens[0] != self.subwords.eos_id) + 1
+        return length >= self._limit(len(source))
 
     def _joined(
         self, parts: list[Piece | str], found: dict[Piece, Hypotheses], results: int
@@ -224,14 +225,16 @@ def _warn(applies: Sequence[bool], what: str, first_line: int) -> None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _decode(
-    model: Transformer, layout: Layout, shape: tuple[int, int, int], whole: tuple, rows: dict
+    model: Transformer, layout: Layout, static: tuple[int, ...], whole: tuple, rows: dict
 ) -> Hypotheses:
     def search(whole: tuple, rows: dict) -> Hypotheses:
-        (beams, results, steps), (params, is_writable_V, penalty) = shape, whole
+        beams, results, steps, eos_id = static
+        params, is_writable_V, penalty = whole
         advance: Any = functools.partial(model.apply, {"params": params}, method="advance")
         cache = model.apply({"params": params}, rows["source"], beams, steps, method="begin")
         sizes = {"beams": beams, "results": results, "steps": steps}
-        return beam_search(advance, cache, rows["limits"], is_writable_V, penalty, **sizes)
+        ids = {"start_id": model.start_id, "eos_id": eos_id}
+        return beam_search(advance, cache, rows["limits"], is_writable_V, penalty, **sizes, **ids)
 
     with float32_matmuls():
         return layout.map_rows(search)(whole, rows)

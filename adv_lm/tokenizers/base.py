@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 END_OF_TEXT = "<|endoftext|>"  # ends a record, in a file and in a vocabulary
 ENDS_FILE = "text_ends.json"  # how a language model's texts start and end
@@ -15,9 +15,13 @@ class Tokenizer(Sequence[str]):
     `fit` and `load` may take more keywords, all with defaults.
 
     Attributes:
+      tokens: by id, as they are shown.
+      start_id: the token that a text is read after.
       eos_id: the token that closes every text.
     """
 
+    tokens: Sequence[str]
+    start_id: int
     eos_id: int
 
     @classmethod
@@ -41,3 +45,9 @@ class Tokenizer(Sequence[str]):
     @abc.abstractmethod
     def load(cls, folder: Path) -> Self:
         """Reads a run folder's tokenizer. A missing or damaged file raises `UserError`."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.tokens[index]
+
+    def __len__(self) -> int:
+        return len(self.tokens)

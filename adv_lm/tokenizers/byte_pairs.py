@@ -1,7 +1,7 @@
 """A lossless tokenizer: bytes, and any pairs of them that byte-pair encoding has merged.
 
-It is GPT-2's kind, so one class serves `bytes`, a language model's `subwords`, and a pretrained
-model's own tokenizer.
+One class wraps any byte-level `tokenizer.json`: that of `bytes`, of a language model's `subwords`,
+or of a pretrained model.
 """
 
 import bisect
@@ -9,7 +9,7 @@ import functools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import tokenizers
@@ -25,7 +25,7 @@ FILE = "tokenizer.json"
 # No token crosses these parts. Unlike GPT-2's, they keep a letter with its marks, which most Indic
 # scripts need, and a line's end on its own.
 _PARTS = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\n|[^\S\n]{1,32}(?!\S)|\s"
-CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # all but a tab and a line's end
+_CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # all but a tab and a line's end
 
 
 def _alphabet() -> dict[str, int]:
@@ -38,11 +38,11 @@ _BYTE_OF_LETTER = _alphabet()
 
 
 class Ending(NamedTuple):
-    """A text as the tokens `before` its `tail`, and the `last` tokens that start with that tail."""
+    """A text as the tokens before its tail, and the choices for one token that covers the tail."""
 
     before: tuple[int, ...]
-    tail: bytes
-    last: list[int]
+    last: list[int]  # the tokens that start with the tail
+    exact: list[int]  # those of them that spell no more
 
 
 class BytePairs(Tokenizer):
@@ -60,6 +60,8 @@ class BytePairs(Tokenizer):
       has_records: whether its texts are records. `eos_id` is then `end_id`, and else a line's end.
     """
 
+    is_lossless = True
+
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
@@ -76,6 +78,8 @@ class BytePairs(Tokenizer):
             added[index].encode() if index in added else _spell(tokens[index])
             for index in range(len(tokens))
         ]
+        texts = (spelling.decode(errors="surrogateescape") for spelling in self.spellings)
+        self.tokens = ["".join(map(_visible, text)) for text in texts]
         line_end = self.spellings.index(b"\n")
         self.start_id = line_end if start_id is None else start_id
         self.end_id, self.has_records = end_id, has_records
@@ -104,8 +108,9 @@ class BytePairs(Tokenizer):
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Reads a run folder's tokenizer."""
-        if lost := [name for name in (FILE, ENDS_FILE) if not (folder / name).exists()]:
-            raise UserError(f"The run in {folder} has lost its {lost[0]}.")
+        for name in (FILE, ENDS_FILE):
+            if not (folder / name).exists():
+                raise UserError(f"The run in {folder} has lost its {name}.")
         ends = read_json(folder / ENDS_FILE) or {}
         try:
             return cls(tokenizers.Tokenizer.from_file(str(folder / FILE)), **ends)
@@ -144,7 +149,7 @@ class BytePairs(Tokenizer):
         added = self._backend.get_added_tokens_decoder()
         special = {index for index, token in added.items() if token.special} - {self.end_id}
         texts = enumerate(spelling.decode(errors="ignore") for spelling in self.spellings)
-        return tuple(i for i, text in texts if i in special or CONTROLS.search(text))
+        return tuple(i for i, text in texts if i in special or _CONTROLS.search(text))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, closed by `eos_id`."""
@@ -177,11 +182,24 @@ class BytePairs(Tokenizer):
             tail = text[cut:].encode()
             if self._starting_with(tail):
                 tails.setdefault(tuple(self.encode_open([text[:cut]])[0]), tail)
-        return [Ending(before, tail, self._starting_with(tail)) for before, tail in tails.items()]
+        return [self._ending(before, tail) for before, tail in tails.items()]
+
+    def unknown_words(self, text: str) -> list[str]:
+        """Returns none, since every word can be spelled."""
+        return []
+
+    def complete(self, prompt: str, ids: Sequence[int], has_ended: bool) -> str:
+        """The text of a prompt's ids and more, less any control character that two tokens spell."""
+        rest = self._bytes(ids).removeprefix(prompt.encode())
+        return prompt + _CONTROLS.sub("", rest.decode(errors="ignore"))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, less any bytes that make no whole character."""
         return self._bytes(ids).decode(errors="ignore")
+
+    def _ending(self, before: tuple[int, ...], tail: bytes) -> Ending:
+        last = self._starting_with(tail)
+        return Ending(before, last, [token for token in last if self.spellings[token] == tail])
 
     def _starting_with(self, prefix: bytes) -> list[int]:
         def start(index: int) -> bytes:
@@ -196,17 +214,6 @@ class BytePairs(Tokenizer):
 
     def _bytes(self, ids: Iterable[int]) -> bytes:
         return b"".join(map(self.spellings.__getitem__, ids))
-
-    @functools.cached_property
-    def _names(self) -> list[str]:
-        texts = (spelling.decode(errors="surrogateescape") for spelling in self.spellings)
-        return ["".join(map(_visible, text)) for text in texts]
-
-    def __len__(self) -> int:
-        return len(self.spellings)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._names[index]
 
 
 def _spell(token: str) -> bytes:

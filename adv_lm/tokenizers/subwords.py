@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import sentencepiece
@@ -18,7 +18,6 @@ from adv_core.storage import replacing
 from adv_core.workdir.vocabulary import damaged, save_words
 from adv_lm.tokenizers.base import Tokenizer
 
-UNK, EOS, BOS = 0, 1, 2
 WORD_START = "▁"
 
 _FILE = "subwords.model"
@@ -65,14 +64,15 @@ class Subwords(Tokenizer):
 
     Attributes:
       model: SentencePiece's own file, as bytes.
+      lowercase: whether texts lose their case.
     """
 
-    eos_id = EOS
-
     def __init__(self, model: bytes, lowercase: bool) -> None:
-        self.model, self._lowercase = model, lowercase
+        self.model, self.lowercase = model, lowercase
         self._lower = lower if model.endswith(_PLAIN_I) else str.lower
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self.tokens = self._processor.id_to_piece(list(range(self._processor.vocab_size())))
+        self.start_id, self.eos_id = self._processor.bos_id(), self._processor.eos_id()
 
     @classmethod
     def fit(cls, texts: Iterable[str], vocab_size: int, lowercase: bool = False) -> Self:
@@ -100,43 +100,32 @@ class Subwords(Tokenizer):
         if not path.exists():
             raise UserError(f"The run in {folder} has lost its {_FILE}.")
         with contextlib.suppress(RuntimeError):
-            if model := path.read_bytes():  # SentencePiece takes no bytes for no model yet
-                return cls(model, lowercase)
+            if path.stat().st_size:  # SentencePiece takes no bytes for no model yet
+                return cls(path.read_bytes(), lowercase)
         raise damaged(path)
 
     def save(self, folder: Path) -> None:
         """Writes the model, and its subwords as a list to read."""
-        save_words(folder, self.pieces)
+        save_words(folder, self)
         with replacing(folder / _FILE) as draft:
             draft.write_bytes(self.model)
 
     @functools.cached_property
-    def pieces(self) -> list[str]:
-        """The subwords, by id."""
-        return [self._processor.id_to_piece(index) for index in range(len(self))]
-
-    @functools.cached_property
     def is_writable(self) -> np.ndarray:
-        """[V] False for what no translation may hold: UNK, BOS and control characters."""
+        """[V] False for what no translation may hold: <unk>, <s> and control characters."""
         controls = {f"<0x{byte:02X}>" for byte in range(0x20)}
-        writable = np.array([piece not in controls for piece in self.pieces])
-        writable[[UNK, BOS]] = False
+        writable = np.array([piece not in controls for piece in self])
+        writable[[self._processor.unk_id(), self.start_id]] = False
         return writable
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, closed by EOS."""
-        prepared = [tidy(self._lower(text) if self._lowercase else text) for text in texts]
+        """Each text's ids, closed by `eos_id`."""
+        prepared = [tidy(self._lower(text) if self.lowercase else text) for text in texts]
         return self._processor.encode(prepared, add_eos=True)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, on one line."""
         return tidy(self._processor.decode(list(map(int, ids))))
-
-    def __len__(self) -> int:
-        return self._processor.vocab_size()
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.pieces[index]
 
 
 def _train(sentences: Iterable[str], vocab_size: int) -> bytes:
@@ -150,9 +139,9 @@ def _train(sentences: Iterable[str], vocab_size: int) -> bytes:
         byte_fallback=True,
         character_coverage=0.9999,
         normalization_rule_name="identity",
-        unk_id=UNK,
-        eos_id=EOS,
-        bos_id=BOS,
+        unk_id=0,
+        eos_id=1,
+        bos_id=2,
         minloglevel=2,
     )
     return model.getvalue()

@@ -13,7 +13,6 @@ from adv_core.workdir.vocabulary import load_words, save_words
 from adv_lm.tokenizers.base import END_OF_TEXT, ENDS_FILE, Tokenizer
 
 EOS, UNK = "<eos>", "<unk>"
-EOS_ID, UNK_ID = 0, 1
 
 
 def split_words(line: str) -> list[str]:
@@ -39,18 +38,18 @@ class Words(Tokenizer):
     Attributes:
       has_records: whether its texts are records.
       end_id: the token that follows a record's last `<eos>`, if there is one.
-      start_id: what a text is read after.
     """
 
-    eos_id = EOS_ID
-    banned = (UNK_ID,)  # from samples
+    eos_id, unknown_id = 0, 1
+    banned = (unknown_id,)  # from samples
+    is_lossless = False
 
     def __init__(self, words: Iterable[str], has_records: bool = False) -> None:
-        self._words = tuple(words)
-        self._ids = {word: index for index, word in enumerate(self._words)}
+        self.tokens = tuple(words)
+        self._ids = {word: index for index, word in enumerate(self.tokens)}
         self.has_records = has_records
         self.end_id = self._ids[END_OF_TEXT] if has_records else None
-        self.start_id = EOS_ID if self.end_id is None else self.end_id
+        self.start_id = self.eos_id if self.end_id is None else self.end_id
 
     @classmethod
     def fit(cls, texts: Iterable[str], vocab_size: int | None = None, min_count: int = 1) -> Self:
@@ -95,21 +94,29 @@ class Words(Tokenizer):
         """The text, with a line break for each `<eos>`."""
         return join_words(self[index] for index in ids)
 
+    def unknown_words(self, text: str) -> list[str]:
+        """Those of a text's words that are read as `<unk>`."""
+        return [word for word in text.split() if word not in self]
+
+    def endings(self, text: str) -> list[Any]:
+        """Returns no choice, since a text's last word is whole."""
+        return []
+
+    def complete(self, prompt: str, ids: Sequence[int], has_ended: bool) -> str:
+        """The text of a prompt's ids and more. The prompt keeps its unknown words."""
+        words = [word for line in prompt.split("\n") for word in split_words(line)][:-1]
+        text = join_words([*words, self.decode(ids[len(words) :])])
+        return text.removesuffix("\n") if has_ended else text
+
     def lookup(self, words: Iterable[str]) -> np.ndarray:
         """The words' ids, with `<unk>` for those not known."""
-        return np.array([self._ids.get(word, UNK_ID) for word in words], np.int32)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._words[index]
-
-    def __len__(self) -> int:
-        return len(self._words)
+        return np.array([self._ids.get(word, self.unknown_id) for word in words], np.int32)
 
     def __contains__(self, word: object) -> bool:
         return word in self._ids
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Words) and self._words == other._words
+        return isinstance(other, Words) and self.tokens == other.tokens
 
     def __repr__(self) -> str:
         return f"<Vocabulary of {len(self):,} words>"

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from adv_core import train
-from adv_lm.optimizers import adaptive_optimizer
+from adv_lm.optimizers import build_optimizer
 from tests.models import config_of, write_data
 from tests.support import assert_close, assert_same_run, logged
 
@@ -15,7 +15,7 @@ def test_muon_orthogonalises_the_hidden_matrices_and_leaves_the_rest_to_adamw():
         {name: np.float32(random.normal(size=shape)) for name, shape in shapes.items()}
         for _ in range(2)
     )
-    optimizer = adaptive_optimizer("muon", lambda _: rate, 0.99, decay)
+    optimizer = build_optimizer("muon", lambda _: rate, decay, b2=0.99)
     updates, _ = jax.jit(optimizer.update)(gradients, optimizer.init(params), params)
 
     expected = jax.tree.map(np.sign, gradients)  # Adam's first step

@@ -1,12 +1,15 @@
-"""A text's validation and test splits: drawing them, and measuring their overlap with training."""
+"""A text's validation and test splits: drawing them, and measuring their overlap with training.
 
-from collections.abc import Iterable, Iterator, Sequence
+Stored runs resume on these splits, so the rules must not change.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from adv_core.data import splits
 from adv_core.data.text import SPLITS
-from adv_lm.language.data.blocks import hold_out_blocks, hold_out_tail
 from adv_lm.language.data.text import Lines, Text
 
 Splits = dict[str, Iterable[np.ndarray]]  # each one's sequences of a text's values
@@ -14,6 +17,8 @@ Splits = dict[str, Iterable[np.ndarray]]  # each one's sequences of a text's val
 _SHARE = splits.Share(0.05)  # for each of validation and test
 _LONG = {"tokens": 800, "bytes": 4000}  # about two pages
 _BLANK = splits.copy_key("")
+_MAX_BLOCKS = 50  # in each held-out split of a stream
+_MIN_BLOCK_LENGTH = 20  # tokens
 
 # A short line that recurs often, such as a speaker's name or "Thank you.", is part of the language.
 _MAX_WORDS_OF_A_PHRASE = 5
@@ -81,6 +86,68 @@ def describe_overlap(text: Text) -> list[str]:
     phrases = _phrases(list(lines.values()))
     keys = {split: own.keys[~np.isin(own.keys, phrases)] for split, own in lines.items()}
     return splits.describe_overlap(keys, "lines")
+
+
+def hold_out_blocks(
+    lengths: np.ndarray, keys: np.ndarray, missing: Sequence[str], share: splits.Share
+) -> dict[str, np.ndarray]:
+    """Takes the missing splits from a stream, as blocks of consecutive lines at even distances.
+
+    Blocks are laid over the first copy of each line, and its other copies follow it.
+
+    Args:
+      lengths: [N] each line's tokens. None may be more than the share of them all.
+      keys: [N] equal for copies.
+      missing: the splits to take.
+      share: of the tokens, for each of them.
+
+    Returns:
+      [N] masks, for the missing splits and for train.
+
+    >>> lengths, keys = np.full(20, 20), np.arange(20)
+    >>> masks = hold_out_blocks(lengths, keys, ["valid", "test"], splits.Share(0.1))
+    >>> np.flatnonzero(masks["valid"]).tolist(), np.flatnonzero(masks["test"]).tolist()
+    ([2, 12], [7, 17])
+    """
+    _, firsts, copies = np.unique(keys, return_index=True, return_counts=True)
+    # A line whose copies are more than a whole split should hold would swamp it.
+    firsts = np.sort(firsts[copies * lengths[firsts] <= share.of(int(lengths.sum()))])
+    starts = np.concatenate([[0], np.cumsum(lengths[firsts], dtype=np.int64)])
+    size = share.of(int(starts[-1]))
+    blocks = int(np.clip(size // _MIN_BLOCK_LENGTH, 1, _MAX_BLOCKS))
+    owners, taken, end = np.full(len(firsts), -1), [0] * len(missing), 0
+    for turn in range(blocks * len(missing)):
+        block, owner = divmod(turn, len(missing))
+        middle = starts[-1] * (turn + 0.5) / (blocks * len(missing))
+        start = max(end, int(np.searchsorted(starts[:-1], middle - size / blocks / 2)))
+        # A block that ran over, to finish a line, makes the later ones shorter.
+        wanted = max(0, size * (block + 1) / blocks - taken[owner])
+        end = min(len(firsts), int(np.searchsorted(starts, starts[start] + wanted)))
+        owners[start:end] = owner
+        taken[owner] += starts[end] - starts[start]
+    masks = {split: np.isin(keys, keys[firsts[owners == i]]) for i, split in enumerate(missing)}
+    return masks | {"train": ~np.isin(keys, keys[firsts[owners >= 0]])}
+
+
+def hold_out_tail(
+    given: Mapping[str, np.ndarray],
+    share: splits.Share,
+    cut: Callable[[np.ndarray, Any], Any] = lambda _, position: position,
+) -> dict[str, np.ndarray]:
+    """Cuts each missing split off the end of a training stream, the test split last.
+
+    `cut` moves a position in a stream to where the stream may be cut.
+
+    >>> hold_out_tail({"train": np.arange(5)}, splits.Share(0.2))
+    {'train': array([0, 1, 2]), 'test': array([4]), 'valid': array([3])}
+    """
+    parts, size = dict(given), share.of(len(given["train"]))
+    for split in ("test", "valid"):
+        if split not in parts:
+            train = parts["train"]
+            start = cut(train, len(train) - size) if len(train) > size else 0
+            parts["train"], parts[split] = train[:start], train[start:]
+    return parts
 
 
 def _is_long(text: Text) -> np.ndarray:

@@ -1,41 +1,51 @@
 """A language model's text: how it is read from each kind of source, and how it is stored."""
 
 import dataclasses
+import itertools
+import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ml_collections import ConfigDict
 
+from adv_core.data import folders
 from adv_core.data.cache import draft_folder
+from adv_core.data.columns import Columns, alternatives
+from adv_core.data.records import format_of, read_records
 from adv_core.data.sources import Loader, Source
 from adv_core.data.text import SPLITS, normalise
 from adv_core.errors import UserError
 from adv_lm.language.data import held_out
 from adv_lm.language.data.corpora import PUBLISHED, Published, sample_lines
-from adv_lm.language.data.files import find_files, read_texts, row_lines
-from adv_lm.language.data.raw_text import RawText
-from adv_lm.language.data.text import Stream, Text, Texts
-from adv_lm.language.data.word_text import WordText
-from adv_lm.tokenizers.byte_pairs import BytePairs
-from adv_lm.tokenizers.words import Words
+from adv_lm.language.data.text import TEXT_CLASSES, Stream, Text, Texts, TextTokenizer, WordText
+from adv_lm.tokenizers.base import END_OF_TEXT
 
 Splits = Mapping[str, Texts]
 Check = Callable[[Text], None]
 
+_MARKER = re.compile(rf" ?({re.escape(END_OF_TEXT)}) ?")
+_OUTER_MARKERS = re.compile(rf"\A{_MARKER.pattern}\n?|{_MARKER.pattern}\s*\Z")
+_ADVICE = (
+    "Choose with data.text_column: by name or, if there is no header, by number. "
+    "data.format=lines reads every line as text."
+)
+
 
 def load_text(data: ConfigDict, data_dir: Path | None, check: Check = lambda _: None) -> Text:
     """Returns the three splits, mapped from the cache. Text that `check` refuses is not cached."""
-    text = _text_class(data).open(TextLoader(data, check).load(data_dir))
+    text = TEXT_CLASSES[data.tokenizer].open(TextLoader(data, check).load(data_dir))
     check(text)
     return text
 
 
-def input_stream(texts: Sequence[str], data: ConfigDict, tokenizer: Words | BytePairs) -> Stream:
+def input_stream(texts: Sequence[str], data: ConfigDict, tokenizer: TextTokenizer) -> Stream:
     """Returns texts as one stream, in which each ends as the tokenizer's training texts did."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        text = _text_class(data).write(Path(scratch), {"read": (one.split("\n") for one in texts)})
+        text = TEXT_CLASSES[data.tokenizer].write(
+            Path(scratch), {"read": (one.split("\n") for one in texts)}
+        )
         if not text.has_words("read"):
             raise UserError("The input has no words.")
         text = dataclasses.replace(text, has_records=tokenizer.has_records)
@@ -52,7 +62,7 @@ class TextLoader(Loader[Splits]):
 
     def __init__(self, data: ConfigDict, check: Check = lambda _: None) -> None:
         super().__init__(data)
-        self._check = check
+        self._check, self._text_class = check, TEXT_CLASSES[data.tokenizer]
 
     def from_path(self, path: Path) -> Source[Splits]:
         found = find_files(path, self.data.layout)
@@ -65,7 +75,7 @@ class TextLoader(Loader[Splits]):
         )
 
     def sample(self) -> Source[Splits]:
-        lines = sample_lines(is_tokenised=self.data.tokenizer == "words")
+        lines = sample_lines(is_tokenised=not self._text_class.tokenizer_class.is_lossless)
         return Source("The sample text", [], lambda: {"train": [lines]}, settings=lines)
 
     def builder(self) -> Any:
@@ -101,7 +111,7 @@ class TextLoader(Loader[Splits]):
         text.save_description(folder, held_out.describe_overlap(text))
 
     def _read(self, source: Source[Splits], folder: Path) -> Text:
-        text = _text_class(self.data).write(folder, source.read())
+        text = self._text_class.write(folder, source.read())
         for split in text.splits:
             if not text.has_words(split):
                 raise UserError(f"{source.split_names.get(split, source.name)} has no words.")
@@ -120,10 +130,6 @@ class TextLoader(Loader[Splits]):
         return text.rewrite(folder, held_out.split_long_text(text, rule, self.data.unit))
 
 
-def _text_class(data: ConfigDict) -> type[Text]:
-    return WordText if data.tokenizer == "words" else RawText
-
-
 def _check_counts(text: Text, published: Published, names: Mapping[str, object]) -> None:
     cure = "Replace it with the published file, or give it as data.path."
     for split, tokens in zip(SPLITS, published.tokens, strict=True):
@@ -134,3 +140,90 @@ def _check_counts(text: Text, published: Published, names: Mapping[str, object])
             f"The corpus at {names['train']} has {len(text.words):,} different words, not "
             f"{published.vocab_size:,}. {cure}"
         )
+
+
+def find_files(path: Path, layout: str) -> folders.Splits:
+    """Returns each split's files in order, for the splits that are there."""
+    if not path.is_dir():
+        return {"train": [path]}
+    root, found = folders.find_splits(path, layout)
+    return {split or "train": folders.texts_or_tables(own, root) for split, own in found.items()}
+
+
+def read_texts(files: Iterable[Path], data: ConfigDict) -> Iterator[Iterable[str]]:
+    """Yields the lines of each text: a table's row, a plain file, or what lies between markers.
+
+    A text's lines are read as they are asked for, and before the next text is.
+    """
+    for file in files:
+        rows = _rows(file, data)
+        is_table = (data.format.lower() or format_of(file)) not in ("", "lines")
+        if is_table or _columns(data).numbered():
+            yield from (row_lines(row, data) for row in rows)
+        elif data.unit == "line":
+            yield rows
+        else:
+            yield from _between_markers(rows)
+
+
+def row_lines(row: str, data: ConfigDict) -> list[str]:
+    """Returns the lines of a table's row, less an end marker that its writer put around it."""
+    if data.unit == "record":
+        row = _OUTER_MARKERS.sub("", row)
+    return row.removesuffix("\n").split("\n")
+
+
+def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
+    """Yields one text for each line or row of a command's `--input`, as it arrives."""
+    for file in _input_files(path):
+        for row in _rows(file, data):
+            yield row.removesuffix("\n")
+
+
+def read_whole_texts(path: Path, data: ConfigDict) -> Iterator[str]:
+    """Yields each text of a command's `--input`, as training would have read it."""
+    return map("\n".join, read_texts(_input_files(path), data))
+
+
+def _input_files(path: Path) -> list[Path]:
+    return find_files(path, layout="flat")["train"]
+
+
+def _columns(data: ConfigDict) -> Columns:
+    label = [""] if data.strip_labels else []  # a nameless column, which takes fastText's labels
+    return Columns(alternatives(data.text_column), label, advice=_ADVICE)
+
+
+def _rows(path: Path, data: ConfigDict) -> Iterator[str]:
+    """Yields a table's texts, or a plain file's lines."""
+    columns = _columns(data)
+    for values, _ in read_records(path, columns, data):
+        texts = values[: len(values) - len(columns.optional)]
+        yield "\n".join(texts).replace("\r\n", "\n")
+
+
+def _between_markers(lines: Iterable[str]) -> Iterator[Iterable[str]]:
+    for is_marker, text in itertools.groupby(_split_markers(lines), END_OF_TEXT.__eq__):
+        if not is_marker:
+            yield text
+
+
+def _split_markers(lines: Iterable[str]) -> Iterator[str]:
+    """Yields the lines with each marker on one of its own, and no blank line beside a marker.
+
+    >>> list(_split_markers(["a", "", "b", "", "<|endoftext|> c"]))
+    ['a', '', 'b', '<|endoftext|>', 'c']
+    """
+    blanks: list[str] = []
+    previous = ""
+    for line in lines:
+        for part in _MARKER.split(line) if END_OF_TEXT in line else [line]:
+            if not part or part.isspace():
+                blanks.append(part)
+                continue
+            if END_OF_TEXT not in (previous, part):
+                yield from blanks
+            yield part
+            blanks, previous = [], part
+    if previous != END_OF_TEXT:
+        yield from blanks

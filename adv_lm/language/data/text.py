@@ -1,25 +1,44 @@
 """A corpus in the token store, and the streams of token ids that a model reads from it."""
 
 import abc
+import array
+import codecs
 import dataclasses
 import hashlib
+import itertools
 import json
+import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from adv_core.data.text import SPLITS
+from adv_core.data.cache import cached
+from adv_core.data.splits import bytes_key, copy_key
+from adv_core.data.text import SPLITS, chunks
+from adv_core.errors import UserError
 from adv_core.storage import write_json
-from adv_lm.data.store import Store, writing
-from adv_lm.tokenizers.words import EOS_ID
+from adv_lm.data.store import Store
+from adv_lm.tokenizers.base import END_OF_TEXT
+from adv_lm.tokenizers.byte_pairs import BytePairs
+from adv_lm.tokenizers.words import EOS, Words, join_words
 
 Texts = Iterable[Iterable[str]]  # each one as its lines
+TextTokenizer = Words | BytePairs
 
 _ABOUT = "about.json"
 _TOKENS_PER_PASS = 1 << 22  # NumPy widens ids to count them, so a long stream goes in pieces
 _PIECES_PER_LINE, _MIN_PIECE_LENGTH = 50, 20  # for a line that is too long
+# A piece ends after a word, where no token can cross, so the pieces have the whole text's tokens.
+_PIECE = re.compile(r".{1,65536}(?<=\S)(?=[ \n])|.{1,65536}", re.DOTALL)
+_BYTES_PER_PASS = 1 << 20
+_MAX_BYTES_OF_A_WORD = 8  # to count the words of a script without spaces
+_SUBWORDS_PER_ROOT_BYTE, _MAX_SUBWORDS = 1.5, 32_768
+_MAX_BYTES_TO_LEARN_FROM = 20_000_000
+_RANKED_TOKENS = 10_000_000  # enough to tell common tokens from rare ones
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +56,7 @@ class Stream:
     raw: np.ndarray
     lookup: np.ndarray
     unknown: int = 0
-    start_id: int = EOS_ID
+    start_id: int = 0
     sizes: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -96,6 +115,7 @@ class Text(abc.ABC):
       fingerprint: a hash of the splits, the same however their source stored them.
       unit: what to call the values.
       dtype: their type.
+      tokenizer_class: what reads them.
     """
 
     splits: dict[str, Store]
@@ -106,27 +126,24 @@ class Text(abc.ABC):
 
     unit: ClassVar[str]
     dtype: ClassVar[type]
+    tokenizer_class: ClassVar[type[TextTokenizer]]
 
     @classmethod
     def write(cls, folder: Path, splits: Mapping[str, Texts]) -> Self:
         """Reads each split's texts once, a line at a time, into stores in a folder."""
         word_ids: dict[str, int] = {}
+        stores = {}
         for split, texts in splits.items():
-            with writing(folder / split, cls.dtype) as writer:
-                for lines in texts:
-                    for line in lines:
-                        writer.write(cls.spell(line, word_ids))
-                    writer.end()
-        return cls({split: Store.open(folder / split) for split in splits}, words=list(word_ids))
+            spelled = ((cls.spell(line, word_ids) for line in lines) for lines in texts)
+            stores[split] = Store.write(folder / split, cls.dtype, spelled)
+        return cls(stores, words=list(word_ids))
 
     def rewrite(self, folder: Path, splits: Mapping[str, Iterable[np.ndarray]]) -> Self:
         """Returns a corpus of these sequences of this one's values, with its stores in a folder."""
-        for split, sequences in splits.items():
-            with writing(folder / split, self.dtype) as writer:
-                for sequence in sequences:
-                    writer.write(sequence)
-                    writer.end()
-        stores = {split: Store.open(folder / split) for split in splits}
+        stores = {
+            split: Store.write(folder / split, self.dtype, ([one] for one in sequences))
+            for split, sequences in splits.items()
+        }
         return dataclasses.replace(self, splits=stores)
 
     def save_description(self, folder: Path, notes: Sequence[str]) -> None:
@@ -180,6 +197,18 @@ class Text(abc.ABC):
     def stream(self, split: str, tokenizer: Any) -> Stream:
         """Returns a split in a tokenizer's ids."""
 
+    @abc.abstractmethod
+    def fit_tokenizer(self, data: ConfigDict) -> TextTokenizer:
+        """Returns a tokenizer learned from the training split, with room left for any end token."""
+
+    @abc.abstractmethod
+    def frequency_ranks(self, tokenizer: Any) -> np.ndarray:
+        """Returns [V] each token's rank in the training text."""
+
+    @abc.abstractmethod
+    def describe_vocabulary(self, valid: Stream, size: int) -> str:
+        """Returns a vocabulary's size, and how well it fits the validation text."""
+
     def _hash(self) -> str:
         stores = [self.splits[split] for split in SPLITS]
         sizes = [len(store.values) for store in stores]
@@ -189,3 +218,201 @@ class Text(abc.ABC):
             if self.has_records:
                 sha.update(store.ends.data)
         return sha.hexdigest()[:24]
+
+
+class WordText(Text):
+    """A corpus whose values are ids into a list of all its words, before a vocabulary is chosen."""
+
+    unit = "tokens"
+    dtype = np.int32
+    tokenizer_class = Words
+
+    @staticmethod
+    def spell(line: str, word_ids: dict[str, int]) -> Sequence[int]:
+        ids = array.array("i")
+        for chunk in chunks(line):
+            ids.extend([word_ids.setdefault(word, len(word_ids)) for word in chunk.split()])
+        ids.append(word_ids.setdefault(EOS, len(word_ids)))
+        return ids
+
+    def rewrite(self, folder: Path, splits: Mapping[str, Iterable[np.ndarray]]) -> Self:
+        """As `Text.rewrite`, with the end token after each record's last `<eos>`."""
+        if not self.has_records:
+            return super().rewrite(folder, splits)
+        words = list(dict.fromkeys([*self.words, END_OF_TEXT]))
+        end = words.index(END_OF_TEXT)
+        closed = {
+            split: (np.append(record, end) for record in records)
+            for split, records in splits.items()
+        }
+        return dataclasses.replace(super().rewrite(folder, closed), words=words)
+
+    def decode(self, values: np.ndarray) -> str:
+        text = join_words(self.words[index] for index in values.tolist())
+        return text.removesuffix(END_OF_TEXT) if self.has_records else text
+
+    def is_line_end(self, values: np.ndarray) -> np.ndarray:
+        return values == self.words.index(EOS)
+
+    def counts(self, split: str) -> dict[str, int]:
+        """Returns how often each word occurs in a split, for those that do."""
+        counts = count_ids(self.splits[split].values, len(self.words))
+        return {
+            word: count for word, count in zip(self.words, counts.tolist(), strict=True) if count
+        }
+
+    def has_words(self, split: str) -> bool:
+        return bool(self.counts(split).keys() - {EOS})
+
+    def lines(self, values: np.ndarray, max_length: int) -> Lines:
+        edges = line_edges(self.is_line_end(values), max_length)
+        caseless: dict[str, int] = {}
+        folded = np.array([caseless.setdefault(w.casefold(), len(caseless)) for w in self.words])
+        keys = (bytes_key(folded[values[a:b]].tobytes()) for a, b in itertools.pairwise(edges))
+        return Lines(np.diff(edges), np.fromiter(keys, np.int64), np.diff(edges) - 1)
+
+    def stream(self, split: str, tokenizer: Words) -> Stream:
+        unknown = sum(n for word, n in self.counts(split).items() if word not in tokenizer)
+        lookup = tokenizer.lookup(self.words)
+        return Stream(self.splits[split].values, lookup, unknown, tokenizer.start_id)
+
+    def fit_tokenizer(self, data: ConfigDict) -> Words:
+        counts, limit = self.counts("train"), data.max_vocabulary
+        if self.has_records:
+            del counts[END_OF_TEXT]
+            limit = limit and limit - 1
+        words = Words.from_counts(counts, data.min_count, limit)
+        if len(words) <= 2:
+            raise UserError(
+                f"No word of the training text occurs {data.min_count} times. Lower "
+                "data.min_count, or give more text."
+            )
+        return words
+
+    def frequency_ranks(self, tokenizer: Words) -> np.ndarray:
+        return np.arange(len(tokenizer))
+
+    def describe_vocabulary(self, valid: Stream, size: int) -> str:
+        unknown = valid.unknown / len(valid)
+        return f"{size:,} words; {unknown:.1%} of the validation tokens are unknown"
+
+
+class RawText(Text):
+    """A corpus whose values are its bytes."""
+
+    unit = "bytes"
+    dtype = np.uint8
+    tokenizer_class = BytePairs
+
+    @staticmethod
+    def spell(line: str, word_ids: dict[str, int]) -> bytes:
+        try:
+            return f"{line}\n".encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f"The text is not valid Unicode: {error.reason}.") from None
+
+    def decode(self, values: np.ndarray) -> str:
+        return str(values.data, "utf-8")
+
+    def is_line_end(self, values: np.ndarray) -> np.ndarray:
+        return values == ord("\n")
+
+    def has_words(self, split: str) -> bool:
+        return not all(piece.isspace() for piece in self.pieces(split))
+
+    def pieces(self, split: str) -> Iterator[str]:
+        """Yields a split's text, in pieces that can be tokenised one by one."""
+        return _pieces(self.splits[split].values)
+
+    def cut(self, content: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        for _ in range(3):
+            positions = positions - (content[positions] >> 6 == 0b10)
+        return positions
+
+    def lines(self, content: np.ndarray, max_length: int) -> Lines:
+        edges = line_edges(self.is_line_end(content), max_length)
+        edges = np.union1d(self.cut(content, edges[:-1]), edges[-1:])
+        view, keys, words = content.data, [], []
+        for start, end in itertools.pairwise(edges.tolist()):
+            text = str(view[start:end], "utf-8").strip()
+            keys.append(copy_key(text))
+            words.append(
+                max(len(text.split()), math.ceil(len(text.encode()) / _MAX_BYTES_OF_A_WORD))
+            )
+        return Lines(np.diff(edges), np.array(keys, np.int64), np.array(words, np.int64))
+
+    def stream(self, split: str, tokenizer: BytePairs) -> Stream:
+        """Returns a split in a tokenizer's ids. A corpus is tokenised once, into the cache."""
+        pieces, dtype = self._encode(split, tokenizer), np.min_scalar_type(len(tokenizer) - 1)
+        if split in SPLITS:
+            settings = self.fingerprint, split, tokenizer.definition, tokenizer.eos_id
+            folder = cached("encoded", [], settings, lambda new: Store.write(new, dtype, [pieces]))
+            ids = Store.open(folder).values
+        else:
+            ids = np.fromiter(itertools.chain.from_iterable(pieces), dtype)
+        lookup = np.arange(len(tokenizer), dtype=np.int32)
+        return Stream(ids, lookup, start_id=tokenizer.start_id, sizes=tokenizer.sizes)
+
+    def fit_tokenizer(self, data: ConfigDict) -> BytePairs:
+        if data.tokenizer == "bytes":
+            return BytePairs.fit([], 256)
+        size = len(self.splits["train"].values)
+        # Each subword needs examples to learn from, so a short text does better with few.
+        suited = min(256 + round(_SUBWORDS_PER_ROOT_BYTE * math.sqrt(size)), _MAX_SUBWORDS)
+        vocab_size = data.subwords or min(suited, data.max_vocabulary or suited)
+        stride = 1 + size // _MAX_BYTES_TO_LEARN_FROM
+        sample = itertools.islice(self.pieces("train"), 0, None, stride)
+        return BytePairs.fit(sample, vocab_size - int(self.has_records), data.min_count)
+
+    def frequency_ranks(self, tokenizer: BytePairs) -> np.ndarray:
+        counts_V = self.stream("train", tokenizer).head(_RANKED_TOKENS).counts(len(tokenizer))
+        return np.argsort(np.argsort(-counts_V, kind="stable"))
+
+    def describe_vocabulary(self, valid: Stream, size: int) -> str:
+        per_token = len(self.splits["valid"].values) / len(valid)
+        return f"a vocabulary of {size:,}; {per_token:.1f} bytes a token"
+
+    def _encode(self, split: str, tokenizer: BytePairs) -> Iterator[list[int]]:
+        pieces = _record_pieces(self.splits[split]) if self.has_records else self.pieces(split)
+        for batch in _batches(pieces):
+            for piece, ids in zip(batch, tokenizer.encode_open(batch), strict=True):
+                yield ids if piece else [tokenizer.eos_id]
+
+
+TEXT_CLASSES: dict[str, type[Text]] = {"words": WordText, "subwords": RawText, "bytes": RawText}
+
+
+def load_tokenizer(data: ConfigDict, folder: Path) -> TextTokenizer:
+    """Returns the tokenizer of the run in a folder."""
+    return TEXT_CLASSES[data.tokenizer].tokenizer_class.load(folder)
+
+
+def _record_pieces(records: Store) -> Iterator[str]:
+    """Yields each record's pieces, and in place of its last line's end, "" for the end token."""
+    for record in records:
+        yield from _pieces(record[:-1])
+        yield ""
+
+
+def _pieces(content: np.ndarray) -> Iterator[str]:
+    starts = range(0, len(content), _BYTES_PER_PASS)
+    blocks = (content[start : start + _BYTES_PER_PASS].tobytes() for start in starts)
+    rest = ""
+    for block in codecs.iterdecode(blocks, "utf-8"):
+        *whole, rest = _PIECE.findall(rest + block)
+        yield from whole
+    if rest:
+        yield rest
+
+
+def _batches(pieces: Iterator[str]) -> Iterator[list[str]]:
+    """Yields lists that are large enough to keep the tokenizer's threads busy."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece)
+        if size >= _BYTES_PER_PASS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -10,8 +10,7 @@ import tensorflow_datasets as tfds
 from adv_core.data.text import read_lines
 from adv_core.data.tfds import TFDS_SPLITS, CorpusBuilder, Record
 from adv_lm.nmt.data.corpora import LANGUAGES, PUBLISHED
-from adv_lm.nmt.data.files import aligned
-from adv_lm.nmt.data.pairs import Pair
+from adv_lm.nmt.data.pairs import Pair, aligned
 
 _SEGMENT = re.compile(r'<seg id="\d+">(.*)</seg>')  # these files are not always well-formed XML
 _TALK_DETAILS = re.compile("<(url|talkid|keywords)>")

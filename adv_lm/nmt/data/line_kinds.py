@@ -72,7 +72,7 @@ def load_kinds(folder: Path, subwords: Subwords) -> frozenset[str]:
     """Returns the kinds that a run was trained on. With no record, its subwords show numbers."""
     saved = read_json(folder / _FILE)
     if saved is None:
-        learned = [piece for piece in subwords.pieces if not piece.startswith("<0x")]
+        learned = [piece for piece in subwords if not piece.startswith("<0x")]
         numbers = [piece for piece in learned if wordless_kind(piece) == "numbers"]
         saved = {"numbers": len(numbers) >= _MIN_SHARE_OF_SUBWORDS * len(learned)}
     return frozenset(kind for kind in KINDS if saved.get(kind))

@@ -1,27 +1,32 @@
-"""A parallel corpus on disk, as text. It is written and read as a stream, whatever its size."""
+"""A parallel corpus on disk, as text and as subword ids. It is written and read as a stream."""
 
 import array
 import dataclasses
 import itertools
 import json
+import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
+from adv_core.data.cache import cached
 from adv_core.data.splits import Share, copy_key, describe_overlap, hold_out_sample
 from adv_core.data.text import SPLITS, normalise
 from adv_core.errors import UserError
 from adv_core.storage import digest
-from adv_lm.data.store import Store, writing
-from adv_lm.tokenizers.subwords import plain_spaces, tidy
+from adv_lm.data.rows import Examples
+from adv_lm.data.store import Store
+from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
 
 Pair = tuple[str, str]
 
 _HELD_OUT = Share(0.05, limit=1000)  # for each of validation and test
+_SIDES = ("source", "target")
 _MIN_PAIRS = 3
-_PAIRS_PER_BLOCK = 1000
+_PAIRS_PER_BLOCK, _TEXTS_PER_PASS = 1000, 20_000
+_MAX_PAIRS_FOR_SUBWORDS = 500_000  # SentencePiece holds its text in memory
 _INCOMPLETE = 0  # the key of a pair with an empty side
 
 
@@ -88,6 +93,55 @@ class Pairs:
         """A split's pairs, in order."""
         return _read(self.folder / split)
 
+    def learn_subwords(self, size: int, lowercase: bool) -> Subwords:
+        """Fits subwords to both sides of the training pairs, or to an even sample of many."""
+
+        def write(folder: Path) -> None:
+            stride = math.ceil(self.counts["train"] / _MAX_PAIRS_FOR_SUBWORDS)
+            sample = itertools.islice(self.read("train"), 0, None, stride)
+            Subwords.fit(itertools.chain.from_iterable(sample), size, lowercase).save(folder)
+
+        folder = cached("subwords", [], (self.fingerprint, size, lowercase), write)
+        return Subwords.load(folder, lowercase)
+
+    def encode(self, split: str, subwords: Subwords) -> Examples:
+        """A split's ids, memory-mapped from the cache. Each sentence is closed by its end token."""
+
+        def ids(side: int) -> Iterator[list[list[int]]]:
+            texts = (pair[side] for pair in self.read(split))
+            while some := list(itertools.islice(texts, _TEXTS_PER_PASS)):
+                yield from ([one] for one in subwords.encode(some))
+
+        def write(folder: Path) -> None:
+            for side, name in enumerate(_SIDES):
+                Store.write(folder / name, np.min_scalar_type(len(subwords)), ids(side))
+
+        settings = self.fingerprint, split, subwords.model, subwords.lowercase, _SIDES
+        folder = cached("subword_ids", [], settings, write)
+        return Examples(**{name: Store.open(folder / name) for name in _SIDES})
+
+
+def aligned(
+    sources: Iterable[str], targets: Iterable[str], source_name: object, target_name: object
+) -> Iterator[Pair]:
+    """Pairs two texts line by line. Blank lines after the last pair do not count."""
+    counts, blanks, is_unequal = [0, 0], 0, False
+    for pair in itertools.zip_longest(sources, targets):
+        counts = [count + (line is not None) for count, line in zip(counts, pair, strict=True)]
+        if not any(line and line.strip() for line in pair):
+            blanks += 1
+        elif None in pair:
+            is_unequal = True
+        else:
+            yield from itertools.repeat(("", ""), blanks)
+            yield pair
+            blanks = 0
+    if is_unequal:
+        raise UserError(
+            f"{source_name} has {counts[0]:,} lines, but {target_name} has {counts[1]:,}. "
+            "Each line needs its translation on the same line of the other."
+        )
+
 
 def _draw(keys: np.ndarray, missing: list[str], hold_out: str) -> dict[str, np.ndarray]:
     """A mask for each missing split, and for train. By default only complete pairs are drawn."""
@@ -103,12 +157,13 @@ def _draw(keys: np.ndarray, missing: list[str], hold_out: str) -> dict[str, np.n
 def _write(folder: Path, pairs: Iterable[Pair]) -> np.ndarray:
     """Writes pairs, and returns the `copy_key` of each one's source."""
     keys = array.array("q")
-    with writing(folder, np.uint8) as store:
-        for source, target in pairs:
-            store.write(normalise(f"{plain_spaces(source)}\t{tidy(target)}\n").encode())
-            store.end()
-            is_complete = source.strip() and target.strip()
-            keys.append(copy_key(normalise(source)) if is_complete else _INCOMPLETE)
+
+    def line(source: str, target: str) -> list[bytes]:
+        is_complete = source.strip() and target.strip()
+        keys.append(copy_key(normalise(source)) if is_complete else _INCOMPLETE)
+        return [normalise(f"{plain_spaces(source)}\t{tidy(target)}\n").encode()]
+
+    Store.write(folder, np.uint8, itertools.starmap(line, pairs))
     return np.asarray(keys)
 
 

@@ -2,7 +2,6 @@ import os
 import shutil
 import stat
 
-import numpy as np
 import pytest
 
 from adv_core import UserError, load_config
@@ -10,7 +9,6 @@ from adv_core.data.cache import cache_folder, cached, private_folder, temporary_
 from adv_docgan.data.sources import load_collection
 from adv_lm.language.data import builders
 from adv_lm.language.data.sources import load_text
-from adv_lm.nmt.data.encoded import Encoded, learn_subwords
 from adv_lm.nmt.data.sources import load_pairs
 from tests.support import sentences, snapshot
 
@@ -143,11 +141,11 @@ def documents(path):
 
 def subword_ids(path):
     pairs = load_pairs(data("nmt", path), None)
-    subwords = learn_subwords(pairs, 320, False)
-    encoded = Encoded.cached(pairs, "train", subwords, False)
-    rows = np.arange(len(encoded))
-    last_words = encoded.gather(rows, 1, encoded.lengths[:, 1] - 2)
-    return list(pairs.read("test")), subwords.pieces, last_words.tolist()
+    subwords = pairs.learn_subwords(320, False)
+    encoded = pairs.encode("train", subwords)
+    targets = encoded.sides["target"]
+    last_words = targets.values[targets.ends - 2]
+    return list(pairs.read("test")), list(subwords), last_words.tolist()
 
 
 def prepared_records(path):

@@ -11,7 +11,7 @@ from adv_core.data.splits import (
     hold_out_sample,
 )
 from adv_docgan.data.splits import hold_out_shuffled
-from adv_lm.language.data.blocks import hold_out_blocks, hold_out_tail
+from adv_lm.language.data.held_out import hold_out_blocks, hold_out_tail
 
 MISSING = st.sampled_from([["valid"], ["test"], ["valid", "test"]])
 

@@ -8,7 +8,7 @@ from adv_core.state import Batch, ModelState
 from adv_lm.adversary import Adversary
 from adv_lm.gpt.body import Transformer
 from adv_lm.hub import layout
-from adv_lm.language import checks, dynamic, inference
+from adv_lm.language import checks, dynamic, evaluation
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import evaluate
 from adv_lm.language.model import LanguageModel
@@ -75,7 +75,7 @@ def test_loss_and_gradients_match_float64_at_the_size_of_the_gpt_config(dtype, t
 
 def test_lines_longer_than_the_window_are_scored_through_a_sliding_one():
     lines = [TEXT[:length] for length in (23, 1, 8, 9, 12, 13)]
-    scores = inference.measure_lines(MODEL, PARAMS, lines, inference.log_probabilities, 0)
+    scores = evaluation.measure_lines(MODEL, PARAMS, lines, evaluation.log_probabilities, 0)
     expected = sliding_log_probabilities(TEXT)
     for line, log_p in zip(lines, scores, strict=True):
         np.testing.assert_allclose(log_p, expected[: len(line)], atol=1e-4)

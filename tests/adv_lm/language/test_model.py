@@ -9,7 +9,7 @@ from adv_core.noise import Noise
 from adv_core.state import Batch, ModelState
 from adv_lm import losses
 from adv_lm.adversary import Adversary
-from adv_lm.language import inference
+from adv_lm.language import evaluation
 from adv_lm.language.body import Dropout
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.objective import TrainingLoss
@@ -85,7 +85,7 @@ def test_future_tokens_do_not_change_past_predictions(model):
     changed = np.concatenate([inputs[:, :3], (inputs[:, 3:] + 1) % model.vocab_size], axis=1)
     read = jax.jit(model.clone(**NOISY).read)
     before, after = (
-        inference.next_token_log_probabilities(
+        evaluation.next_token_log_probabilities(
             params, read(params, tokens, state, None, Noise(KEY, np.arange(ROWS)))
         )
         for tokens in (inputs, changed)
@@ -154,7 +154,7 @@ def test_mos_probabilities_sum_to_one_and_equal_those_that_are_sampled_from():
 
     probabilities = jax.vmap(probability, out_axes=-1)(jnp.arange(MOS.vocab_size))
     assert_close(probabilities.sum(-1), np.ones(inputs.shape))
-    assert_close(jnp.exp(inference.next_token_log_probabilities(params, features)), probabilities)
+    assert_close(jnp.exp(evaluation.next_token_log_probabilities(params, features)), probabilities)
 
 
 @both_models

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from adv_core import load_run, train
 from adv_core.evaluation import Score
-from adv_lm.language import dynamic, inference, neural_cache
+from adv_lm.language import dynamic, evaluation, neural_cache
 from adv_lm.language.evaluation import evaluate
 from adv_lm.language.neural_cache import Predictions, Settings, evaluate_with_cache
 from tests.adv_lm.language.test_evaluation import MODEL, PARAMS, stream
@@ -65,7 +65,7 @@ def test_tuning_finds_the_same_gain_at_any_scale_and_no_cache_for_noise():
 
 def test_the_score_without_the_cache_is_that_of_plain_or_dynamic_evaluation():
     text, cache, rest = stream(237), Settings(7, 1.0, 0.3), (None, neural_cache.predictions)
-    plain = list(inference.measure_stream(MODEL, PARAMS, text, *rest))
+    plain = list(evaluation.measure_stream(MODEL, PARAMS, text, *rest))
     _, without = evaluate_with_cache(plain, cache)
     assert without == pytest.approx(evaluate(MODEL, PARAMS, text, 1, None))
     assert evaluate_with_cache(plain, cache._replace(weight=0.0))[0] == without
@@ -114,13 +114,13 @@ def test_text_that_tuned_the_cache_is_scored_without_a_second_pass(
     tiny, tmp_path, monkeypatch, tune_tokens, passes
 ):
     run = train(tiny(cache__tune_tokens=tune_tokens), tmp_path / "run")
-    measure_stream, lengths = inference.measure_stream, []
+    measure_stream, lengths = evaluation.measure_stream, []
 
     def counted(model, params, stream, *rest):
         lengths.append(len(stream))  # only once the pass is read
         yield from measure_stream(model, params, stream, *rest)
 
-    monkeypatch.setattr(inference, "measure_stream", counted)
+    monkeypatch.setattr(evaluation, "measure_stream", counted)
     first = run.evaluate(split="valid", cache=True)
     assert len(lengths) == passes
     assert first == run.evaluate(split="valid", cache=True)

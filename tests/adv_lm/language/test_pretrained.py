@@ -14,7 +14,7 @@ import tokenizers
 from adv_core import UserError, load_config, load_run, train
 from adv_lm import losses
 from adv_lm.hub.source import Pretrained
-from adv_lm.language import inference
+from adv_lm.language import evaluation
 from adv_lm.language.model import LanguageModel
 from tests.adv_lm.gpt import reference
 from tests.support import assert_same_bits, sentences
@@ -181,7 +181,7 @@ def test_distilgpt2_has_its_log_probabilities_and_the_readmes_margin_suits_it(di
     model, params = LanguageModel.from_config(config, len(tokenizer)), distilgpt2.params(6)
     (ids,) = tokenizer.encode(["I will not go, my lord."])
     assert (tokenizer.start_id, ids) == (50256, [40, 481, 407, 467, 11, 616, 15876, 13, 198])
-    (hidden,) = inference.measure_lines(
+    (hidden,) = evaluation.measure_lines(
         model, params, [np.array(ids)], lambda _, features, __: features.last_layer, 50256
     )
     plain, perturbed = (
@@ -203,6 +203,6 @@ def test_fine_tuned_distilgpt2_improves_and_its_export_scores_alike(distilgpt2, 
     run.export(tmp_path / "model", format="transformers")
     line = " ".join(sentences(60))
     ids = [run.vocabulary.start_id, *run.targets(line)]
-    (ours,) = run.measure_ids([run.targets(line)], inference.log_probabilities)
+    (ours,) = run.measure_ids([run.targets(line)], evaluation.log_probabilities)
     expected = reference.log_probabilities(*reference.read_model(tmp_path / "model"), ids)
     np.testing.assert_allclose(ours, expected, atol=1e-3)

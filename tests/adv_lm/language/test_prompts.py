@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from adv_lm.gpt.body import Transformer
-from adv_lm.language import inference
+from adv_lm.language import evaluation
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.sampling import Sampler, _joint_log_probabilities, continue_text
 from adv_lm.lstm.body import LSTM
@@ -31,14 +31,16 @@ def random_params(model):
 
 def log_p(model, params, lines):
     lines = [np.array(ids, np.int32) for ids in lines]
-    measure = inference.log_probabilities
-    return [x.sum() for x in inference.measure_lines(model, params, lines, measure, PAIRS.start_id)]
+    measure = evaluation.log_probabilities
+    return [
+        x.sum() for x in evaluation.measure_lines(model, params, lines, measure, PAIRS.start_id)
+    ]
 
 
 @pytest.mark.parametrize("prompt", ["the ", "the th", "t", "end\n\n", "the 語", "a<|endoftext|>"])
 def test_every_ending_spells_the_prompt_and_mid_text_tokens_are_among_them(prompt):
     endings = PAIRS.endings(prompt)
-    covers = {(*before, token) for before, _, last in endings for token in last}
+    covers = {(*before, token) for before, last, _ in endings for token in last}
     assert all(PAIRS.decode(cover).startswith(prompt) for cover in covers)
     for rest in ("", "e end", "theme"):
         (ids,) = PAIRS.encode_open([prompt + rest])
@@ -59,7 +61,7 @@ def test_endings_are_weighed_as_evaluation_would_across_a_sliding_window(body, s
 def test_a_half_word_is_finished_as_often_as_the_model_says():
     model, prompt = MODELS["lstm"], "the the"
     params, random = random_params(model), np.random.default_rng(0)
-    covers = [(*before, token) for before, _, last in PAIRS.endings(prompt) for token in last]
+    covers = [(*before, token) for before, last, _ in PAIRS.endings(prompt) for token in last]
     weights = np.exp(log_p(model, params, covers))
     expected = collections.Counter()
     for cover, weight in zip(covers, weights / weights.sum(), strict=True):
@@ -68,4 +70,4 @@ def test_a_half_word_is_finished_as_often_as_the_model_says():
     drawn = [continue_text(model, params, PAIRS, prompt, 1, sampler, random) for _ in range(300)]
     for rest in ("me", "n"):
         assert expected[rest] > 0.1
-        assert drawn.count(rest) / 300 == pytest.approx(expected[rest], abs=0.08)
+        assert drawn.count(prompt + rest) / 300 == pytest.approx(expected[rest], abs=0.08)

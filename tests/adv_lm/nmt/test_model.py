@@ -10,18 +10,18 @@ import pytest
 
 from adv_core.state import ModelState
 from adv_lm.adversary import Adversary
+from adv_lm.data.rows import Examples, Packed, Rows
+from adv_lm.data.store import Store
 from adv_lm.nmt.beam_search import LengthPenalty, beam_search, top_k
-from adv_lm.nmt.data.batches import Packed
-from adv_lm.nmt.data.encoded import Encoded
-from adv_lm.nmt.model import Rows, Transformer
+from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.objective import TranslationLoss
-from adv_lm.tokenizers.subwords import BOS, EOS
 from adv_lm.transformer.attention import Attention
 from adv_lm.transformer.blocks import Architecture
 from tests.adv_lm.nmt import reference
 from tests.adv_lm.reference import cross_entropy, float64, gradient, log_softmax
 from tests.support import assert_close
 
+EOS, BOS = 1, 2
 WORDS, WRITABLE = 6, [3, 4, 5]
 POST = Architecture(layers=2, width=4, feed_forward=3, heads=2)
 PRE = dataclasses.replace(POST, layers=1, pre_norm=True)
@@ -31,17 +31,19 @@ TARGETS = [[4, 3, EOS], [3, 5, 5, 4, EOS], [EOS]]
 
 @functools.cache
 def weights(spec):
-    rows, random = Rows(*np.zeros((3, 1, 1), int)), np.random.default_rng(3)
-    shapes = jax.eval_shape(Transformer(WORDS, spec).init, jax.random.key(0), rows, rows)["params"]
+    rows, random = Rows(*np.zeros((4, 1, 1), int)), np.random.default_rng(3)
+    shapes = jax.eval_shape(Transformer(WORDS, spec, BOS).init, jax.random.key(0), rows, rows)[
+        "params"
+    ]
     return jax.tree.map(lambda x: np.float32(0.8 * random.normal(size=x.shape)), shapes)
 
 
 def summed_loss(spec, r_drop=0.0, adversary=None, **changes):
     """The value and gradient on the pairs, packed into two rows beside an empty one."""
-    packed = Packed(Encoded.of(SOURCES, TARGETS), np.arange(3), 8)
+    packed = Packed(Examples(source=Store.of(SOURCES), target=Store.of(TARGETS)), np.arange(3), 8)
     assert len(packed) == 2
     batch = packed.batch(np.arange(2), 3)._replace(row_ids=np.arange(3))
-    model = Transformer(WORDS, dataclasses.replace(spec, **changes))
+    model = Transformer(WORDS, dataclasses.replace(spec, **changes), BOS)
     adversary = adversary or Adversary(alpha=0.3)
     loss = TranslationLoss(model, adversary, label_smoothing=0.1, r_drop=r_drop)
     (total, aux), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(
@@ -101,12 +103,13 @@ def test_rematerialising_keeps_the_dropout_masks_and_half_precision_stays_near()
 def padded(sources, length):
     tokens = np.array([[*source, *[5] * (length - len(source))] for source in sources])
     positions = np.tile(np.arange(length), (len(sources), 1))
-    return Rows(tokens, np.int32(positions < [[len(source)] for source in sources]), positions)
+    is_token = positions < [[len(source)] for source in sources]
+    return Rows(tokens, np.int32(is_token), positions, is_token)
 
 
 def test_every_query_sees_a_key_even_where_only_one_side_has_padding_or_a_row_is_empty():
     source, target = padded([[3, 4, EOS], [EOS], []], 3), padded([[EOS], [3, 4, EOS], []], 3)
-    apply = functools.partial(Transformer(WORDS, PRE).apply, {"params": weights(PRE)})
+    apply = functools.partial(Transformer(WORDS, PRE, BOS).apply, {"params": weights(PRE)})
 
     @jax.jit
     def masks():
@@ -135,7 +138,7 @@ def next_log_p(source, prefix, spec=POST):
 
 @pytest.mark.parametrize("spec", [POST, PRE], ids=["post-norm", "pre-norm"])
 def test_cached_decoding_equals_the_full_forward_pass_as_beams_change_places(spec):
-    apply = functools.partial(Transformer(WORDS, spec).apply, {"params": weights(spec)})
+    apply = functools.partial(Transformer(WORDS, spec, BOS).apply, {"params": weights(spec)})
     advance = jax.jit(functools.partial(apply, method="advance"))
     cache = jax.jit(lambda: apply(padded(SOURCES, 7), 2, 4, method="begin"))()
     random = np.random.default_rng(0)
@@ -153,14 +156,23 @@ def test_cached_decoding_equals_the_full_forward_pass_as_beams_change_places(spe
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _search(source, limits, penalty, beams, results):
-    apply = functools.partial(Transformer(WORDS, POST).apply, {"params": weights(POST)})
+    apply = functools.partial(Transformer(WORDS, POST, BOS).apply, {"params": weights(POST)})
     is_writable = np.isin(np.arange(WORDS), [EOS, *WRITABLE])
     advance, cache = (
         functools.partial(apply, method="advance"),
         apply(source, beams, 6, method="begin"),
     )
     return beam_search(
-        advance, cache, limits, is_writable, penalty, beams=beams, results=results, steps=6
+        advance,
+        cache,
+        limits,
+        is_writable,
+        penalty,
+        beams=beams,
+        results=results,
+        steps=6,
+        start_id=BOS,
+        eos_id=EOS,
     )
 
 
@@ -236,7 +248,7 @@ def test_the_search_stops_once_nothing_alive_can_win():
 
     found = beam_search(
         advance, None, np.array([50]), np.ones(WORDS, bool), LengthPenalty(0.0, 1.0),
-        beams=3, results=1, steps=50,
+        beams=3, results=1, steps=50, start_id=BOS, eos_id=EOS,
     )  # fmt: skip
     jax.effects_barrier()
     assert found.tokens[0, 0, :2].tolist() == [3, EOS]

@@ -8,8 +8,9 @@ import pytest
 
 from adv_core import UserError, load_config, train
 from adv_core.progress import Progress
+from adv_lm.data.rows import Rows
 from adv_lm.nmt.config import batch_rows
-from adv_lm.nmt.model import Rows, Transformer
+from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.objective import learning_rate
 from adv_lm.nmt.task import Ending, Translation
 from adv_lm.transformer.blocks import Architecture
@@ -27,8 +28,8 @@ MILLIONS = {
 
 @pytest.mark.parametrize("name", MILLIONS)
 def test_published_configs_have_their_sizes(name):
-    config, rows = load_config(name), Rows(*np.zeros((3, 1, 1), int))
-    model = Transformer(config.data.subwords, Architecture(**config.model.to_dict()))
+    config, rows = load_config(name), Rows(*np.zeros((4, 1, 1), int))
+    model = Transformer(config.data.subwords, Architecture(**config.model.to_dict()), 2)
     shapes = jax.eval_shape(model.init, jax.random.key(0), rows, rows)
     assert round(sum(leaf.size for leaf in jax.tree.leaves(shapes)) / 1e6, 1) == MILLIONS[name]
     assert (config.model.pre_norm, config.r_drop, config.optimizer.name) == (False, 0, "adamw")

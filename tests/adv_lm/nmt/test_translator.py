@@ -9,7 +9,7 @@ import pytest
 from adv_lm.nmt import translator as module
 from adv_lm.nmt.beam_search import Hypotheses, LengthPenalty
 from adv_lm.nmt.data.line_kinds import KINDS
-from adv_lm.tokenizers.subwords import EOS, Subwords
+from adv_lm.tokenizers.subwords import Subwords
 
 SUBWORDS = Subwords.fit(["one two three.", "天气很好。"], 300)
 
@@ -21,7 +21,7 @@ def batches(monkeypatch):
 
     def copy(model, layout, shape, whole, rows):
         seen.append(np.asarray(rows["source"][0]))
-        tokens_BS = np.where(seen[-1] == 0, EOS, seen[-1])
+        tokens_BS = np.where(seen[-1] == 0, SUBWORDS.eos_id, seen[-1])
         return jax.device_put(Hypotheses(tokens_BS[:, None], np.zeros((len(tokens_BS), 1))))
 
     monkeypatch.setattr(module, "_decode", copy)

@@ -6,7 +6,6 @@ import pytest
 
 from adv_core import load_config
 from adv_lm.language.data.sources import TextLoader, input_stream, load_text
-from adv_lm.language.vocabulary import fit_tokenizer
 
 pytestmark = pytest.mark.parametrize("tokenizer", ["words", "subwords"])
 
@@ -51,7 +50,7 @@ def test_records_stay_whole_and_fall_alike_in_every_form(save):
 
 def test_every_record_ends_with_the_end_token_and_the_first_is_read_after_it(save):
     text = load_text(data := save(RECORDS), None)
-    tokenizer = fit_tokenizer(data, text).for_corpus(text.has_records)
+    tokenizer = text.fit_tokenizer(data).for_corpus(text.has_records)
     stream, records = text.stream("valid", tokenizer), list(text.examples("valid"))
     ends = np.flatnonzero(stream[:] == tokenizer.end_id)
     assert (len(ends), ends[-1], stream.start_id) == (10, len(stream) - 1, tokenizer.end_id)
@@ -63,7 +62,7 @@ def test_every_record_ends_with_the_end_token_and_the_first_is_read_after_it(sav
 def test_the_end_token_is_within_the_vocabulary_that_was_asked_for(save, tokenizer):
     size = {"words": 20, "subwords": 270}[tokenizer]
     text = load_text(data := save(RECORDS, max_vocabulary=size), None)
-    vocabulary = fit_tokenizer(data, text).for_corpus(True)
+    vocabulary = text.fit_tokenizer(data).for_corpus(True)
     assert (len(vocabulary), vocabulary[vocabulary.end_id]) == (size, "<|endoftext|>")
 
 
@@ -92,7 +91,7 @@ def test_a_few_long_texts_are_cut_only_at_the_blocks_and_get_no_end_token(form, 
     data = save(["\n".join(part) for part in np.array_split(BOOK, count)], form)
     text, whole = load_text(data, None), "\n".join(BOOK) + "\n"
     assert not text.has_records
-    assert fit_tokenizer(data, text).for_corpus(text.has_records).end_id is None
+    assert text.fit_tokenizer(data).for_corpus(text.has_records).end_id is None
     stretches = [text.decode(one) for store in text.splits.values() for one in store]
     assert len(text.splits["train"]) <= 101
     assert all(stretch in whole for stretch in stretches)

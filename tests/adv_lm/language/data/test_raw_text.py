@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from adv_core import UserError, load_config
 from adv_lm.language.data.held_out import split_long_text
-from adv_lm.language.data.raw_text import RawText
 from adv_lm.language.data.sources import input_stream, load_text
-from adv_lm.language.vocabulary import fit_tokenizer
+from adv_lm.language.data.text import RawText
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from tests.support import sentences
 
@@ -72,8 +71,8 @@ def test_a_long_text_has_the_tokens_that_it_would_have_in_one_piece(has_records)
 def test_subwords_are_learned_from_the_training_text_alone_and_are_few_for_a_short_one(tmp_path):
     data, numbers = load_config("lm").data, [f"{n} {n}" for n in range(1000)]
     text = RawText.write(tmp_path, {"train": [numbers], "test": [["zebra"] * 9999]})
-    tokenizer = fit_tokenizer(data, text)
+    tokenizer = text.fit_tokenizer(data)
     assert len(tokenizer.encode(["zebra"])[0]) == 6
     assert 300 < len(tokenizer) < 500
     data.update(subwords=280, max_vocabulary=260)
-    assert len(fit_tokenizer(data, text)) == 280
+    assert len(text.fit_tokenizer(data)) == 280

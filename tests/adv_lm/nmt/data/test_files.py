@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from adv_core import UserError
 from adv_lm.nmt.data.corpora import in_words
-from adv_lm.nmt.data.files import find_files, read_files, read_input, read_input_pairs
+from adv_lm.nmt.data.sources import find_files, read_files, read_input, read_input_pairs
 from tests.adv_core.data.formats import TABLES, delimited, encoded, reading, write
 from tests.adv_lm.nmt.conftest import SPLITS, TABLE, contents, load, table, write_folder
 

@@ -3,13 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adv_core import load_config
-from adv_lm.nmt.data.batches import TrainingBatches, pack
-from adv_lm.nmt.data.encoded import Encoded
+from adv_lm.data.rows import Examples, TrainingBatches, pack
+from adv_lm.data.store import Store
 from adv_lm.nmt.task import Translation
 
 
 def sentences_in(rows):
-    for tokens, sentences, positions in zip(*rows, strict=True):
+    for tokens, sentences, positions, weights in zip(*rows, strict=True):
+        assert weights.tolist() == (sentences > 0).tolist()
         for number in range(1, sentences.max() + 1):
             assert positions[sentences == number].tolist() == list(range(sum(sentences == number)))
             yield tokens[sentences == number].tolist()
@@ -23,7 +24,13 @@ def test_every_chosen_pair_comes_whole_and_exactly_once_an_epoch_in_one_shape(co
         for sign in (1, -1)
     )
     chosen = np.arange(0, count, 2 - count % 2)
-    batches = TrainingBatches(Encoded.of(sources, targets), chosen, length, rows * length, seed=0)
+    batches = TrainingBatches(
+        Examples(source=Store.of(sources), target=Store.of(targets)),
+        chosen,
+        length,
+        rows * length,
+        seed=0,
+    )
     steps = batches.steps_per_epoch
     epoch = [batches.batch_at(step).rows for step in range(3 * steps, 4 * steps)]
     found = [
@@ -34,7 +41,7 @@ def test_every_chosen_pair_comes_whole_and_exactly_once_an_epoch_in_one_shape(co
     assert sorted(found) == [(sources[pair], targets[pair]) for pair in chosen]
     (shape,) = {side.tokens.shape for batch in epoch for side in batch.values()}
     assert shape[0] <= rows
-    is_padding = [side.sentences == 0 for batch in epoch for side in batch.values()]
+    is_padding = [side.segments == 0 for batch in epoch for side in batch.values()]
     assert abs(np.mean(is_padding) - batches.padding) < 1e-9
 
 
@@ -44,7 +51,7 @@ def test_packing_fills_rows_that_can_be_filled():
 
 
 def test_the_order_changes_with_the_seed_and_the_epoch():
-    encoded = Encoded.of([[n] for n in range(99)], [[n] for n in range(99)])
+    encoded = Examples(source=Store.of([[n] for n in range(99)]))
 
     def first(seed, epoch):
         batches = TrainingBatches(encoded, np.arange(99), 2, 10, seed)

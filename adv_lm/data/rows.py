@@ -1,0 +1,138 @@
+"""Batches of one fixed shape: examples packed end to end in rows.
+
+An example has a sequence on each of its sides, such as a source and a target.
+
+Shape key: N examples, S sides, G groups, M examples in a group, B rows, L positions in a row.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from adv_core.state import Batch
+from adv_lm.data.store import Store
+
+_GROUP = 512  # examples packed together; more would waste fewer positions, and take longer
+
+
+class Rows(NamedTuple):
+    """Sequences end to end in rows. Each is a segment, which sees only itself."""
+
+    tokens: Any  # [B, L]
+    segments: Any  # [B, L] which of its row's sequences a token is in, from 1; 0 for padding
+    positions: Any  # [B, L] a token's position in its sequence
+    weights: Any  # [B, L] whether a token counts in a loss
+
+    @classmethod
+    def of(
+        cls, store: Store, chosen: np.ndarray, counts: np.ndarray, shape: tuple[int, int]
+    ) -> Self:
+        """Lays the chosen sequences out in order, with `counts[row]` of them in each row.
+
+        >>> rows = Rows.of(Store.of([[7, 8], [9]]), np.array([1, 0]), np.array([2]), (1, 4))
+        >>> [x[0].tolist() for x in rows]
+        [[9, 7, 8, 0], [1, 2, 2, 0], [0, 0, 1, 0], [True, True, True, False]]
+        """
+        lengths = store.lengths[chosen]
+        rows = np.repeat(np.repeat(np.arange(len(counts)), counts), lengths)
+        slots = rows, _ranges(np.bincount(rows))
+        tokens, segments, positions = np.zeros((3, *shape), np.int32)
+        positions[slots] = _ranges(lengths)
+        segments[slots] = np.repeat(_ranges(counts) + 1, lengths)
+        tokens[slots] = store.values[np.repeat(store.starts[chosen], lengths) + positions[slots]]
+        return cls(tokens, segments, positions, segments > 0)
+
+
+class Examples:
+    """Sequences of token ids, in a store for each side.
+
+    Attributes:
+      lengths: [N, S] of each example's sides.
+    """
+
+    def __init__(self, **sides: Store) -> None:
+        self.sides = sides
+        self.lengths = np.stack([store.lengths for store in sides.values()], axis=1)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+def pack(lengths_NS: np.ndarray, row_length: int) -> np.ndarray:
+    """[N] a row for each example, so that no side of a row is longer than `row_length`.
+
+    First fit, longest first, within each group of consecutive examples, and all groups at once.
+
+    >>> pack(np.array([[3, 1], [4, 4], [1, 3]]), 4).tolist()
+    [1, 0, 1]
+    """
+    count, sides = lengths_NS.shape
+    lengths_GMS = np.pad(lengths_NS, [(0, -count % _GROUP), (0, 0)]).reshape(-1, _GROUP, sides)
+    groups_G = np.arange(len(lengths_GMS))
+    free_SGM = np.full((sides, len(groups_G), _GROUP), row_length, np.int16)
+    rows_GM, opened = np.zeros((len(groups_G), _GROUP), np.int64), 0
+    for next_G in np.argsort(-lengths_GMS.max(axis=2), axis=1, kind="stable").T:
+        size_SG = lengths_GMS[groups_G, next_G].T.astype(np.int16)
+        row_G = (free_SGM[..., : opened + 1] >= size_SG[..., None]).all(axis=0).argmax(axis=1)
+        free_SGM[:, groups_G, row_G] -= size_SG
+        rows_GM[groups_G, next_G] = row_G
+        opened = max(opened, row_G.max(initial=0) + 1)
+    return np.unique((rows_GM + _GROUP * groups_G[:, None]).ravel()[:count], return_inverse=True)[1]
+
+
+class Packed:
+    """Examples packed into rows of one length."""
+
+    def __init__(self, examples: Examples, chosen: np.ndarray, row_length: int) -> None:
+        self._sides, self._row_length = examples.sides, row_length
+        rows = pack(examples.lengths[chosen], row_length)
+        self._rows = Store(chosen[np.argsort(rows, kind="stable")], np.cumsum(np.bincount(rows)))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def examples_in(self, rows: np.ndarray) -> np.ndarray:
+        """The examples of these rows, in the order in which they lie."""
+        counts = self._rows.lengths[rows]
+        return self._rows.values[np.repeat(self._rows.starts[rows], counts) + _ranges(counts)]
+
+    def batch(self, rows: np.ndarray, size: int) -> Batch:
+        """Each side's `Rows`, padded with empty ones up to `size`."""
+        layout = self.examples_in(rows), self._rows.lengths[rows], (size, self._row_length)
+        return Batch({name: Rows.of(store, *layout) for name, store in self._sides.items()})
+
+
+class TrainingBatches:
+    """The training batches: each example once an epoch, as a function of the seed and the step.
+
+    Examples are packed once, at random, and the rows are shuffled each epoch.
+
+    Attributes:
+      steps_per_epoch: its batches, whose numbers of filled rows differ by at most one.
+      padding: the share of an epoch's positions, on all sides, that hold no token.
+    """
+
+    def __init__(
+        self, examples: Examples, chosen: np.ndarray, row_length: int, tokens: int, seed: int
+    ) -> None:
+        self._packed = Packed(examples, np.random.default_rng(seed).permutation(chosen), row_length)
+        rows = len(self._packed)
+        self.steps_per_epoch = math.ceil(rows / (tokens // row_length))
+        self._size = math.ceil(rows / self.steps_per_epoch)
+        positions = len(examples.sides) * self.steps_per_epoch * self._size * row_length
+        self.padding = 1 - int(examples.lengths[chosen].sum(dtype=np.int64)) / positions
+        self._order = functools.lru_cache(maxsize=1)(
+            lambda epoch: np.random.default_rng([seed, epoch, 1]).permutation(rows)
+        )
+
+    def batch_at(self, step: int) -> Batch:
+        """A step's `Rows`, for each side."""
+        epoch, index = divmod(step, self.steps_per_epoch)
+        return self._packed.batch(self._order(epoch)[index :: self.steps_per_epoch], self._size)
+
+
+def _ranges(sizes: np.ndarray) -> np.ndarray:
+    """`range(size)` for each size, end to end."""
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)

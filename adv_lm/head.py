@@ -1,0 +1,21 @@
+"""A softmax model's output layer, tied to its input embedding or not."""
+
+from typing import NamedTuple, Self
+
+from jax import Array
+
+from adv_core.state import Params
+
+UNTIED = "output_embedding"  # a parameter only of a model that is not tied
+
+
+class Head(NamedTuple):
+    """The weights that turn a context vector h into logits, embedding · h + bias."""
+
+    embedding: Array  # [V, D]
+    bias: Array | None  # [V]
+
+    @classmethod
+    def of(cls, params: Params) -> Self:
+        """A model's own output vectors if it has them, and else its input embedding."""
+        return cls(params[UNTIED if UNTIED in params else "embedding"], params.get("output_bias"))
