@@ -14,8 +14,8 @@ from adv_core.config import flatten, with_overrides
 from adv_core.devices import backend, hosts
 from adv_core.display import say
 from adv_core.loop import Trainer
+from adv_core.plan import Plan, checked_config, finished_run, is_finished, make_plan
 from adv_core.progress import Progress, diverged
-from adv_core.resuming import Plan, checked_config, finished_run, is_finished, make_plan
 from adv_core.run import PathLike, Run, optional_path, stored_config
 from adv_core.task import Task
 from adv_core.workdir.folder import RunFolder

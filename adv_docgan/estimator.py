@@ -16,11 +16,10 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from adv_core import load_config, load_run, train
-from adv_core.config import flatten
+from adv_core.config import flatten, resolve
 from adv_core.data.cache import temporary_cache
 from adv_core.migrations import FORMAT_VERSION
 from adv_core.registry import find_task
-from adv_core.resuming import resolve
 from adv_docgan.bag_of_words import BagOfWords
 from adv_docgan.data.sources import CACHE_KIND
 from adv_docgan.encoder import Encoder

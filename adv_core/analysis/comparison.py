@@ -17,8 +17,8 @@ from adv_core.config import flatten, with_overrides
 from adv_core.display import say
 from adv_core.errors import DivergenceError, UserError
 from adv_core.own_files import COMPARISON, EVALUATION, MANIFEST, is_comparison_folder
+from adv_core.plan import load_parent, parent_settings, with_settings
 from adv_core.registry import find_task
-from adv_core.resuming import load_parent, parent_settings, with_settings
 from adv_core.run import Run
 from adv_core.storage import digest, read_json, write_json
 from adv_core.training import train

@@ -78,7 +78,7 @@ def _data(invocation: Invocation, config: ConfigDict | None) -> list[Any]:
 
 def _resolved(invocation: Invocation, config: ConfigDict | None) -> ConfigDict:
     """The config, or else that of the run in `--workdir`, with the overrides and checked."""
-    from adv_core.resuming import checked_config
+    from adv_core.plan import checked_config
     from adv_core.run import stored_config
     from adv_core.workdir.folder import RunFolder
 

@@ -14,8 +14,7 @@ from adv_core.data.records import format_of
 from adv_core.data.text import as_lines
 from adv_core.errors import UserError
 from adv_core.own_files import EVALUATION
-from adv_core.resuming import load_run
-from adv_core.run import Run
+from adv_core.run import Run, load_run
 from adv_lm.data.rows import Examples
 from adv_lm.data.store import Store
 from adv_lm.nmt import teacher_forcing
