@@ -2,6 +2,8 @@
 
 from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, READING_KEYS, SPLIT, Command, Flag
 
+TITLES = {"documents": "a document model"}
+
 _INPUT_KEYS = (*READING_KEYS, "data.layout", "data.text_column", "data.label_column")
 _TOP = Flag("top", "how many to list (default: 10)", int)
 

@@ -99,7 +99,7 @@ class Body(nn.Module):
 
     @staticmethod
     def multiplies_per_token(config: ConfigDict) -> int:
-        """A rough cost of the forward pass, for the warning that a recipe needs an accelerator."""
+        """A rough cost of the forward pass, which sizes dispatches and micro-batches."""
         return 0
 
 
