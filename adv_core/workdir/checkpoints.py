@@ -145,10 +145,9 @@ class Checkpoints:
     def _write(self, parts: dict[str, Any], progress: dict[str, Any]) -> None:
         step = progress["step"]
         draft = self._folder / f"{step}.writing-tmp"
-        writers = ocp.type_handlers.create_type_handler_registry((np.ndarray, _ArrayWriter()))
         try:
             for name, part in parts.items():
-                _orbax(type_handler_registry=writers).save(draft / name, part)
+                _orbax(type_handler_registry=_writers()).save(draft / name, part)
             for mark in draft.glob("*/commit_success.txt"):
                 mark.write_bytes(b"")  # it would tell whoever gets the run where it was trained
             write_json(draft / "progress.json", progress)
@@ -224,6 +223,13 @@ class _ArrayWriter(ocp.type_handlers.NumpyHandler):
         for error in await asyncio.gather(*writes, return_exceptions=True):
             if error is not None:
                 raise error
+
+
+def _writers() -> Any:
+    return ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _ArrayWriter()),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),  # unused, but Orbax warns without it
+    )
 
 
 def _orbax(**settings: Any) -> ocp.Checkpointer:

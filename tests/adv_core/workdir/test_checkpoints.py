@@ -94,7 +94,7 @@ def test_a_run_with_no_sound_checkpoint_is_not_started_again_unasked(quick, half
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_save_that_does_not_fit_leaves_the_earlier_ones(
-    quick, quick_run, halfway, tmp_path, monkeypatch
+    quick, quick_run, halfway, tmp_path, monkeypatch, caplog
 ):
     workdir, write = shutil.copytree(halfway, tmp_path / "run"), Checkpoints._write
     before, limits = snapshot(workdir / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -111,8 +111,10 @@ def test_a_save_that_does_not_fit_leaves_the_earlier_ones(
         with pytest.raises(UserError, match=r"Cannot save step 75 .* disk full"):
             train(quick(max_steps=75), workdir)
     assert snapshot(workdir / "checkpoints") == before
+    caplog.clear()
     train(quick(), workdir)
     assert_same_run(workdir, quick_run)
+    assert not caplog.records
 
 
 def test_skipped_steps_evict_no_checkpoint(tiny, tmp_path):
