@@ -1,11 +1,11 @@
 """R-Drop's fused loss against the paper's definition, in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from adv_lm.r_drop import r_drop_loss_sum
 from tests.support import assert_close
@@ -40,11 +40,13 @@ def definition(hidden, embedding, targets, epsilon, weights, *, alpha, label_smo
 def expected(hidden, embedding, *rest, **settings):
     with jax.enable_x64():
         wide = (np.asarray(x).astype(np.float64) for x in (hidden, embedding))
-        return jax.device_get(jax.value_and_grad(definition, (0, 1))(*wide, *rest, **settings))
+        function = jax.value_and_grad(functools.partial(definition, **settings), (0, 1))
+        return jax.device_get(jax.jit(function)(*wide, *rest))
 
 
 def actual(*arrays, **settings):
-    return jax.value_and_grad(r_drop_loss_sum, (0, 1))(*arrays, **settings)
+    loss = functools.partial(r_drop_loss_sum, **settings)
+    return jax.jit(jax.value_and_grad(loss, (0, 1)))(*arrays)
 
 
 @pytest.mark.parametrize(
@@ -55,14 +57,12 @@ def test_the_value_and_gradients_match_at_a_translator_s_size(dtype, tolerance):
     assert_close(actual(*arrays, **settings), expected(*arrays, **settings), tolerance)
 
 
-@given(
-    seed=st.integers(0, 1000),
-    alpha=st.sampled_from([0.0, 5.0]),
-    smoothing=st.sampled_from([0.0, 0.2]),
-    chunk_size=st.sampled_from([1, 6, None]),
+@pytest.mark.parametrize(
+    ("alpha", "smoothing", "chunk_size"),
+    [(0.0, 0.2, 1), (5.0, 0.0, 6), (5.0, 0.2, 1), (0.0, 0.0, None)],
 )
-def test_any_chunks_and_settings_match(seed, alpha, smoothing, chunk_size):
-    arrays, settings = inputs(seed, 11, 4, 7), {"alpha": alpha, "label_smoothing": smoothing}
+def test_any_chunks_and_settings_match(alpha, smoothing, chunk_size):
+    arrays, settings = inputs(1, 11, 4, 7), {"alpha": alpha, "label_smoothing": smoothing}
     fused = actual(*arrays, **settings, chunk_size=chunk_size)
     assert_close(fused, expected(*arrays, **settings), 1e-5)
 

@@ -32,12 +32,12 @@ TARGETS = [[4, 3, EOS], [3, 5, 5, 4, EOS], [EOS]]
 @functools.cache
 def weights(spec):
     rows, random = Rows(*np.zeros((4, 1, 1), int)), np.random.default_rng(3)
-    shapes = jax.eval_shape(Transformer(WORDS, spec, BOS).init, jax.random.key(0), rows, rows)[
-        "params"
-    ]
+    model = Transformer(WORDS, spec, BOS)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), rows, rows)["params"]
     return jax.tree.map(lambda x: np.float32(0.8 * random.normal(size=x.shape)), shapes)
 
 
+@functools.cache
 def summed_loss(spec, r_drop=0.0, adversary=None, **changes):
     """The value and gradient on the pairs, packed into two rows beside an empty one."""
     packed = Packed(Examples(source=Store.of(SOURCES), target=Store.of(TARGETS)), np.arange(3), 8)
