@@ -1,6 +1,6 @@
 """Converting a GPT-2's settings and weights between `transformers`' layout and ours."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,30 @@ _SIZES = {  # their name, and its default
     "model.feed_forward": ("n_inner", None),
     "model.context": ("n_positions", 1024),
 }
-_NORMS = {"norm_own": "ln_1", "norm_feed_forward": "ln_2"}
-_DENSE = {"own.output": "attn.c_proj", "expand": "mlp.c_fc", "contract": "mlp.c_proj"}
+# Our name and theirs, for each tensor that differs in nothing else. {} is a layer's number.
+_NAMES = {
+    "embedding": _EMBEDDING,
+    "positions": "wpe.weight",
+    "norm.scale": "ln_f.weight",
+    "norm.bias": "ln_f.bias",
+    "layer_{}.norm_own.scale": "h.{}.ln_1.weight",
+    "layer_{}.norm_own.bias": "h.{}.ln_1.bias",
+    "layer_{}.norm_feed_forward.scale": "h.{}.ln_2.weight",
+    "layer_{}.norm_feed_forward.bias": "h.{}.ln_2.bias",
+    "layer_{}.own.output.kernel": "h.{}.attn.c_proj.weight",
+    "layer_{}.own.output.bias": "h.{}.attn.c_proj.bias",
+    "layer_{}.expand.kernel": "h.{}.mlp.c_fc.weight",
+    "layer_{}.expand.bias": "h.{}.mlp.c_fc.bias",
+    "layer_{}.contract.kernel": "h.{}.mlp.c_proj.weight",
+    "layer_{}.contract.bias": "h.{}.mlp.c_proj.bias",
+}
 _PROJECTIONS = ("query", "key", "value")  # which they hold side by side
 
 
 def our_settings(theirs: Mapping[str, Any], name: str) -> dict[str, Any]:
     """The config keys for the model that a `config.json` describes. Messages call it `name`."""
-    if (kind := theirs.get("model_type")) != "gpt2":
+    kind = theirs.get("model_type")
+    if kind != "gpt2":
         raise UserError(
             f"{name} has the architecture {kind!r}. Only GPT-2's is supported (model_type 'gpt2')."
         )
@@ -88,7 +104,7 @@ def our_params(theirs: Mapping[str, np.ndarray], layers: int) -> Params:
 
     The keys' bias is dropped: it adds the same to all of a query's logits, and so changes nothing.
     """
-    ours = {name: theirs[their_name] for name, their_name in _same_tensors(layers)}
+    ours = {name: theirs[their_name] for name, their_name in _names(layers).items()}
     if HEAD in theirs:
         ours[UNTIED] = theirs[HEAD]
     for layer in range(layers):
@@ -104,7 +120,7 @@ def our_params(theirs: Mapping[str, np.ndarray], layers: int) -> Params:
 def their_tensors(params: Params, layers: int) -> dict[str, np.ndarray]:
     """The tensors of a `GPT2LMHeadModel`."""
     ours = traverse_util.flatten_dict(params, sep=".")
-    theirs = {their_name: ours[name] for name, their_name in _same_tensors(layers)}
+    theirs = {their_name: ours[name] for name, their_name in _names(layers).items()}
     for layer in range(layers):
         own = f"layer_{layer}.own"
         ours[f"{own}.key.bias"] = np.zeros_like(ours[f"{own}.query.bias"])
@@ -117,12 +133,9 @@ def their_tensors(params: Params, layers: int) -> dict[str, np.ndarray]:
     return {name: np.ascontiguousarray(x) for name, x in theirs.items()}
 
 
-def _same_tensors(layers: int) -> Iterator[tuple[str, str]]:
-    """Our name and theirs, for each tensor that differs in nothing else."""
-    yield from (("embedding", _EMBEDDING), ("positions", "wpe.weight"))
-    yield from (("norm.scale", "ln_f.weight"), ("norm.bias", "ln_f.bias"))
-    for layer in range(layers):
-        for modules, weight in ((_NORMS, "scale"), (_DENSE, "kernel")):
-            for ours, theirs in modules.items():
-                yield f"layer_{layer}.{ours}.{weight}", f"h.{layer}.{theirs}.weight"
-                yield f"layer_{layer}.{ours}.bias", f"h.{layer}.{theirs}.bias"
+def _names(layers: int) -> dict[str, str]:
+    return {
+        ours.format(layer): theirs.format(layer)
+        for layer in range(layers)
+        for ours, theirs in _NAMES.items()
+    }

@@ -85,12 +85,13 @@ class Pretrained:
         """Its tensors, among which is a head only if that is not tied."""
         import safetensors.numpy
 
-        if not (path := self._folder / WEIGHTS).exists():
+        path = self._folder / WEIGHTS
+        if not path.exists():
+            retry = " If a download was cut short, repeat the command online."
             raise UserError(
                 f"{self._label} has no {WEIGHTS}. PyTorch's pickles and sharded weights are not "
                 "read: save the model again with `save_pretrained`, as one file."
-                + " If a download was cut short, repeat the command online."
-                * (not self.is_local)
+                + ("" if self.is_local else retry)
             )
         try:
             tensors = safetensors.numpy.load_file(path)
@@ -107,7 +108,8 @@ class Pretrained:
         return self._find(*_MAIN_FILES, GENERATION, *tokenizer_files.SIDE_FILES)
 
     def _read_settings(self, folder: Path) -> dict[str, Any]:
-        if (settings := read_json(folder / SETTINGS)) is None:
+        settings = read_json(folder / SETTINGS)
+        if settings is None:
             raise UserError(f"{self._label} has no {SETTINGS}, so it is no `transformers` model.")
         if "format_version" in settings:
             raise UserError(f"{self._label} is a run of advtext's. Give it as init_from.")

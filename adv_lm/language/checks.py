@@ -61,7 +61,8 @@ def check_cache(model: LanguageModel) -> None:
 def check_weights_fit(model: LanguageModel, params: Params, run_name: str) -> None:
     """Refuses stored weights whose names or shapes are not those that the model makes."""
     wanted = jax.eval_shape(model.initial_params, jax.random.key(0))
-    if mismatch := shape_mismatch(params, wanted):
+    mismatch = shape_mismatch(params, wanted)
+    if mismatch:
         raise UserError(
             f"{model.body.__name__} does not fit the weights in {run_name}: {mismatch}. Give as "
             "--config the version of the file that the run trained with."
@@ -70,10 +71,10 @@ def check_weights_fit(model: LanguageModel, params: Params, run_name: str) -> No
 
 def has_body_changed(manifest: Manifest) -> bool:
     """Whether the code of a run's body is known to differ from what the run began with."""
-    before, now = manifest.dependencies.get("model.body"), None
-    if before is not None:
-        now = source_hash(manifest.settings["model.body"])
-    return now is not None and now != before
+    if "model.body" not in manifest.dependencies:
+        return False
+    now = source_hash(manifest.settings["model.body"])
+    return now is not None and now != manifest.dependencies["model.body"]
 
 
 def _is_close(one: np.ndarray, other: np.ndarray) -> bool:

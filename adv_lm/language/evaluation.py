@@ -59,7 +59,8 @@ def batches_of(
 
 def bits_per_byte(score: Score, stream: Stream, batches: Iterable[Window]) -> dict[str, float]:
     """The score of these batches in bits for each byte of their text, if the stream is lossless."""
-    if (sizes := stream.sizes) is None:
+    sizes = stream.sizes
+    if sizes is None:
         return {}
     size = sum(int(sizes[batch["targets"][batch["weights"] > 0]].sum()) for batch in batches)
     return {"bits_per_byte": score.loss * score.tokens / (size * math.log(2))}

@@ -67,7 +67,8 @@ class LanguageModel(nn.Module):
         model, body = config.model, find_body(config.model.body)
         options = body.options(config)
         known = {f.name for f in dataclasses.fields(body)} - Body.__dataclass_fields__.keys()
-        if unknown := sorted(options.keys() - known):
+        unknown = sorted(options.keys() - known)
+        if unknown:
             raise UserError(
                 f"model.options.{unknown[0]} is not a field of the body {model.body}, which has "
                 f"{', '.join(sorted(known)) or 'none of its own'}."

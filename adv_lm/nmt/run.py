@@ -239,6 +239,7 @@ class TranslationRun(SoftmaxRun):
 
 
 def _paired(sources: list[str], targets: list[str]) -> list[Pair]:
-    if pairs := list(aligned(sources, targets, "The input", "the reference")):
-        return pairs
-    raise UserError("The input has no sentences.")
+    pairs = list(aligned(sources, targets, "The input", "the reference"))
+    if not pairs:
+        raise UserError("The input has no sentences.")
+    return pairs

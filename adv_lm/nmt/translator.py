@@ -217,7 +217,8 @@ def _padded_length(ids: Sequence[int]) -> int:
 
 
 def _warn(applies: Sequence[bool], what: str, first_line: int) -> None:
-    if lines := [str(number) for number, yes in enumerate(applies, first_line) if yes]:
+    lines = [str(number) for number, yes in enumerate(applies, first_line) if yes]
+    if lines:
         noun = "lines" if len(lines) > 1 else "line"
         more = f" and {len(lines) - 5:,} more" if len(lines) > 5 else ""
         say(f"Warning, {noun} {', '.join(lines[:5])}{more}: {what}.")

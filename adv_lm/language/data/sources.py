@@ -104,10 +104,12 @@ class TextLoader(Loader[Splits]):
         with draft_folder(self.kind) as scratch:
             text = self._with_held_out(self._read(source, scratch), folder)
         self._check(text)
-        if blank := [split for split in SPLITS if not text.has_words(split)]:
-            raise UserError(
-                f"The {blank[0]} split drawn from {source.name} has only empty lines. Remove those."
-            )
+        for split in SPLITS:
+            if not text.has_words(split):
+                raise UserError(
+                    f"The {split} split drawn from {source.name} has only empty lines. "
+                    "Remove those."
+                )
         text.save_description(folder, held_out.describe_overlap(text))
 
     def _read(self, source: Source[Splits], folder: Path) -> Text:
@@ -133,7 +135,8 @@ class TextLoader(Loader[Splits]):
 def _check_counts(text: Text, published: Published, names: Mapping[str, object]) -> None:
     cure = "Replace it with the published file, or give it as data.path."
     for split, tokens in zip(SPLITS, published.tokens, strict=True):
-        if (found := len(text.splits[split].values)) != tokens:
+        found = len(text.splits[split].values)
+        if found != tokens:
             raise UserError(f"{names[split]} has {found:,} tokens, not {tokens:,}. {cure}")
     if len(text.words) != published.vocab_size:
         raise UserError(

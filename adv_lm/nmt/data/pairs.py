@@ -68,10 +68,13 @@ class Pairs:
           hold_out: "distinct" keeps pairs of one source sentence on one side, and "rows" does not.
         """
         keys = {split: _write(folder / split, pairs) for split, pairs in splits.items()}
-        if empty := [split for split, own in keys.items() if not len(own)]:
-            raise UserError(f"{name} has no {empty[0]} pairs.")
-        if held_out := [split for split in SPLITS if split not in keys]:
-            if (total := len(keys["train"])) < _MIN_PAIRS:
+        for split, own_keys in keys.items():
+            if not len(own_keys):
+                raise UserError(f"{name} has no {split} pairs.")
+        held_out = [split for split in SPLITS if split not in keys]
+        if held_out:
+            total = len(keys["train"])
+            if total < _MIN_PAIRS:
                 raise UserError(f"{name} has only {total} pairs, too few to hold some out.")
             whole = (folder / "train").rename(folder / "whole")
             for split, mask in _draw(keys["train"], held_out, hold_out).items():

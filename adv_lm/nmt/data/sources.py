@@ -179,7 +179,8 @@ def _ending(file: Path, languages: Languages) -> str:
 
 def _with_sibling(file: Path, languages: Languages) -> Files:
     """Both files, given one such as `Name.de-en.de` that has the other beside it."""
-    if match := re.fullmatch(r"(.+\.)([\w-]+?)(\.gz|\.bz2|\.xz|\.zst)?", file.name):
+    match = re.fullmatch(r"(.+\.)([\w-]+?)(\.gz|\.bz2|\.xz|\.zst)?", file.name)
+    if match:
         both = tuple(file.with_name(f"{match[1]}{one}{match[3] or ''}") for one in languages)
         if file in both and all(map(Path.is_file, both)):
             return both
