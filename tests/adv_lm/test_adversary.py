@@ -2,6 +2,7 @@ import copy
 import itertools
 import pickle
 
+import jax
 import numpy as np
 import pytest
 
@@ -14,6 +15,7 @@ from adv_lm.adversary import Adversary
 from adv_lm.adversary_config import check_one_radius, radius_switch, switch_off_adversary
 from adv_lm.language.objective import TrainingLoss
 from adv_lm.language.sampled_softmax import Negatives
+from adv_lm.nmt.task import Translation
 from tests.adv_lm import reference
 from tests.adv_lm.language.test_model import AWD, example, mean_loss
 from tests.models import write_data
@@ -104,6 +106,7 @@ def test_two_radii_that_the_user_sets_are_refused_even_if_one_is_the_default(nam
             checked_config(config)
 
 
+@pytest.mark.slow
 def test_a_mixture_logs_its_margin_and_warns_once_and_in_the_report(tiny, tmp_path, capsys):
     keys = {"adversary__margin": 1e-4, "model__experts": 2}
     run = train(tiny(**keys), tmp_path)
@@ -123,8 +126,13 @@ def test_a_margin_does_not_collapse_an_lstm(tmp_path):
     assert np.linalg.norm(run.hidden(["The value is returned."]), axis=-1).mean() > 0.5
 
 
-def test_a_translator_logs_its_margin(tiny, tmp_path):
-    keys = {"adversary__margin": 0.25, "max_steps": 2}
-    train(tiny("nmt", data__path=str(write_data("nmt", tmp_path)), **keys), tmp_path / "run")
-    (*_, line) = logged(tmp_path / "run")
-    assert (line["adversary_share"], line["adversary_drop"]) == pytest.approx((1, 0.25))
+def test_a_translators_loss_reports_its_configs_margin(tiny, tmp_path):
+    config = tiny("nmt", data__path=str(write_data("nmt", tmp_path)), adversary__margin=0.25)
+    config.model.layers = 1
+    task, phases, key = Translation(config, None, None), [], jax.random.key(0)
+    task.recipe(phases.append)
+    params, state = jax.eval_shape(task.initial, key)
+    params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), params)
+    _, aux = jax.jit(phases[0].objectives[0].loss)(params, state, phases[0].batch_at(0), None)
+    means = {name: float(total / aux.count) for name, total in aux.metrics.items()}
+    assert means == pytest.approx({"adversary_share": 1, "adversary_drop": 0.25})

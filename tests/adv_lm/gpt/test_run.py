@@ -53,6 +53,7 @@ def test_an_lstm_is_not_exported_as_a_transformer(trained, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_mixture_on_bytes_trains_alike_on_eight_devices(tiny, tmp_path, use_devices):
     keys = {"model__experts": 2, "model__layers": 1, "data__tokenizer": "bytes", "max_steps": 10}
     losses = []

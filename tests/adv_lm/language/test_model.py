@@ -34,6 +34,11 @@ def example(model, rows=ROWS):
     return jax.tree.map(fill, shapes), jax.tree.map(fill, state), tokens[:, :-1], tokens[:, 1:]
 
 
+def read(model, *arguments):
+    """Compiled as a whole, which is several times quicker than operation by operation."""
+    return jax.jit(model.read)(*arguments)
+
+
 def mean_loss(loss, params, state, inputs, targets, padding=0, reset=False):
     """The loss per token, its gradient and the carried state."""
     rows = {"inputs": inputs, "targets": targets, "weights": np.ones(inputs.shape, np.float32)}
@@ -70,7 +75,7 @@ def test_loss_and_gradients_match_an_independent_implementation(model, rows, pla
 @pytest.mark.parametrize("gate", [True, False])
 def test_a_fixed_radius_obeys_the_gate(gate):
     params, state, inputs, targets = example(AWD)
-    hidden, embedding = np.float64(AWD.read(params, inputs, state).last_layer), params["embedding"]
+    hidden, embedding = np.float64(read(AWD, params, inputs, state).last_layer), params["embedding"]
     epsilon = 0.4 * ((hidden * embedding[targets]).sum(-1) > (0 if gate else -np.inf))
     expected = reference.cross_entropy(hidden, embedding, targets, epsilon, params["output_bias"])
     value, _, _ = mean_loss(
@@ -83,10 +88,10 @@ def test_a_fixed_radius_obeys_the_gate(gate):
 def test_future_tokens_do_not_change_past_predictions(model):
     params, state, inputs, _ = example(model)
     changed = np.concatenate([inputs[:, :3], (inputs[:, 3:] + 1) % model.vocab_size], axis=1)
-    read = jax.jit(model.clone(**NOISY).read)
+    noisy = jax.jit(model.clone(**NOISY).read)
     before, after = (
         evaluation.next_token_log_probabilities(
-            params, read(params, tokens, state, None, Noise(KEY, np.arange(ROWS)))
+            params, noisy(params, tokens, state, None, Noise(KEY, np.arange(ROWS)))
         )
         for tokens in (inputs, changed)
     )
@@ -98,7 +103,7 @@ def test_future_tokens_do_not_change_past_predictions(model):
 def test_evaluation_drops_nothing(model):
     params, state, inputs, _ = example(model)
     noisy = model.clone(**NOISY)
-    assert_same_bits(noisy.read(params, inputs, state), model.read(params, inputs, state))
+    assert_same_bits(read(noisy, params, inputs, state), read(model, params, inputs, state))
 
 
 @pytest.mark.parametrize("kind", [*(f.name for f in dataclasses.fields(Dropout)), "input_noise"])
@@ -112,7 +117,7 @@ def test_each_kind_of_noise_acts_in_training(kind):
 def test_locked_dropout_has_one_mask_for_all_steps_and_one_for_each_row_and_expert():
     params, state, inputs, _ = example(MOS)
     model = MOS.clone(dropout=Dropout(output=0.5, latent=0.5))
-    features = model.read(params, inputs, state, None, Noise(KEY, np.arange(ROWS)))
+    features = read(model, params, inputs, state, None, Noise(KEY, np.arange(ROWS)))
     scale, dropped = features.dropped_last_layer / features.last_layer, features.hidden == 0
     assert set(np.unique(scale)) == {0, 2}
     assert np.all(scale == scale[:, :1])
@@ -128,7 +133,7 @@ def test_word_dropout_and_drop_connect_equal_masking_the_weights_of_the_input_si
     for name in ("layer_0", "layer_1", "layer_2"):
         masked[name]["recurrent"] *= noise.shared_mask(name, 0.5, masked[name]["recurrent"].shape)
     model = AWD.clone(dropout=Dropout(word=0.3, recurrent=0.5))
-    assert_close(model.read(params, inputs, state, None, noise), AWD.read(masked, inputs, state))
+    assert_close(read(model, params, inputs, state, None, noise), read(AWD, masked, inputs, state))
 
 
 @both_models
@@ -145,7 +150,7 @@ def test_a_reset_forgets_the_carried_state():
 
 def test_mos_probabilities_sum_to_one_and_equal_those_that_are_sampled_from():
     params, state, inputs, _ = example(MOS)
-    features = MOS.read(params, inputs, state)
+    features = read(MOS, params, inputs, state)
 
     def probability(word):
         arguments = features.hidden, features.prior_logits, params["embedding"]

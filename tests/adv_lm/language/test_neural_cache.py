@@ -1,3 +1,5 @@
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -97,10 +99,17 @@ def test_a_recipe_ends_with_the_cache_which_then_needs_no_corpus(tiny, corpus, t
     assert reopened.evaluate("the ferry", cache=True, dynamic=True)["cache"] == both["cache"]
 
 
-def test_settings_that_ruin_the_model_cost_at_most_one_percent(tiny, tmp_path, monkeypatch):
+@pytest.fixture
+def run(trained, tmp_path):
+    """A copy of the shared run, with nothing tuned."""
+    ignored = shutil.ignore_patterns("*cache_settings*", "dynamic_*")
+    return load_run(shutil.copytree(trained.workdir, tmp_path / "run", ignore=ignored))
+
+
+def test_settings_that_ruin_the_model_cost_at_most_one_percent(run, monkeypatch):
     monkeypatch.setattr(neural_cache, "tune", lambda _: Settings(250, 1.0, 0.99))
     monkeypatch.setattr(dynamic.DynamicModel, "evaluate", lambda *x: Score(np.nan, len(x[1])))
-    run = train(tiny(max_steps=20, dynamic__rate=10.0), tmp_path / "run")
+    run.config.dynamic.rate = 10.0
     for text in ("the", "dawn at façade a sketches keeper the ."):
         plain = run.evaluate(text)["perplexity"]
         for is_dynamic, has_cache in [(True, False), (False, True), (True, True)]:
@@ -111,9 +120,9 @@ def test_settings_that_ruin_the_model_cost_at_most_one_percent(tiny, tmp_path, m
 
 @pytest.mark.parametrize(("tune_tokens", "passes"), [(10**6, 1), (50, 2)])
 def test_text_that_tuned_the_cache_is_scored_without_a_second_pass(
-    tiny, tmp_path, monkeypatch, tune_tokens, passes
+    run, monkeypatch, tune_tokens, passes
 ):
-    run = train(tiny(cache__tune_tokens=tune_tokens), tmp_path / "run")
+    run.config.cache.tune_tokens = tune_tokens
     measure_stream, lengths = evaluation.measure_stream, []
 
     def counted(model, params, stream, *rest):
