@@ -107,13 +107,28 @@ def _check_unchanged(inputs: Sequence[Path], times: list[int], same_content: boo
 
 @contextlib.contextmanager
 def draft_folder(kind: str) -> Iterator[Path]:
-    """Yields an empty folder beside the entries. It is removed afterwards."""
-    _remove_abandoned_drafts(private_folder(kind))
-    draft = Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=cache_folder(kind)))
+    """Yields an empty folder beside the entries. It is removed, with any made only to hold it."""
+    parent = cache_folder(kind)
+    new_folders = [path for path in (parent, *parent.parents) if not path.exists()]
+    draft = _make_draft(kind)
     try:
+        _remove_abandoned_drafts(parent)
         yield draft
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+        with contextlib.suppress(OSError):  # not empty
+            for path in new_folders:
+                path.rmdir()
+
+
+def _make_draft(kind: str, retries: int = 20) -> Path:
+    try:
+        return Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=private_folder(kind)))
+    except (FileNotFoundError, UserError):
+        # Another process's failed build may remove the new, empty folders at any moment.
+        if not retries:
+            raise
+    return _make_draft(kind, retries - 1)
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:

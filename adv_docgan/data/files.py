@@ -11,7 +11,6 @@ from adv_core.data import folders
 from adv_core.data.columns import Columns, Positions, Row, alternatives
 from adv_core.data.records import format_of, read_records
 from adv_core.data.text import join_lines, normalise, read_lines
-from adv_core.errors import UserError
 
 MAX_DOCUMENT_LENGTH = 50_000_000  # characters; a long novel has 3 million
 
@@ -61,17 +60,12 @@ def find_files(path: Path, layout: str) -> list[DocumentFile]:
 
 
 def _without_splits(folder: Path, files: list[Path], layout: str) -> list[DocumentFile]:
-    """The files as `LABEL/FILE`, unless some lie beside the subfolders."""
+    """The files as `LABEL/FILE`, if most of them lie in several subfolders."""
     nested = [_labelled(file, folder) for file in files if file.parent != folder]
     kinds = {file.path.suffix.lower() for file in nested}
     loose = [file for file in files if file.parent == folder and file.suffix.lower() in kinds]
-    labels = {file.label for file in nested}
-    if layout == "auto" and len(labels) > 1 and loose:
-        raise UserError(
-            f"{folder} has {loose[0].name} beside its subfolders. Set data.layout=labels to read "
-            "those as labels and leave it out, or data.layout=flat to read all without labels."
-        )
-    if layout == "labels" or (layout == "auto" and len(labels) > 1):
+    are_labels = len({file.label for file in nested}) > 1 and len(nested) > len(loose)
+    if layout == "labels" or (layout == "auto" and are_labels):
         folders.note_left_out(loose, folder, "outside the labels' folders")
         return nested
     return [

@@ -60,10 +60,25 @@ def test_the_loser_of_a_race_takes_the_winners_entry():
     assert list(folder.parent.iterdir()) == [folder]
 
 
-def test_a_failed_build_leaves_no_entry(empty_cache):
+def test_a_failed_build_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("ADVTEXT_CACHE", str(tmp_path / "new" / "cache"))
     with pytest.raises(ZeroDivisionError):
         cached("notes", [], None, lambda folder: note()(folder) / 0)
-    assert not list(empty_cache.glob("*/*"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_build_outlasts_failed_ones_that_remove_the_empty_folder(monkeypatch):
+    failures = [None] * 3
+
+    def made_and_removed(kind):
+        folder = private_folder(kind)
+        if failures:
+            failures.pop()
+            folder.rmdir()
+        return folder
+
+    monkeypatch.setattr("adv_core.data.cache.private_folder", made_and_removed)
+    assert (cached("notes", [], None, note()) / "note").exists()
 
 
 def test_only_old_drafts_are_removed():
@@ -87,7 +102,7 @@ def test_a_file_that_is_written_while_it_is_read_is_not_cached(
     write("first", 0)
     with pytest.raises(UserError, match=r"a\.txt changed while"):
         cached("notes", [tmp_path / "a.txt"], None, lambda _: write(content, time))
-    assert not list(empty_cache.glob("*/*"))
+    assert not empty_cache.exists()
 
 
 def test_a_new_cache_is_private(empty_cache):

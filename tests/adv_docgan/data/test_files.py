@@ -277,7 +277,7 @@ def test_several_columns_can_be_the_text(tmp_path):
     assert read(path, text_column="title,body") == [("x", "a\nb")]
 
 
-@pytest.mark.parametrize("others", [[], ["old/a.txt"], ["train times.txt"]])
+@pytest.mark.parametrize("others", [[], ["old/a.txt"], ["a/1.txt", "b/2.txt"], ["train times.txt"]])
 def test_a_folder_of_loose_files_loses_none(others, tmp_path):
     names = ["1.txt", "2.txt.gz", "3.txt", "blood test.txt", *others]
     for name in [*names, "README.md", ".DS_Store"]:
@@ -292,13 +292,11 @@ def test_a_runs_own_files_are_no_documents_in_a_flat_folder(tmp_path):
     assert read(tmp_path) == [("", "a.txt")]
 
 
-def test_a_stray_file_beside_the_labels_folders_needs_the_layout(tmp_path, capsys):
+def test_a_stray_file_beside_the_labels_folders_is_reported(tmp_path, capsys):
     for name in ("a/1.txt", "b/2.txt", "notes.txt"):
         write(tmp_path / name, name)
-    with pytest.raises(UserError, match=r"notes\.txt.*layout=labels.*layout=flat"):
-        read(tmp_path)
     assert read(tmp_path, layout="flat") == [("", "a/1.txt"), ("", "b/2.txt"), ("", "notes.txt")]
-    assert read(tmp_path, layout="labels") == [("a", "a/1.txt"), ("b", "b/2.txt")]
+    assert read(tmp_path) == [("a", "a/1.txt"), ("b", "b/2.txt")]
     assert "notes.txt" in capsys.readouterr().err
 
 
