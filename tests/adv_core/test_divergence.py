@@ -18,9 +18,9 @@ from tests.models import config_of, write_data
 @pytest.mark.parametrize(
     ("model", "rate", "max_steps"),
     [
-        ("lm", 1e4, None),
-        ("lm", 1e38, 4),
-        ("nmt", 30, 20),
+        pytest.param("lm", 1e4, None, marks=pytest.mark.slow),
+        pytest.param("lm", 1e38, 4, marks=pytest.mark.slow),
+        pytest.param("nmt", 30, 20, marks=pytest.mark.slow),
         ("adm", 30, None),
         ("adm", 1e38, 1),
     ],

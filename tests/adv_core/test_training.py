@@ -11,14 +11,16 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from adv_core import UserError, load_config, load_run, train
-from adv_core.loop import Check, Phase
+from adv_core.loop import Phase
 from adv_core.workdir import checkpoints
 from adv_core.workdir.folder import RunFolder
 from adv_lm.language.task import LanguageModelling
 from tests.support import COMMAND, assert_same_bits, assert_same_run, logged, sentences, snapshot
 
 # Three epochs of about 20 steps, averaged from the second, and three more of fine-tuning.
-RECIPE = {"log_every": 7, "checkpoint_every": 10, "dynamic.tune": False, "window.length": 12}
+RECIPE = {"log_every": 7, "checkpoint_every": 10, "dynamic.tune": False, "window.variable": False}
+# Each length of window is compiled apart, so only a slow test has several.
+VARIABLE = RECIPE | {"window.variable": True}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +72,7 @@ def test_fine_tuning_starts_from_the_best_weights(tiny, tmp_path, monkeypatch):
 
 
 def start_command(corpus, workdir):
-    flags = [f"--config.{key}={value}" for key, value in RECIPE.items()]
+    flags = [f"--config.{key}={value}" for key, value in VARIABLE.items()]
     flags += ["--config=wt2_mos:tiny", f"--config.data.path={corpus}", f"--workdir={workdir}"]
     return subprocess.Popen([*COMMAND, *flags], stderr=subprocess.PIPE, text=True)
 
@@ -85,7 +87,9 @@ def stop_after(process, workdir, step, number):
     return process.communicate()[1]
 
 
-def test_a_killed_run_ends_with_the_same_bits(unbroken, corpus, tmp_path):
+@pytest.mark.slow
+def test_a_killed_run_ends_with_the_same_bits(tiny, corpus, tmp_path, tmp_path_factory):
+    unbroken = train(tiny("wt2_mos", **VARIABLE), tmp_path_factory.mktemp("variable"))
     checks = check_steps(unbroken)
     stop_after(start_command(corpus, tmp_path), tmp_path, checks[1], signal.SIGKILL)
     process = start_command(corpus, tmp_path)
@@ -123,6 +127,8 @@ def test_more_epochs_continue_a_run_only_if_no_schedule_depends_on_them(tiny, tr
     train(tiny(epochs=1, **constant), tmp_path / "raised")
     train(tiny(epochs=2, **constant), tmp_path / "raised")
     assert_same_run(tmp_path / "raised", train(tiny(epochs=2, **constant), tmp_path / "direct"))
+    with pytest.raises(UserError, match="cannot go back to epochs=1"):
+        train(tiny(epochs=1, **constant), tmp_path / "raised")
     with pytest.raises(UserError, match="epochs was 3, now 4"):
         train(tiny(epochs=4), trained.workdir)
 
@@ -199,20 +205,6 @@ def test_tensorboard_holds_the_logged_losses(trained):
     assert losses == pytest.approx({line["step"]: line["loss"] for line in logged(trained.workdir)})
 
 
-@pytest.mark.parametrize(("stop", "rounds_checks"), [("nonmonotone", 7), ("patience", 8)])
-def test_fine_tuning_stops_by_its_rule(stop, rounds_checks, tiny, tmp_path, monkeypatch):
-    # The seventh of the second phase is worse than the first, which lies over five checks back.
-    scores = iter([9.0] * 8 + [3.0, 5.0, 5.0, 5.0, 5.0, 5.0, 4.0, 4.0])
-    monkeypatch.setattr(
-        LanguageModelling,
-        "validate",
-        lambda *_: Check(score := next(scores), {"valid_loss": score}),
-    )
-    changes = {"finetune.rounds": 1, "finetune.stop": stop, "averaging.interval": 5, "epochs": 8}
-    changes["finetune.learning_rate"] = 1e-3
-    assert len(check_steps(train(tiny(**changes), tmp_path))) == 8 + rounds_checks
-
-
 @pytest.mark.parametrize("name", ["ptb_awd", "ptb_mos", "wt2_awd", "wt2_mos"])
 def test_the_published_recipes_stop_fine_tuning_as_their_authors_do(name):
     for config in (load_config(name), load_config(f"{name}:baseline")):
@@ -233,14 +225,13 @@ def test_the_next_batch_is_on_its_way_before_the_host_waits_for_a_step(tiny, tmp
         return send
 
     monkeypatch.setattr(Phase, "compile", watched)
-    train(tiny(max_steps=3, window__variable=True), tmp_path)
-    assert events == ["send", "send", "wait", "send", "wait", "wait"]
+    train(tiny(max_steps=4, window__variable=True), tmp_path)
+    # The first is waited for, since its time is that of compiling.
+    assert events == ["send", "wait", "send", "send", "wait", "send", "wait", "wait"]
 
 
-def test_a_state_too_large_to_copy_is_saved_alike(tiny, tmp_path, monkeypatch):
-    config = tiny(max_steps=4, checkpoint_every=1)
-    expected = train(config, tmp_path / "copied")
+def test_a_state_too_large_to_copy_is_saved_alike(tiny, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_MAX_COPIED_BYTES", 0)
-    train(tiny(max_steps=2, checkpoint_every=1), tmp_path / "direct")
-    train(config, tmp_path / "direct")
-    assert_same_run(tmp_path / "direct", expected)
+    train(tiny(max_steps=2, checkpoint_every=1), tmp_path)
+    train(tiny(), tmp_path)
+    assert_same_run(tmp_path, trained)

@@ -179,6 +179,7 @@ def test_help_lists_commands_and_configs_without_loading_jax():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "advtext generate --workdir" in done.stdout
     assert "wt2_mos" in done.stdout
+    assert "on a run of a language model:" in done.stdout
     assert "jaxlib" not in done.stderr
 
 

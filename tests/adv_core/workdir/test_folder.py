@@ -88,12 +88,6 @@ def test_a_limit_cannot_go_below_where_the_run_is(key, quick, workdir):
     assert snapshot(workdir) == before
 
 
-def test_epochs_cannot_go_below_those_done(tiny, tmp_path):
-    train(tiny(epochs=2, optimizer__schedule="constant"), tmp_path)
-    with pytest.raises(UserError, match="cannot go back to epochs=1"):
-        train(tiny(epochs=1, optimizer__schedule="constant"), tmp_path)
-
-
 def while_reading_data(monkeypatch, action):
     """Does something once, just after a task has read its data."""
     read = DocumentModelling.__init__
@@ -134,13 +128,14 @@ def test_a_run_uses_its_data_as_it_first_read_it(model, tmp_path, monkeypatch):
         begin(*arguments)
 
     monkeypatch.setattr(RunFolder, "begin", edit_the_corpus)
-    run = train(config_of(model, data, max_steps=2), tmp_path / "run")
+    run = train(config_of(model, data, max_steps=0), tmp_path / "run")
     assert data.read_bytes() != content
     assert load_run(tmp_path / "run").results == run.results != {}
 
 
 @pytest.mark.parametrize(
-    ("model", "flags"), [("lm", ["--dynamic"]), ("nmt", ["--beam=1"]), ("adm", [])]
+    ("model", "flags"),
+    [pytest.param("lm", ["--dynamic"], marks=pytest.mark.slow), ("nmt", ["--beam=1"]), ("adm", [])],
 )
 def test_a_read_only_run_folder_can_be_evaluated(model, flags, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -88,6 +88,17 @@ def test_a_phase_ends_after_its_patience_of_averaged_checks_without_gain(tiny):
     assert ended == [False] * 7 + [True]
 
 
+@pytest.mark.parametrize(("stop", "checks"), [("nonmonotone", 7), ("patience", 8)])
+def test_fine_tuning_stops_by_its_rule(stop, checks, tiny):
+    config = tiny(finetune__rounds=1, finetune__stop=stop, averaging__interval=5, epochs=8)
+    (_, phase), progress = phases_of(config)[1], Progress(averaging_start=0)
+    scores = iter([3, 5, 5, 5, 5, 5, 4, 4])  # the seventh is worse than one over five checks back
+    while progress.step < phase.last_step(progress):
+        progress.step = phase.next_check(progress.step)
+        progress.add_validation(next(scores))
+    assert len(progress.checks) == checks
+
+
 def test_sgd_clips_the_gradient_and_then_adds_weight_decay():
     optimizer = make_optimizer(load_config("ptb_awd").optimizer, 30.0, None)
     params, gradient = {"w": np.float32([1e4, -2e4])}, {"w": np.float32([3, 4])}
@@ -111,6 +122,7 @@ def test_devices_and_micro_batches_change_no_loss(name, tiny, tmp_path, use_devi
     def losses(devices, micro_batch_size):
         use_devices(devices)
         config = tiny(name, max_steps=10, micro_batch_size=micro_batch_size)
+        config.window.variable = name == "ptb_awd"  # each length is compiled apart
         assert config.batch_size == 15
         run = train(config, tmp_path / f"{devices}-{micro_batch_size}")
         return [line["loss"] for line in logged(run.workdir)] + [run.results["test_perplexity"]]
@@ -155,7 +167,7 @@ def test_eight_devices_each_compute_an_eighth_of_the_head_with_no_collective_in_
 
 
 def test_variable_windows_compile_once_for_each_padded_length(tiny):
-    config = tiny("ptb_awd", window__length=70, batch_size=1)
+    config = tiny(window__length=70, window__variable=True, batch_size=1, optimizer__name="sgd")
     (step, state, _), (_, (phase,)), layout = first_step(config), phases_of(config), Layout()
     batches = [phase.batch_at(number) for number in range(60)]
     state = jax.device_put(state, layout.replicated)
