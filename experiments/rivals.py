@@ -13,7 +13,7 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfTransformer
 import adv_core
 from adv_core.data.corpora import locate
 from adv_docgan import evaluation, topics
-from adv_docgan.data import news20
+from adv_docgan.data import corpora
 from adv_docgan.data.words import is_plain
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
@@ -44,8 +44,8 @@ def _texts(run: Any) -> list[str]:
     data = run.config.data
     if data.path:
         return [document.text for document in run.read_input(data.path, data)]
-    posts = {post.source: post.text for post in news20.read_posts(locate(news20.NEWS20, None))}
-    return [news20.without_header(posts[source]) for source in run.corpus.collection.sources]
+    posts = {post.source: post.text for post in corpora.read_posts(locate(corpora.NEWS20, None))}
+    return [corpora.without_header(posts[source]) for source in run.corpus.collection.sources]
 
 
 def _pretrained_vectors(texts: list[str]) -> np.ndarray:

@@ -3,7 +3,7 @@
 import tensorflow_datasets as tfds
 
 from adv_core.data.tfds import CorpusBuilder, Record
-from adv_docgan.data.news20 import DOCUMENTS, NEWS20, read_posts
+from adv_docgan.data.corpora import DOCUMENTS, NEWS20, read_posts
 
 
 class News20(CorpusBuilder):

@@ -10,9 +10,9 @@ from adv_core.data.corpora import locate
 from adv_core.data.sources import Loader, Source
 from adv_core.data.text import normalise, read_lines
 from adv_core.errors import UserError
-from adv_docgan.data import news20
-from adv_docgan.data.builtin import sample_documents, sample_files
+from adv_docgan.data import corpora
 from adv_docgan.data.collection import Collection
+from adv_docgan.data.corpora import sample_documents, sample_files
 from adv_docgan.data.files import Document, find_files, read_files
 from adv_docgan.data.splits import split_rows
 from adv_docgan.data.words import fold, lower
@@ -32,7 +32,7 @@ def load_collection(data: ConfigDict, data_dir: Path | None) -> Collection:
 def given_words(data: ConfigDict, data_dir: Path | None) -> list[str]:
     """The vocabulary that `data.vocabulary` names: Glover's, or a file with one word a line."""
     if data.vocabulary == "glover":
-        lines = read_lines(locate(news20.GLOVERS_WORDS, data_dir)["words"])
+        lines = read_lines(locate(corpora.GLOVERS_WORDS, data_dir)["words"])
     else:
         lines = read_lines(data.vocabulary, data.encoding)
     if data.fold_unicode:
@@ -50,7 +50,7 @@ class DocumentLoader(Loader[Documents]):
 
     kind = CACHE_KIND
     keys = ("text_column", "label_column", "keep_headers", "word_rule", "fold_unicode")
-    corpora: ClassVar = {"news20": news20.NEWS20}
+    corpora: ClassVar = {"news20": corpora.NEWS20}
 
     def from_path(self, path: Path) -> Source[Documents]:
         found = find_files(path, self.data.layout)
@@ -78,7 +78,7 @@ class DocumentLoader(Loader[Documents]):
         posts = _records(builder, builder.fields)
         if data.keep_headers:
             return posts
-        return (post._replace(text=news20.without_header(post.text)) for post in posts)
+        return (post._replace(text=corpora.without_header(post.text)) for post in posts)
 
     def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
         collection = Collection.load(self.load(data_dir))

@@ -10,7 +10,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from adv_core import UserError, load_config, load_run, train
 from adv_core.data import notes
 from adv_docgan.bag_of_words import BagOfWords, Terms, choose_vocabulary
-from adv_docgan.data import builders, news20
+from adv_docgan.data import builders, corpora
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document
 from adv_docgan.data.sources import DocumentLoader, given_words, load_collection
@@ -253,8 +253,8 @@ def small_news(tmp_path, empty_cache):
 def test_newsgroups_are_the_same_packed_or_not_and_are_checked_by_count(small_news, monkeypatch):
     with pytest.raises(UserError, match="21 train documents, not 11,314"):
         load_collection(data(name="news20"), small_news / "packed")
-    monkeypatch.setitem(news20.DOCUMENTS, "train", 21)
-    monkeypatch.setitem(news20.DOCUMENTS, "test", 9)
+    monkeypatch.setitem(corpora.DOCUMENTS, "train", 21)
+    monkeypatch.setitem(corpora.DOCUMENTS, "test", 9)
     packed, unpacked = (
         load_collection(data(name="news20", keep_headers=False), small_news / form)
         for form in ("packed", "unpacked")

@@ -1,5 +1,7 @@
-"""20 Newsgroups (Lang 1995) in Jason Rennie's split by date, and the words that Glover used."""
+"""20 Newsgroups (Lang 1995) with Glover's words, and the sample that needs no download."""
 
+import ast
+import sysconfig
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -35,6 +37,9 @@ GLOVERS_WORDS = Corpus(
         ),
     ),
 )
+_PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "unittest", "xml")
+_DOCUMENTED = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+_MIN_WORDS = 15
 
 
 def read_posts(files: dict[str, Path]) -> list[Document]:
@@ -78,3 +83,22 @@ def _contents(files: dict[str, Path]) -> Iterator[tuple[PurePosixPath, bytes]]:
                     yield PurePosixPath(member.name), stream.read()
     except (tarfile.TarError, EOFError):
         raise UserError(f"{files['archive']} is damaged or cut short. Replace it.") from None
+
+
+def sample_files() -> list[Path]:
+    """The source files that the sample is read from."""
+    root = Path(sysconfig.get_path("stdlib"))
+    return [path for package in _PACKAGES for path in sorted((root / package).rglob("*.py"))]
+
+
+def sample_documents() -> Iterator[Document]:
+    """Each distinct docstring of some length, labelled with its package."""
+    seen = set()
+    for path in sample_files():
+        relative = path.relative_to(sysconfig.get_path("stdlib"))
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            text = ast.get_docstring(node) if isinstance(node, _DOCUMENTED) else None
+            if text and len(text.split()) >= _MIN_WORDS and text not in seen:
+                seen.add(text)
+                source = f"{relative.as_posix()}:{getattr(node, 'lineno', 1)}"
+                yield Document(text, relative.parts[0], source)
