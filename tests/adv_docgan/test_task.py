@@ -101,7 +101,7 @@ def test_an_exported_word_points_where_a_document_of_that_word_does(documents_ru
     assert_close(exported, normalize(codes), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["adam", "sgd"])
+@pytest.mark.parametrize("name", [pytest.param("adam", marks=pytest.mark.slow), "sgd"])
 def test_decay_takes_rate_times_decay_of_each_weight_and_spares_the_generator(
     name, tiny_documents, tmp_path
 ):
@@ -185,6 +185,7 @@ def test_without_labels_it_selects_by_half_match_and_reports_no_precision(tiny_d
         ("adm", "shuffled"),
     ],
 )
+@pytest.mark.slow
 def test_eight_devices_give_the_losses_of_one(
     name, negatives, tiny_documents, tmp_path, use_devices
 ):
@@ -228,6 +229,7 @@ def test_init_from_brings_the_kind_of_model_that_its_run_has(
         train(tiny_documents(**keys), tmp_path / "refused")
 
 
+@pytest.mark.slow
 def test_the_gan_resumes_with_the_same_bits_from_the_middle_of_a_dispatch(tiny_documents, tmp_path):
     unbroken = train(tiny_documents("news20_adm", steps=120), tmp_path / "unbroken")
     train(tiny_documents("news20_adm", steps=120, max_steps=33), tmp_path / "resumed")
