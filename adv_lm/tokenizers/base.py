@@ -12,7 +12,7 @@ ENDS_FILE = "text_ends.json"  # how a language model's texts start and end
 class Tokenizer(Sequence[str]):
     """Maps texts to token ids and back. As a sequence, it holds the tokens by id.
 
-    `fit` and `load` may take more keywords, all with defaults.
+    `load` may take more keywords, all with defaults.
 
     Attributes:
       tokens: by id, as they are shown.
@@ -23,11 +23,6 @@ class Tokenizer(Sequence[str]):
     tokens: Sequence[str]
     start_id: int
     eos_id: int
-
-    @classmethod
-    @abc.abstractmethod
-    def fit(cls, texts: Iterable[str], vocab_size: int) -> Self:
-        """Learns at most `vocab_size` tokens, special ones included."""
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

@@ -152,7 +152,8 @@ def _short_parts(text: str) -> Iterator[str]:
     start, text = 0, tidy(text)
     while start < len(text):
         end = start + _MAX_CHARACTERS
-        if end < len(text) and (space := text.rfind(" ", start + 1, end + 1)) > 0:
+        space = text.rfind(" ", start + 1, end + 1)
+        if end < len(text) and space > 0:
             end = space
         yield text[start:end]
         start = end

@@ -1,7 +1,6 @@
 """A tokenizer whose tokens are words, split on white space."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +28,7 @@ def join_words(words: Iterable[str]) -> str:
 class Words(Tokenizer):
     """Words by id: `<eos>`, `<unk>`, and then the rest from the most frequent down.
 
-    >>> words = Words.fit(["the cat sat", "the cat", "the end"], min_count=2)
+    >>> words = Words.from_counts({"cat": 2, "sat": 1, "the": 3}, min_count=2)
     >>> list(words)
     ['<eos>', '<unk>', 'the', 'cat']
     >>> words.encode(["the dog"])
@@ -52,16 +51,10 @@ class Words(Tokenizer):
         self.start_id = self.eos_id if self.end_id is None else self.end_id
 
     @classmethod
-    def fit(cls, texts: Iterable[str], vocab_size: int | None = None, min_count: int = 1) -> Self:
-        """The most frequent words of those that occur `min_count` times."""
-        counts = Counter(word for text in texts for word in text.split())
-        return cls.from_counts(counts, min_count, vocab_size)
-
-    @classmethod
     def from_counts(
         cls, counts: dict[str, int], min_count: int = 1, vocab_size: int | None = None
     ) -> Self:
-        """Fits to a corpus whose words are already counted."""
+        """The most frequent words of those that occur `min_count` times."""
         words = [w for w, count in counts.items() if count >= min_count and w not in (EOS, UNK)]
         words.sort(key=lambda word: (-counts[word], word))
         return cls([EOS, UNK, *words][:vocab_size])

@@ -217,7 +217,8 @@ def _chosen(key: object) -> tuple[str, ...]:
 
 
 def _columns(languages: Languages, key: str) -> Columns:
-    if len(chosen := _chosen(key)) not in (0, 2):
+    chosen = _chosen(key)
+    if len(chosen) not in (0, 2):
         raise UserError(f"data.columns takes a source and a target, such as 2,1, not {key!r}.")
     return Columns(
         required=[chosen] if chosen else [languages, ("source", "target"), ("src", "tgt")],

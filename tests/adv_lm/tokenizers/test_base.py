@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 
 from adv_core.errors import UserError
@@ -11,7 +13,8 @@ def test_a_tokenizer_fits_encodes_decodes_saves_and_loads(kind, tmp_path):
     texts = sentences(50)
     with pytest.raises(UserError, match="has lost its"):
         kind.load(tmp_path)
-    fitted = kind.fit(texts, 320)
+    words = Words.from_counts(collections.Counter(" ".join(texts).split()), vocab_size=320)
+    fitted = words if kind is Words else Subwords.fit(texts, 320)
     fitted.save(tmp_path)
     loaded = kind.load(tmp_path)
     assert len(loaded) <= 320
