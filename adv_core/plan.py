@@ -29,6 +29,8 @@ from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.manifest import Manifest, write_manifest
 from adv_core.workdir.mirror import is_in_bucket
 
+_SPLITTING_KEYS = ("data.hold_out", "data.unit", "data.strip_labels")
+
 
 class Plan(NamedTuple):
     """All that training needs, checked.
@@ -267,8 +269,8 @@ def parent_settings(config: ConfigDict, parent: Run) -> dict[str, Any]:
     settings = {name: value for name, value in theirs.items() if keys.is_inherited(name)}
     # Under another split of the same data, the parent would have trained on the held-out examples.
     has_same_data = all(config[key] == theirs[key] for key in ("data.path", "data.name"))
-    if has_same_data and "data.hold_out" in theirs:
-        settings = {"data.hold_out": theirs["data.hold_out"]} | settings
+    if has_same_data:
+        settings |= {key: theirs[key] for key in _SPLITTING_KEYS if key in theirs}
     automatic = {name: key.automatic(parent.config) for name, key in keys.items() if key.automatic}
     if automatic:
         task_class.check_config(with_settings(config, settings | automatic))

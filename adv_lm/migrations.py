@@ -43,7 +43,7 @@ LANGUAGE_MODEL = {
     ),
     3: Step(
         added={"model.tied": True, "data.layout": "auto"},
-        kept={"data.unit": "line", "data.strip_labels": True},
+        kept={"min_steps": 0, "data.unit": "line", "data.strip_labels": True},
         convert=_without_idle_sampling,
     ),
 }

@@ -12,7 +12,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.update(embedding_size=768, layers=12, heads=12)  # another model brings its own
     config.batch_size = 4
     config.window.update(length=256, variable=False)
-    config.epochs = 1
+    config.update(epochs=1, min_steps=30)
     config.dropout.update(word=0.0, input=0.0, hidden=0.1, output=0.0)
     config.penalty.update(activation=0.0, temporal=0.0)
     config.adversary.update(alpha=0.0, input_noise=0.0)  # see docs/adversary.md

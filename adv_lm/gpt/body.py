@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from ml_collections import ConfigDict
 
 from adv_core.devices.backend import has_cudnn_attention
@@ -28,6 +28,19 @@ class Cache(NamedTuple):
     past: list[Past]  # for each layer
 
 
+def within_records(is_start_BT: Array) -> tuple[Array, Array]:
+    """Returns each token's position in its record, and the causal mask that keeps records apart.
+
+    >>> positions, mask = within_records(jnp.array([[False, False, True, False]]))
+    >>> positions.tolist(), mask[0, 3].tolist()
+    ([[0, 1, 0, 1]], [False, False, True, True])
+    """
+    times_T = jnp.arange(is_start_BT.shape[1])
+    starts_BT = lax.cummax(jnp.where(is_start_BT, times_T, 0), axis=1)
+    mask_BTT = (starts_BT[..., None] <= times_T) & (times_T <= times_T[:, None])
+    return times_T - starts_BT, mask_BTT
+
+
 class Transformer(Body):
     """Learned positions, pre-norm blocks with GELU, and a last layer norm.
 
@@ -44,6 +57,7 @@ class Transformer(Body):
     context: int
 
     has_output_bias = False
+    separates_records = True
 
     @nn.nowrap
     def max_length(self) -> int:
@@ -60,17 +74,25 @@ class Transformer(Body):
 
     @nn.compact
     def __call__(
-        self, inputs_BTD: Array, state: Cache | tuple[()], length: Array, noise: Noise | None
+        self,
+        inputs_BTD: Array,
+        state: Cache | tuple[()],
+        length: Array,
+        noise: Noise | None,
+        is_start_BT: Array | None = None,
     ) -> tuple[Array, Cache | tuple[()]]:
         _, steps, width = inputs_BTD.shape
         table = self.param("positions", nn.initializers.normal(_INITIAL_STD), (self.context, width))
-        spec = self._architecture(steps)
+        spec = self._architecture(steps, masked=is_start_BT is not None)
         blocks = [Block(spec, name=f"layer_{index}") for index in range(self.layers)]
         norm = layer_norm("norm")
         if not state:
-            x = inputs_BTD + table[:steps]
+            x, mask_BTT = inputs_BTD + table[:steps], None
+            if is_start_BT is not None:
+                positions_BT, mask_BTT = within_records(is_start_BT)
+                x = inputs_BTD + table[positions_BT]
             for block in blocks:
-                x, _ = block(x, None, noise)
+                x, _ = block(x, mask_BTT, noise)
             return norm(x), ()
         start, new_past = state.length[0], []
         x = inputs_BTD + jnp.take(table, start + jnp.arange(steps), axis=0, mode="clip")
@@ -81,9 +103,9 @@ class Transformer(Body):
         return norm(x), Cache(state.length + length, new_past)
 
     @nn.nowrap
-    def _architecture(self, steps: int) -> Architecture:
+    def _architecture(self, steps: int, masked: bool = False) -> Architecture:
         width = self.embedding_size
-        has_cudnn = has_cudnn_attention(self.dtype, width // self.heads, steps, masked=False)
+        has_cudnn = has_cudnn_attention(self.dtype, width // self.heads, steps, masked=masked)
         return Architecture(
             self.layers,
             width,

@@ -61,6 +61,7 @@ KEYS = Keys(
             fixed_if=_plans_by_epochs,
             reached=lambda progress: len(progress.checks),
         ),
+        "min_steps": Key(0, NOT_NEGATIVE),
         "data.tokenizer": Key("words", one_of("words", "subwords", "bytes"), inherited=True),
         "data.subwords": Key(None, between(256, 1_000_000), int, inherited=True),
         "data.text_column": Key("text", resuming="reading"),
@@ -164,7 +165,7 @@ def _shrink(config: ConfigDict) -> None:
     if config.model.body == "transformer":
         config.model.update(layers=2, heads=2)
     config.model.experts = min(config.model.experts, 3)
-    config.update(epochs=3, max_eval_batches=10, log_every=1, checkpoint_every=50)
+    config.update(epochs=3, min_steps=0, max_eval_batches=10, log_every=1, checkpoint_every=50)
     config.batch_size = min(config.batch_size, 15)
     config.data.max_train_tokens = 8000
     config.data.max_vocabulary = None if config.model.pretrained else 1000

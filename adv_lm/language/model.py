@@ -44,6 +44,7 @@ class LanguageModel(nn.Module):
       layer_sizes: passed to the body.
       experts: K; 1 is the plain softmax.
       options: the values of the body's own fields, by name.
+      record_start: the token that every record is read after, if the text is one of records.
       dropout: the rates used in training.
       input_noise: σ of the Gaussian noise added to input embeddings in training.
       dtype: the type of matmuls' operands. Weights, states and sums stay float32.
@@ -59,10 +60,13 @@ class LanguageModel(nn.Module):
     dropout: Dropout = Dropout()
     input_noise: float = 0.0
     dtype: DTypeLike = jnp.float32
+    record_start: int | None = None
     tied: bool = True
 
     @classmethod
-    def from_config(cls, config: ConfigDict, vocab_size: int) -> Self:
+    def from_config(
+        cls, config: ConfigDict, vocab_size: int, record_start: int | None = None
+    ) -> Self:
         """The config's model as it is evaluated: in float32, with no dropout or noise."""
         model, body = config.model, find_body(config.model.body)
         options = body.options(config)
@@ -74,7 +78,13 @@ class LanguageModel(nn.Module):
                 f"{', '.join(sorted(known)) or 'none of its own'}."
             )
         sizes = vocab_size, model.embedding_size, model.layer_sizes, model.experts
-        return cls(body, *sizes, options=tuple(sorted(options.items())), tied=model.tied)
+        return cls(
+            body,
+            *sizes,
+            options=tuple(sorted(options.items())),
+            tied=model.tied,
+            record_start=record_start,
+        )
 
     @nn.nowrap
     def initial_state(self, rows: int) -> State:
@@ -138,7 +148,12 @@ class LanguageModel(nn.Module):
 
         body = self._make_body(parent=self)
         nn.share_scope(self, body)  # its weights lie beside the embedding, as stored runs have them
-        result = body(x, state, jnp.asarray(x.shape[1] if length is None else length), noise)
+        # A sample starts with no record before it, so training should not lean on one either.
+        starts = {}
+        if self.record_start is not None and body.separates_records:
+            starts["is_start_BT"] = tokens_BT == self.record_start
+        length = jnp.asarray(x.shape[1] if length is None else length)
+        result = body(x, state, length, noise, **starts)
         x, new_state = self._checked(result, x, state)
         dropped = locked_dropout(x, noise, "output", rates.output)
 

@@ -45,7 +45,8 @@ class LanguageModelRun(SoftmaxRun):
     @functools.cached_property
     def model(self) -> LanguageModel:
         """The Flax module."""
-        model = LanguageModel.from_config(self.config, len(self.vocabulary))
+        tokenizer = self.vocabulary
+        model = LanguageModel.from_config(self.config, len(tokenizer), tokenizer.record_start)
         checks.check_weights_fit(model, self.params, self.folder.name)
         if self.config.model.body not in BUILT_IN:
             manifest = self.folder.manifest()

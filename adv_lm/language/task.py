@@ -66,7 +66,9 @@ class LanguageModelling(SoftmaxTask):
             self._extras = pretrained.extras() if pretrained else None
         self.tokenizer = tokenizer.for_corpus(text.has_records)
         self._added_tokens = len(self.tokenizer) - len(tokenizer)
-        self.model = LanguageModel.from_config(config, len(self.tokenizer))
+        self.model = LanguageModel.from_config(
+            config, len(self.tokenizer), self.tokenizer.record_start
+        )
         if config.model.body not in BUILT_IN:
             self._check_own_body(vocabulary_from)
         self._train = train = text.stream("train", self.tokenizer).head(data.max_train_tokens)
@@ -83,6 +85,12 @@ class LanguageModelling(SoftmaxTask):
         )
         self.data_fingerprint = text.fingerprint
         self.summary = "\n".join([self._describe(train), *text.notes])
+        self._epochs = max(config.epochs, math.ceil(config.min_steps / self.windows.first_step(1)))
+        if self._epochs > config.epochs:
+            self.summary += (
+                f"\nThe text is short, so training takes {self._epochs} epochs, to reach "
+                f"min_steps={config.min_steps}."
+            )
         if limit and limit < config.window.length:
             self.summary += f"\nThe model has {limit:,} positions, so windows are cut to that."
         is_untrained = not (pretrained or config.init_from)
@@ -141,7 +149,7 @@ class LanguageModelling(SoftmaxTask):
             dtype=matmul_dtype(config.precision),
         )
         decays = config.optimizer.schedule == "linear"
-        decay_steps = self.windows.first_step(config.epochs) if decays else None
+        decay_steps = self.windows.first_step(self._epochs) if decays else None
         phase = self._phase("train", model, config.optimizer.learning_rate, decay_steps)
         if config.sampled_softmax.share and config.sampled_softmax.words < model.vocab_size:
             phase = self._with_sampled_softmax(phase)
@@ -224,7 +232,7 @@ class LanguageModelling(SoftmaxTask):
         config, settings = self._config, self._config.sampled_softmax
         counts_V = self._train.counts(len(self.tokenizer))
         chances_V = sampled_softmax.inclusion_chances(counts_V, settings.words)
-        epochs = round(settings.share * config.epochs, 6)
+        epochs = round(settings.share * self._epochs, 6)
         if epochs >= 1:
             end = self.windows.first_step(int(epochs))
         else:  # no validation parts the two kinds of step, which cannot share a dispatch
@@ -242,7 +250,7 @@ class LanguageModelling(SoftmaxTask):
         return dataclasses.replace(phase, batch_at=batch_at)
 
     def _last_step(self, progress: Progress) -> int:
-        epochs_left = self._config.epochs - len(progress.checks)
+        epochs_left = self._epochs - len(progress.checks)
         patience, start = self._config.averaging.patience, progress.averaging_start
         has_stalled = start is not None and is_out_of_patience(progress, patience, start)
         if epochs_left <= 0 or has_stalled:

@@ -18,11 +18,18 @@ class Tokenizer(Sequence[str]):
       tokens: by id, as they are shown.
       start_id: the token that a text is read after.
       eos_id: the token that closes every text.
+      has_records: whether its texts are a language model's records.
     """
 
     tokens: Sequence[str]
     start_id: int
     eos_id: int
+    has_records = False
+
+    @property
+    def record_start(self) -> int | None:
+        """The token that every record is read after, if its texts are records."""
+        return self.start_id if self.has_records else None
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

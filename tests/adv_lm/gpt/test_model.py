@@ -120,3 +120,14 @@ def test_dynamic_evaluation_learns_from_a_token_only_after_scoring_it():
     chances = [np.exp(loss(*past) - loss(*past, word)) for word in range(11)]
     assert sum(chances) == pytest.approx(1, abs=1e-4)
     assert loss(*past) < -sum(sliding_log_probabilities(past)) - 1
+
+
+def test_records_in_one_window_score_as_each_does_alone():
+    records = [[3, 4, 0], [5, 0], [6, 7, 0]]
+    text = Stream(np.concatenate(records), np.arange(11, dtype=np.int32), start_id=0)
+    alone = [reference.log_probabilities(TENSORS, 2, [0, *record]) for record in records]
+    expected = -np.concatenate(alone).mean()
+    assert evaluate(MODEL.clone(record_start=0), PARAMS, text, 1, None).loss == pytest.approx(
+        expected, rel=1e-5
+    )
+    assert evaluate(MODEL, PARAMS, text, 1, None).loss != pytest.approx(expected, rel=1e-3)

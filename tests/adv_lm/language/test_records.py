@@ -1,6 +1,7 @@
 """Runs on records: where their samples end, and what they start from."""
 
 import json
+import math
 import random
 
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 
 from adv_core import load_run, train
 from adv_core.cli import main
+from adv_core.plan import parent_settings
+from adv_core.progress import Progress
+from adv_lm.language.task import LanguageModelling
 
 NOUNS = ["ferry", "heron", "kettle", "meadow", "lantern", "orchard"]
 
@@ -59,3 +63,21 @@ def test_a_fine_tune_that_ends_worse_selects_its_starting_weights(trained, tiny,
     assert not np.allclose(load_run(tmp_path, step="last").output_bias, trained.output_bias)
     (tmp_path / "results.json").unlink()
     assert load_run(tmp_path).step == 0
+
+
+@pytest.mark.parametrize("min_steps", [0, 100])
+def test_a_short_text_gets_the_epochs_that_reach_min_steps(min_steps, tiny, poems):
+    task = LanguageModelling(
+        tiny("gpt", data__path=poems, epochs=1, min_steps=min_steps), None, None
+    )
+    task.recipe((phases := []).append)
+    epoch = task.windows.first_step(1)
+    assert task.model.record_start == task.tokenizer.end_id
+    assert phases[0].last_step(Progress()) == epoch * max(1, math.ceil(min_steps / epoch))
+
+
+def test_a_child_on_its_parents_data_is_split_as_the_parent_was(trained, tiny):
+    parent = load_run(trained.workdir)
+    parent.config.data.unit = "line"
+    assert parent_settings(tiny(), parent)["data.unit"] == "line"
+    assert "data.unit" not in parent_settings(tiny(data__path="other.txt"), parent)
