@@ -186,7 +186,6 @@ def test_an_unprepared_tfds_dataset_gives_the_command_that_prepares_it(tmp_path)
         load(name="tfds:lm1b", data_dir=tmp_path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tokens", "size"),
     [
