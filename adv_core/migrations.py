@@ -97,8 +97,9 @@ def misreading_note(first_version: int) -> str:
     note = ""
     if first_version < 3:
         note += (
-            " If the files are unchanged, name how they were read: with data.quoting (doubled, "
-            "backslash or none), data.layout (splits, labels or flat), data.format or the columns."
+            " If the files are unchanged, train with --workdir and the key that says how they were "
+            "read: data.quoting (doubled, backslash or none), data.layout (splits, labels or "
+            "flat), data.format or the columns."
         )
     if first_version < 2:
         note += (

@@ -55,7 +55,9 @@ class Progress:
     def add_validation(self, score: float, may_be_best: bool = True) -> None:
         """Records the current step's validation score."""
         self.checks.append((self.step, score))
-        if may_be_best and score < (math.inf if self.best_score is None else self.best_score):
+        best = math.inf if self.best_score is None else self.best_score
+        ties_with_start = self.best_step == 0 and score == best  # a precision may be at its top
+        if may_be_best and (score < best or ties_with_start):
             self.best_step, self.best_score = self.step, score
 
     def enter_phase(self, phase: int) -> None:

@@ -85,7 +85,7 @@ def _evaluate(
     run.results |= {f"start_{name}": x for name, x in trainer.progress.start_metrics.items()}
     if step == 0 < trainer.progress.step:
         say(
-            "Training did not beat the starting weights, so they are selected. Try a lower "
+            "The starting weights validate better, so they are selected. Try a lower "
             "optimizer.learning_rate. `export --step=last` writes the trained ones."
         )
     for key, value in flatten(run.results).items():
@@ -104,6 +104,6 @@ def _select(task: Task, folder: RunFolder, progress: Progress) -> int:
         return progress.best_step
     better = min(
         (progress.best_step, progress.step),
-        key=lambda step: task.validate(folder.checkpoints.weights(step)).score,
+        key=lambda step: (task.validate(folder.checkpoints.weights(step)).score, step == 0),
     )
     return hosts.on_leader(lambda: better)

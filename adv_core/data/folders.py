@@ -90,7 +90,7 @@ def _plain_splits(folder: Path, files: list[Path], roots: dict[Path, Splits]) ->
 
     | what is named for a split | layout |
     | --- | --- |
-    | all three splits, or all of the data | splits |
+    | all three splits or all of the data, and at least half of the text files | splits |
     | `train.txt` beside other text, or `a.train` and `a.test` among more like them | ambiguous |
     | anything else, such as `train/` beside `car/`, or `blood test.txt` among notes | flat |
     """
@@ -106,11 +106,13 @@ def _plain_splits(folder: Path, files: list[Path], roots: dict[Path, Splits]) ->
         if root in likely:  # tables beside two splits, or files beside their folders, are extras
             are_folders = all(file.parent != root for file in named)
             others = [f for f in others if f.parent != root or not (are_folders or format_of(f))]
+        unnamed = others if root in likely else [file for file in files if file not in named]
+        is_outnumbered = len(unnamed) > len(named) and not any(map(format_of, named))
         is_all_data = len(named) == len(files) or ("train" in splits and not others)
-        if likely <= {root} and (is_all_data or len(splits) == len(SPLITS)):
+        if likely <= {root} and not is_outnumbered and (is_all_data or len(splits) == len(SPLITS)):
             return {root: splits}
-        beside = {(file.parent, f"train{ending(file)}") for file in others}
-        if any((file.parent, unpacked_name(file)) in beside for file in named):
+        near = {folder, *(file.parent for file in others)}
+        if any(f.parent in near and unpacked_name(f) == f"train{ending(f)}" for f in named):
             likely.add(root)
     if likely:
         raise UserError(

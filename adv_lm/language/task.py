@@ -64,7 +64,7 @@ class LanguageModelling(SoftmaxTask):
         else:
             tokenizer = pretrained.tokenizer() if pretrained else text.fit_tokenizer(data)
             self._extras = pretrained.extras() if pretrained else None
-        self.tokenizer = tokenizer.for_corpus(text.has_records)
+        self.tokenizer = tokenizer.for_corpus(text.has_records, text.are_lines)
         self._added_tokens = len(self.tokenizer) - len(tokenizer)
         self.model = LanguageModel.from_config(
             config, len(self.tokenizer), self.tokenizer.record_start

@@ -19,12 +19,14 @@ class Tokenizer(Sequence[str]):
       start_id: the token that a text is read after.
       eos_id: the token that closes every text.
       has_records: whether its texts are a language model's records.
+      are_lines: whether each of those records is one line.
     """
 
     tokens: Sequence[str]
     start_id: int
     eos_id: int
     has_records = False
+    are_lines = False
 
     @property
     def record_start(self) -> int | None:

@@ -68,6 +68,7 @@ class BytePairs(Tokenizer):
         start_id: int | None = None,
         end_id: int | None = None,
         has_records: bool = False,
+        are_lines: bool = False,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -82,7 +83,7 @@ class BytePairs(Tokenizer):
         self.tokens = ["".join(map(_visible, text)) for text in texts]
         line_end = self.spellings.index(b"\n")
         self.start_id = line_end if start_id is None else start_id
-        self.end_id, self.has_records = end_id, has_records
+        self.end_id, self.has_records, self.are_lines = end_id, has_records, are_lines
         self.eos_id = end_id if has_records and end_id is not None else line_end
 
     @classmethod
@@ -121,20 +122,21 @@ class BytePairs(Tokenizer):
         """Writes the definition, and the tokens as a list to read."""
         save_words(folder, self)
         ends = {"start_id": self.start_id, "end_id": self.end_id, "has_records": self.has_records}
-        write_json(folder / ENDS_FILE, ends)
+        write_json(folder / ENDS_FILE, ends | {"are_lines": self.are_lines})
         with replacing(folder / FILE) as draft:
             draft.write_bytes(self.definition.encode())
 
-    def for_corpus(self, has_records: bool) -> Self:
+    def for_corpus(self, has_records: bool, are_lines: bool = False) -> Self:
         """Returns the tokenizer for records or a long text. Records may add the end token, last."""
-        if has_records == self.has_records:
+        if (has_records, are_lines) == (self.has_records, self.are_lines):
             return self
         backend, end_id = tokenizers.Tokenizer.from_str(self.definition), self.end_id
         if end_id is None:
             backend.add_special_tokens([END_OF_TEXT])
             end_id = backend.token_to_id(END_OF_TEXT)
         # In training, a record follows the end of the one before it.
-        return type(self)(backend, end_id if has_records else self.start_id, end_id, has_records)
+        start_id = end_id if has_records else self.start_id
+        return type(self)(backend, start_id, end_id, has_records, are_lines)
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:

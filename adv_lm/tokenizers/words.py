@@ -1,6 +1,5 @@
 """A tokenizer whose tokens are words, split on white space."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +24,10 @@ def join_words(words: Iterable[str]) -> str:
     return "\n".join(line.strip() for line in text.split("\n"))
 
 
+def _words_and_breaks(text: str) -> list[str]:
+    return [word for line in text.split("\n") for word in split_words(line)][:-1]
+
+
 class Words(Tokenizer):
     """Words by id: `<eos>`, `<unk>`, and then the rest from the most frequent down.
 
@@ -40,15 +43,19 @@ class Words(Tokenizer):
     """
 
     eos_id, unknown_id = 0, 1
-    banned = (unknown_id,)  # from samples
     is_lossless = False
 
-    def __init__(self, words: Iterable[str], has_records: bool = False) -> None:
+    def __init__(
+        self, words: Iterable[str], has_records: bool = False, are_lines: bool = False
+    ) -> None:
         self.tokens = tuple(words)
         self._ids = {word: index for index, word in enumerate(self.tokens)}
-        self.has_records = has_records
+        self.has_records, self.are_lines = has_records, are_lines
         self.end_id = self._ids[END_OF_TEXT] if has_records else None
         self.start_id = self.eos_id if self.end_id is None else self.end_id
+        self.banned: tuple[int, ...] = (self.unknown_id,)  # from samples
+        if END_OF_TEXT in self and not has_records:
+            self.banned += (self._ids[END_OF_TEXT],)
 
     @classmethod
     def from_counts(
@@ -68,20 +75,22 @@ class Words(Tokenizer):
         """Writes one word a line into a run folder."""
         save_words(folder, self)
         if self.has_records:
-            write_json(folder / ENDS_FILE, {"has_records": True})
+            write_json(folder / ENDS_FILE, {"has_records": True, "are_lines": self.are_lines})
 
-    def for_corpus(self, has_records: bool) -> Self:
+    def for_corpus(self, has_records: bool, are_lines: bool = False) -> Self:
         """Returns the tokenizer for records or a long text. Records may add the end token, last."""
         added = [END_OF_TEXT] if has_records and END_OF_TEXT not in self else []
-        return type(self)([*self, *added], has_records)
+        return type(self)([*self, *added], has_records, are_lines)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, closed by `<eos>`."""
-        return [self.lookup(split_words(text)).tolist() for text in texts]
+        """Each text's ids, closed by `<eos>`. A record has that after each line, then `end_id`."""
+        if self.end_id is None:
+            return [self.lookup(split_words(text)).tolist() for text in texts]
+        return [[*ids, self.eos_id, self.end_id] for ids in self.encode_open(texts)]
 
     def encode_open(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with `<eos>` for each line break and none added."""
-        return [list(itertools.chain(*self.encode(text.split("\n"))))[:-1] for text in texts]
+        return [self.lookup(_words_and_breaks(text)).tolist() for text in texts]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, with a line break for each `<eos>`."""
@@ -97,7 +106,7 @@ class Words(Tokenizer):
 
     def complete(self, prompt: str, ids: Sequence[int], has_ended: bool) -> str:
         """The text of a prompt's ids and more. The prompt keeps its unknown words."""
-        words = [word for line in prompt.split("\n") for word in split_words(line)][:-1]
+        words = _words_and_breaks(prompt)
         text = join_words([*words, self.decode(ids[len(words) :])])
         return text.removesuffix("\n") if has_ended else text
 

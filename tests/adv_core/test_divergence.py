@@ -63,3 +63,13 @@ def test_a_rough_stretch_is_no_divergence_until_it_lasts_or_ends_the_run():
         check_step(Progress(step=1000, bad_in_a_row=500))
     with pytest.raises(UserError, match=r"for 5 steps.* at step 300"):
         check_end(Progress(step=1000, bad_in_a_row=5, best_step=300))
+
+
+@pytest.mark.parametrize(("scores", "best"), [([2.0], 0), ([1.0], 1), ([1.0, 1.0], 1)])
+def test_the_starting_weights_are_best_only_while_they_validate_better(scores, best):
+    progress = Progress()
+    progress.add_start(1.0, {})
+    for score in scores:
+        progress.step += 1
+        progress.add_validation(score)
+    assert progress.best_step == best

@@ -29,12 +29,13 @@ _MAX_SHARE_OF_PHRASES = 0.25  # of the text; beyond that, such lines are the exa
 def holds_records(text: Text) -> bool:
     """Returns whether the training texts are records, and not one long text or a few."""
     train, is_long = text.splits["train"], _is_long(text)
-    if 2 * train.lengths[is_long].sum() > len(train.values):
-        return False
+    is_mostly_long = 2 * train.lengths[is_long].sum() > len(train.values)
+    # Beside long texts, the others must be enough to give each held-out split its share.
+    needed = 1 / _SHARE.fraction if is_mostly_long else len(SPLITS)
     different = {_BLANK}
     for index in np.flatnonzero(~is_long).tolist():
         different.add(splits.copy_key(text.decode(train[index])))
-        if len(different) > len(SPLITS):
+        if len(different) > needed:
             return True
     return False
 

@@ -26,7 +26,6 @@ Splits = Mapping[str, Texts]
 Check = Callable[[Text], None]
 
 _MARKER = re.compile(rf" ?({re.escape(END_OF_TEXT)}) ?")
-_OUTER_MARKERS = re.compile(rf"\A{_MARKER.pattern}\n?|{_MARKER.pattern}\s*\Z")
 _ADVICE = (
     "Choose with data.text_column: by name or, if there is no header, by number. "
     "data.format=lines reads every line as text."
@@ -42,6 +41,8 @@ def load_text(data: ConfigDict, data_dir: Path | None, check: Check = lambda _: 
 
 def input_stream(texts: Sequence[str], data: ConfigDict, tokenizer: TextTokenizer) -> Stream:
     """Returns texts as one stream, in which each ends as the tokenizer's training texts did."""
+    if tokenizer.are_lines:
+        texts = [line for text in texts for line in text.split("\n") if line.strip()]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         text = TEXT_CLASSES[data.tokenizer].write(
             Path(scratch), {"read": (one.split("\n") for one in texts)}
@@ -92,7 +93,7 @@ class TextLoader(Loader[Splits]):
                 for split, rows in read_splits(builder, ["text"]).items()
             }
         return {
-            split: (row_lines(normalise(row), self.data) for (row,) in rows)
+            split: _row_texts((normalise(row) for (row,) in rows), self.data)
             for split, rows in read_splits(builder, [self.data.text_column]).items()
         }
 
@@ -127,6 +128,9 @@ class TextLoader(Loader[Splits]):
         is_sample = not (self.data.path or self.name)  # its lines are distinct and shuffled
         rule = "tail" if is_sample else self.data.hold_out
         if self.data.unit == "record" and held_out.holds_records(text):
+            lines = text.by_lines()
+            if len(lines.splits["train"]) == len(text.splits["train"]):
+                text = lines
             records = held_out.split_records(text, rule)
             return dataclasses.replace(text, has_records=True).rewrite(folder, records)
         return text.rewrite(folder, held_out.split_long_text(text, rule, self.data.unit))
@@ -162,18 +166,20 @@ def read_texts(files: Iterable[Path], data: ConfigDict) -> Iterator[Iterable[str
         rows = _rows(file, data)
         is_table = (data.format.lower() or format_of(file)) not in ("", "lines")
         if is_table or _columns(data).numbered():
-            yield from (row_lines(row, data) for row in rows)
+            yield from _row_texts(rows, data)
         elif data.unit == "line":
             yield rows
         else:
             yield from _between_markers(rows)
 
 
-def row_lines(row: str, data: ConfigDict) -> list[str]:
-    """Returns the lines of a table's row, less an end marker that its writer put around it."""
-    if data.unit == "record":
-        row = _OUTER_MARKERS.sub("", row)
-    return row.removesuffix("\n").split("\n")
+def _row_texts(rows: Iterable[str], data: ConfigDict) -> Iterator[Iterable[str]]:
+    for row in rows:
+        lines = row.removesuffix("\n").split("\n")
+        if data.unit == "record" and END_OF_TEXT in row:
+            yield from _between_markers(lines)
+        else:
+            yield lines
 
 
 def read_input(path: Path, data: ConfigDict) -> Iterator[str]:

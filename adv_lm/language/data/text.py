@@ -110,6 +110,7 @@ class Text(abc.ABC):
     Attributes:
       splits: each split's records, or else the stretches of a long text, with their lines' ends.
       has_records: whether the sequences are records, each of which gets the end token.
+      are_lines: whether every training record is one line, so that any other text is cut so too.
       words: what the values stand for, unless they are bytes.
       notes: for the user, on the splits' overlap.
       fingerprint: a hash of the splits, the same however their source stored them.
@@ -120,6 +121,7 @@ class Text(abc.ABC):
 
     splits: dict[str, Store]
     has_records: bool = False
+    are_lines: bool = False
     words: list[str] = dataclasses.field(default_factory=list)
     notes: Sequence[str] = ()
     fingerprint: str = ""
@@ -148,7 +150,8 @@ class Text(abc.ABC):
 
     def save_description(self, folder: Path, notes: Sequence[str]) -> None:
         """Writes all that `open` needs beside the stores."""
-        about = {"has_records": self.has_records, "words": self.words, "notes": notes}
+        about: dict[str, Any] = {"has_records": self.has_records, "are_lines": self.are_lines}
+        about |= {"words": self.words, "notes": notes}
         write_json(folder / _ABOUT, about | {"fingerprint": self._hash()})
 
     @classmethod
@@ -156,6 +159,14 @@ class Text(abc.ABC):
         """Returns the corpus in a folder, memory-mapped."""
         stores = {split: Store.open(folder / split) for split in SPLITS}
         return cls(stores, **json.loads((folder / _ABOUT).read_bytes()))
+
+    def by_lines(self) -> Self:
+        """Returns the corpus with each line as a sequence of its own."""
+        stores = {
+            split: Store(store.values, np.flatnonzero(self.is_line_end(store.values)) + 1)
+            for split, store in self.splits.items()
+        }
+        return dataclasses.replace(self, splits=stores, are_lines=True)
 
     def examples(self, split: str) -> Iterator[str]:
         """Yields a split's records or, from a long text, its lines."""

@@ -89,14 +89,14 @@ def test_a_models_own_special_tokens_start_and_end_a_text_and_are_not_sampled(ti
 
 
 @pytest.mark.slow
-def test_a_run_that_made_its_model_worse_says_so(tiny, tmp_path, capsys):
+def test_a_run_that_made_its_model_worse_selects_the_start_and_says_so(tiny, tmp_path, capsys):
     train(tiny("gpt"), tmp_path / "first").export(tmp_path / "model", format="transformers")
     with pytest.raises(UserError, match=r"Give it as model\.pretrained"):
         train(tiny("gpt", init_from=str(tmp_path / "model")), tmp_path / "run")
     keys = {"model__pretrained": str(tmp_path / "model"), "optimizer__learning_rate": 0.2}
     results = train(tiny("gpt2", epochs=1, **keys), tmp_path / "run").results
-    assert results["valid_bits_per_byte"] > results["start_valid_bits_per_byte"]
-    assert "the starting weights validate better" in capsys.readouterr().err
+    assert results["valid_bits_per_byte"] == pytest.approx(results["start_valid_bits_per_byte"])
+    assert "The starting weights validate better" in capsys.readouterr().err
 
 
 def test_older_tokenizer_files_a_padded_embedding_and_half_precision_are_read(folder, tmp_path):

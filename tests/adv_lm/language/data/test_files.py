@@ -51,10 +51,10 @@ def test_a_record_is_the_text_between_markers_however_they_are_set(content, tmp_
     assert texts(write(tmp_path / "a.txt", content.format("<|endoftext|>"))) == ["a\n\n  b", "c"]
 
 
-def test_a_row_that_brings_its_own_marker_does_not_end_twice(tmp_path):
+def test_a_rows_markers_part_records_and_end_none_twice(tmp_path):
     rows = [("a\n<|endoftext|>\n",), ("<|endoftext|>b <|endoftext|>",), ("c<|endoftext|>d",)]
     path = write(tmp_path / "a.jsonl", encoded(".jsonl", ["text"], rows))
-    assert texts(path) == ["a", "b", "c<|endoftext|>d"]
+    assert texts(path) == ["a", "b", "c", "d"]
 
 
 def test_a_file_without_markers_is_one_text_with_all_its_blank_lines(tmp_path):
@@ -125,6 +125,14 @@ def test_splits_among_other_data_need_the_layout_or_other_names(name, others, tm
     assert read(tmp_path / "b") == {"train": sorted(names)}
 
 
+@pytest.mark.parametrize("name", ["dog training.md", "scripts/train.sh", "train times.txt"])
+def test_one_file_named_like_a_split_does_not_displace_a_folder_of_records(name, tmp_path):
+    names = sorted([name, "a.txt", "b.txt", "c.txt"])
+    for file in names:
+        write(tmp_path / file, file)
+    assert read(tmp_path) == {"train": names}
+
+
 def test_the_layout_key_reads_only_the_splits_and_tables_beside_them_need_none(tmp_path, capsys):
     for name in ("train", "test", "extra"):
         write(tmp_path / "texts" / f"{name}.txt", name)
@@ -149,6 +157,7 @@ def test_a_numbered_column_is_taken_from_text_with_tabs(tmp_path):
         ("valid.txt test.txt", "no train file"),
         ("train.txt train.old valid.txt test.txt", r"train\.old and train\.txt"),
         ("train.txt eval.txt", r"data\.layout"),
+        ("train.py test_model.py validation.py a.py b.py c.py d.py", r"data\.layout"),
         ("README", "no files"),
     ],
 )

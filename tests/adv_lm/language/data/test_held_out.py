@@ -57,6 +57,9 @@ def test_every_record_ends_with_the_end_token_and_the_first_is_read_after_it(sav
     last = np.split(stream[:], ends + 1)[-2][:-1]
     assert tokenizer.decode(last).endswith(" .\n" if data.tokenizer == "words" else " .")
     np.testing.assert_array_equal(input_stream(records, data, tokenizer)[:], stream[:])
+    np.testing.assert_array_equal(np.concatenate(tokenizer.encode(records)), stream[:])
+    later = tokenizer.for_corpus(has_records=False)
+    assert later.end_id == tokenizer.end_id or tokenizer.end_id in later.banned
 
 
 def test_the_end_token_is_within_the_vocabulary_that_was_asked_for(save, tokenizer):
@@ -72,6 +75,20 @@ def test_copies_of_a_record_stay_on_one_side_and_blank_ones_are_left_out(save):
     assert [len(set(map(str.lower, own))) for own in found.values()] == [180, 10, 10]
 
 
+def test_beside_records_of_one_line_a_plain_text_is_its_lines(save, tmp_path):
+    (given := tmp_path / "given").mkdir()
+    data = save(BOOK[:200:2])
+    (tmp_path / "corpus.jsonl").rename(given / "train.jsonl")
+    (given / "valid.txt").write_text("a story\n\nof the line\n")
+    data.path = str(given)
+    text = load_text(data, None)
+    assert list(text.examples("valid")) == ["a story", "of the line"]
+    tokenizer = text.fit_tokenizer(data).for_corpus(text.has_records, text.are_lines)
+    tokenizer.save(tmp_path)
+    stream = input_stream(["a story\n\nof the line"], data, type(tokenizer).load(tmp_path))
+    np.testing.assert_array_equal(stream[:], text.stream("valid", tokenizer)[:])
+
+
 def test_the_tail_is_the_last_records(save):
     found = examples(save(RECORDS, hold_out="tail"))
     assert list(found.values()) == [RECORDS[:180], RECORDS[180:190], RECORDS[190:]]
@@ -81,8 +98,9 @@ def test_a_handful_of_short_records_stay_whole(save):
     assert sorted(map(len, examples(save(RECORDS[:4])).values())) == [1, 1, 2]
 
 
-def test_one_long_record_among_many_stays_whole_in_training(save):
-    long = "\n".join(BOOK[:300])
+@pytest.mark.parametrize("lines", [300, len(BOOK)])
+def test_one_long_record_among_many_stays_whole_in_training(lines, save):
+    long = "\n".join(BOOK[:lines])
     assert long in examples(save([*RECORDS, long]))["train"]
 
 
