@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: install demo lint test test-newest test-all pretrained benchmark h100 pins
+.PHONY: install demo lint test test-maths test-newest test-all pretrained benchmark h100 pins
 
 install: $(VENV)/.installed
 
@@ -31,29 +31,33 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The quick tests spend their time compiling, so XLA does not optimise their programs.
 QUICK := -n 2 --dist loadfile -m "not slow"
-MATHS := $(wildcard tests/adv_*/test_losses*.py tests/adv_lm/*/test_model.py) \
-	tests/adv_lm/lstm/test_recurrence.py tests/adv_lm/transformer/test_fast_paths.py \
-	tests/adv_lm/test_r_drop.py tests/adv_docgan/test_objectives.py tests/adv_core/test_step.py tests/adv_core/test_noise.py
-
-# The mathematics runs as users run it. The rest spends its time compiling, so XLA does not optimise it.
+test test-newest: export JAX_DISABLE_MOST_OPTIMIZATIONS = 1
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(QUICK) $(MATHS)
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest $(QUICK) $(addprefix --ignore=,$(MATHS))
+	$(BIN)/pytest $(QUICK)
 
 # The same on a second Python, with the newest release of each library in place of its pin.
 NEWEST := $(VENV)-newest
 test-newest:
 	$(NEWEST_PYTHON) -m venv --upgrade-deps $(NEWEST)
 	$(NEWEST)/bin/pip install --quiet --upgrade --upgrade-strategy eager -e . --group dev
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(NEWEST)/bin/pytest $(QUICK)
+	$(NEWEST)/bin/pytest $(QUICK)
+
+MATHS := $(wildcard tests/adv_*/test_losses*.py tests/adv_lm/*/test_model.py) \
+	tests/adv_lm/lstm/test_recurrence.py tests/adv_lm/transformer/test_fast_paths.py \
+	tests/adv_lm/test_r_drop.py tests/adv_docgan/test_objectives.py tests/adv_core/test_step.py tests/adv_core/test_noise.py
+
+# The mathematics again, with XLA's optimisations on, as users run it.
+test-maths: $(VENV)/.installed-dev
+	$(BIN)/pytest $(QUICK) $(MATHS)
 
 # Downloads the real model (350 MB) that a few tests need. They skip without it.
 pretrained: install
 	$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors tokenizer.json vocab.json merges.txt \
 		tokenizer_config.json generation_config.json
 
-test-all: lint test test-newest
+test-all: lint test test-maths test-newest
 	$(BIN)/pytest -m slow -rP
 
 # For example: make benchmark ARGS="ptb_awd --rounds=9". Nothing else needs PyTorch.

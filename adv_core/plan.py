@@ -270,7 +270,7 @@ def parent_settings(config: ConfigDict, parent: Run) -> dict[str, Any]:
     # Under another split of the same data, the parent would have trained on the held-out examples.
     has_same_data = all(config[key] == theirs[key] for key in ("data.path", "data.name"))
     if has_same_data:
-        settings |= {key: theirs[key] for key in _SPLITTING_KEYS if key in theirs}
+        settings = {key: theirs[key] for key in _SPLITTING_KEYS if key in theirs} | settings
     automatic = {name: key.automatic(parent.config) for name, key in keys.items() if key.automatic}
     if automatic:
         task_class.check_config(with_settings(config, settings | automatic))

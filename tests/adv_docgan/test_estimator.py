@@ -19,6 +19,7 @@ from tests.support import assert_same_bits
 LABELS, TEXTS = map(list, zip(*labelled_texts(90), strict=True))
 
 
+@pytest.mark.slow
 def test_it_works_in_a_pipeline_under_grid_search():
     steps = [("adm", AdversarialDocumentModel(config="adm:tiny")), ("fit", LogisticRegression())]
     search = GridSearchCV(Pipeline(steps), {"adm__n_components": np.array([1, 8])}, cv=2)

@@ -124,6 +124,7 @@ def test_each_tokens_loss_lies_where_its_token_does():
         ("batch and time", "shard_map"),
     ],
 )
+@pytest.mark.slow
 def test_a_caller_may_map_over_a_mesh_axis_itself(layout, how):
     mesh, arguments = placed(layout)
 

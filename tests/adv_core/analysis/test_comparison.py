@@ -104,6 +104,7 @@ def test_a_sweep_goes_on_past_a_diverged_arm_and_does_not_train_it_again(rates, 
     assert "another config" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_words_get_no_verdict_against_subwords_even_in_an_earlier_releases_file(tmp_path, capsys):
     data, workdir = write_data("lm", tmp_path), tmp_path / "ab"
     flags = ["--config=lm:tiny", f"--config.data.path={data}", "--config.max_steps=0", "--seeds=1"]

@@ -30,6 +30,7 @@ def test_the_page_shows_the_example():
     assert (ROOT / "examples/gru.py").read_text() == EXAMPLE
 
 
+@pytest.mark.slow
 def test_the_example_works_with_every_command(tmp_path, corpus, capsys):
     def advtext(line):
         main([*line.split(), "--config=gru.py:tiny"])

@@ -166,6 +166,7 @@ def test_eight_devices_each_compute_an_eighth_of_the_head_with_no_collective_in_
     assert not any(collective.search(loop) for loop in loops)
 
 
+@pytest.mark.slow
 def test_variable_windows_compile_once_for_each_padded_length(tiny):
     config = tiny(window__length=70, window__variable=True, batch_size=1, optimizer__name="sgd")
     (step, state, _), (_, (phase,)), layout = first_step(config), phases_of(config), Layout()

@@ -90,6 +90,7 @@ def test_r_drop_penalises_only_what_dropout_changes():
     assert strong > weak + 0.1
 
 
+@pytest.mark.slow
 def test_rematerialising_keeps_the_dropout_masks_and_half_precision_stays_near():
     noisy = {"dropout": 0.2, "input_noise": 0.1}
     plain = summed_loss(PRE, **noisy)

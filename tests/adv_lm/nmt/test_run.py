@@ -165,6 +165,7 @@ def test_only_training_pairs_are_ever_left_out(tiny, translator, tmp_path, capsy
     assert np.mean(losses) == pytest.approx(run.results["valid_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_stopped_while_averaging_ends_with_the_same_bits(tiny, translator, tmp_path):
     train(tiny(max_steps=53), tmp_path)
     resumed = train(tiny(), tmp_path)
