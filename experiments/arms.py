@@ -72,6 +72,7 @@ STUDIES = {
     },
     "ptb_medium_search": {  # 10.3M parameters
         "wide": _wide_ptb(),
+        "light": _wide_ptb("dropout.input=0.3 dropout.recurrent=0.25 dropout.output=0.25"),
         "decay": _wide_ptb("optimizer.weight_decay=0.15"),
     },
     "books": {
