@@ -22,7 +22,7 @@ from adv_lm.head import Head
 from adv_lm.hub import export
 from adv_lm.hub.tokenizer_files import Extras
 from adv_lm.language import checks, evaluation
-from adv_lm.language.adaptation import Adaptation
+from adv_lm.language.adaptation import Adaptation, hedged
 from adv_lm.language.data import sources
 from adv_lm.language.data.text import Stream, TextTokenizer, load_tokenizer
 from adv_lm.language.model import Features, LanguageModel
@@ -155,7 +155,11 @@ class LanguageModelRun(SoftmaxRun):
         else:
             stream = sources.input_stream(as_lines(texts), self.config.data, self.vocabulary)
         extra: dict[str, Any] = {}
-        columns, cap = 1, self.config.max_eval_batches
+        one_piece = split in ("test", "input")
+        plain_columns = self.config.evaluation["test_columns" if one_piece else "valid_columns"]
+        is_adapted = dynamic or tune or cache
+        columns = 1 if is_adapted else plain_columns
+        cap = self.config.max_eval_batches
 
         def metrics_of(score: Score) -> dict[str, float]:
             batches = evaluation.batches_of(self.model, stream, columns, cap)
@@ -169,13 +173,17 @@ class LanguageModelRun(SoftmaxRun):
             say(f"Warning: the text fits one window of {window:,} tokens, so nothing is adapted.")
         if tune:
             self._adaptation.tune_dynamic()
-        if dynamic or tune or cache:
+        if is_adapted:
             score, uncached, extra = self._adaptation.evaluate(stream, dynamic or tune, cache)
+            if plain_columns > 1 and score.tokens == len(stream):
+                # Read in several columns, the plain model may score better than it does in one.
+                plain = evaluation.evaluate(self.model, self.params, stream, plain_columns, cap)
+                score = hedged(plain, score)
+                if uncached and (dynamic or tune):
+                    uncached = hedged(plain, uncached)
             if uncached:
                 extra = extra | {"without_cache": metrics_of(uncached)}
         else:
-            one_piece = split in ("test", "input")
-            columns = self.config.evaluation["test_columns" if one_piece else "valid_columns"]
             score = evaluation.evaluate(self.model, self.params, stream, columns, cap)
         return {
             "split": split,

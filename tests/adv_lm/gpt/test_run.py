@@ -67,13 +67,13 @@ def test_a_mixture_on_bytes_trains_alike_on_eight_devices(tiny, tmp_path, use_de
 
 @pytest.mark.slow
 def test_compare_and_both_ways_to_adapt_work_with_it(tiny, tmp_path):
-    config = tiny("gpt", dynamic__enabled=True, cache__enabled=True)
+    config = tiny("gpt", dynamic__enabled=True, cache__enabled=True, max_eval_batches=None)
     arms = compare(config, str(tmp_path), 1, [], None)["arms"]
     assert list(arms) == ["adversary.margin=0.0", "adversary.margin=0.05"]
     metrics = {name: x["mean"] for name, x in arms["adversary.margin=0.05"]["figures"].items()}
     assert metrics["adversary_drop"] == pytest.approx(0.05, rel=1e-4)  # summed in float32
     for method in ("dynamic", "cache", "dynamic_cache"):
-        assert metrics[f"valid_{method}_bits_per_byte"] < 1.01 * metrics["valid_bits_per_byte"]
+        assert metrics[f"valid_{method}_perplexity"] < 1.01 * metrics["valid_perplexity"]
 
 
 @pytest.mark.parametrize(
