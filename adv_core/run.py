@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from adv_core.config import resolve
+from adv_core.config import SHARED_KEYS, resolve
 from adv_core.data.sources import Loader
 from adv_core.data.text import read_lines
 from adv_core.devices import hosts
@@ -46,7 +46,9 @@ class Run:
     model: Any
     vocabulary: Any
     loader_class: ClassVar[type[Loader] | None] = None
-    input_defaults: ClassVar = {"data.encoding": "utf-8", "data.format": "", "data.quoting": "auto"}
+    input_defaults: ClassVar = {
+        key: SHARED_KEYS[key].default for key in ("data.encoding", "data.format", "data.quoting")
+    }
 
     def __init__(
         self, folder: RunFolder, config: ConfigDict, step: int, data_dir: Path | None

@@ -7,7 +7,7 @@ from pathlib import Path
 from adv_core.data.cache import cache_folder
 from adv_core.data.notes import note
 from adv_core.data.records import format_of
-from adv_core.data.text import SPLITS, unpacked_name
+from adv_core.data.text import SPLITS, ending, unpacked_name
 from adv_core.errors import UserError
 from adv_core.own_files import REPORT, own_names
 
@@ -135,11 +135,6 @@ def _split_names(folder: Path, file: Path) -> Iterator[tuple[Path, str, str]]:
 def are_shards(files: Sequence[Path]) -> bool:
     """Returns whether files are one, or its parts, such as `train-00000-of-00002.parquet`."""
     return len({_SHARD.sub("", file.name) for file in files}) == 1
-
-
-def ending(file: Path) -> str:
-    """Returns the ending of a file's name, under any compression."""
-    return Path(unpacked_name(file)).suffix
 
 
 def texts_or_tables(files: Sequence[Path], folder: Path) -> list[Path]:

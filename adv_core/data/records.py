@@ -11,7 +11,7 @@ from adv_core.data import containers
 from adv_core.data.columns import Columns, Record
 from adv_core.data.delimited import SEPARATORS
 from adv_core.data.tables import TOP_LINES, preview, text_table
-from adv_core.data.text import read_lines, unpacked_name
+from adv_core.data.text import ending, read_lines
 from adv_core.errors import UserError, suggestion
 
 _CONTAINERS = {
@@ -30,8 +30,8 @@ _LABELS = re.compile(r"^\s*+(?:__label__\S++\s*+)++|(?<=\S)(?:\s++__label__\S++)
 
 def format_of(path: Path) -> str:
     """Returns the format that a file's name says; "" for plain text."""
-    ending = Path(unpacked_name(path)).suffix.removeprefix(".")
-    return ending if ending in _FORMATS[1:] else _OTHER_ENDINGS.get(ending, "")
+    name = ending(path).removeprefix(".")
+    return name if name in _FORMATS[1:] else _OTHER_ENDINGS.get(name, "")
 
 
 def read_records(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:

@@ -42,6 +42,11 @@ def unpacked_name(path: Path) -> str:
     return (path.stem if path.suffix.lower() in _DECOMPRESSORS else path.name).lower()
 
 
+def ending(file: Path) -> str:
+    """Returns the ending of a file's name, under any compression."""
+    return Path(unpacked_name(file)).suffix
+
+
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Opens a file or `-` (standard input), and decompresses it if its name says so."""
