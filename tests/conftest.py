@@ -1,7 +1,9 @@
 """Every test runs offline, with a cache of its own, on the CPU unless told otherwise."""
 
+import gc
 import os
 import socket
+import tempfile
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -11,7 +13,7 @@ import pytest
 
 from adv_core import load_config, train
 from adv_core.devices import backend
-from tests.support import sentences
+from tests.support import IS_JAX_PINNED, sentences
 
 PLATFORM = os.environ.get("ADVTEXT_TEST_PLATFORM", "cpu")
 os.environ["JAX_PLATFORMS"] = PLATFORM  # for the commands that tests start
@@ -20,6 +22,17 @@ jax.config.update("jax_num_cpu_devices", 8)
 if PLATFORM != "cpu":
     jax.config.update("jax_default_matmul_precision", "float32")
     os.environ["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true"  # for tests that compare bits
+elif IS_JAX_PINNED and os.environ.get("JAX_DISABLE_MOST_OPTIMIZATIONS"):
+    # XLA's older code generator, in one piece, compiles a step in a third of the time. Another
+    # release may lack these flags, and an unknown flag ends the process.
+    os.environ["XLA_FLAGS"] = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
+
+# OpenMP's threads spin while they wait. On busy cores, a t-SNE of 90 points then takes ten seconds.
+os.environ["OMP_NUM_THREADS"] = "1"
+# Tracing makes millions of objects that JAX keeps, and each full collection would visit them all.
+gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30
@@ -41,13 +54,15 @@ def sandbox(tmp_path_factory):
         patch.delenv("ADVTEXT_DATA", raising=False)
         patch.setenv("ADVTEXT_CACHE", str(cache))
         patch.setenv("TFDS_DATA_DIR", str(cache / "own-tfds"))
+        # TFDS leaves an empty temporary folder for each dataset that it builds.
+        patch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("temporary")))
         patch.setenv("no_proxy", "127.0.0.1")
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         patch.setattr(socket, "getaddrinfo", loopback_only)
         patch.setattr(backend, "devices", lambda: jax.devices()[:1])
         jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         yield
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ from adv_core import load_run
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "launch" / "main.py")]
+IS_JAX_PINNED = f"\njax=={version('jax')}\n" in (ROOT / "requirements.txt").read_text("utf-8")
 
 _GRAMMAR = [
     ["the keeper", "a señor", "our guide", "every heron"],

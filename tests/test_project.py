@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from importlib.metadata import version
 
 import matplotlib
 import pytest
@@ -22,7 +21,7 @@ from adv_lm import language, nmt
 from experiments import tables
 from tests.adv_lm.gpt.reference import write_model
 from tests.models import write_data
-from tests.support import COMMAND, ROOT
+from tests.support import COMMAND, IS_JAX_PINNED, ROOT
 
 MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in MANUAL if page.name != "bodies.md"]  # which has a test of its own
@@ -150,10 +149,9 @@ def test_the_manuals_new_task_learns_alike_on_eight_devices_and_has_its_commands
 def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
-    is_pinned = f"\njax=={version('jax')}\n" in (ROOT / "requirements.txt").read_text("utf-8")
     cells, names = json.loads(path.read_bytes())["cells"], {}
     for code in ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"):
-        if "import nnx" in code and not is_pinned:  # NNX uses private names, which JAX may drop
+        if "import nnx" in code and not IS_JAX_PINNED:  # NNX uses JAX's private names
             pytest.importorskip("flax.nnx", exc_type=ImportError)
         exec(code, names)
 

@@ -14,7 +14,6 @@ import re
 import shlex
 import shutil
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import matplotlib
@@ -26,6 +25,7 @@ from adv_core import Run, UserError, load_config, load_run
 from adv_core.cli import main
 from adv_docgan import AdversarialDocumentModel
 from tests.models import write_data
+from tests.support import IS_JAX_PINNED
 
 ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests" / "released"
@@ -541,10 +541,9 @@ TRAINING_PROGRAMS = [
 def test_a_released_program_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
-    is_pinned = f"\njax=={version('jax')}\n" in (ROOT / "requirements.txt").read_text("utf-8")
     names = {}
     for cell in (RELEASED / "programs" / f"{name}.py.txt").read_text("utf-8").split("# %%\n"):
-        if "import nnx" in cell and not is_pinned:  # NNX uses private names, which JAX may drop
+        if "import nnx" in cell and not IS_JAX_PINNED:  # NNX uses JAX's private names
             pytest.importorskip("flax.nnx", exc_type=ImportError)
         exec(cell, names)
 

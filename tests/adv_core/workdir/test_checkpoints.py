@@ -1,6 +1,7 @@
 """Damaged checkpoints, full disks and killed processes."""
 
 import errno
+import gc
 import resource
 import shutil
 import subprocess
@@ -114,6 +115,7 @@ def test_a_save_that_does_not_fit_leaves_the_earlier_ones(
     caplog.clear()
     train(quick(), workdir)
     assert_same_run(workdir, quick_run)
+    gc.collect()  # a write that was left running complains only when it is collected
     assert not caplog.records
 
 
