@@ -39,6 +39,7 @@ __all__ = [
     "margin_epsilon",
     "perturbed_log_softmax",
     "relative_epsilon",
+    "with_margin",
     "worst_case_perturbation",
 ]
 
@@ -118,6 +119,34 @@ def margin_epsilon(hidden: Array, margin: ArrayLike) -> Array:
     norm = jnp.linalg.norm(_widen(lax.stop_gradient(hidden)), axis=-1)
     margin = _broadcast("margin", lax.stop_gradient(margin), norm.shape)
     return margin / jnp.where(norm > 0, norm, jnp.inf)
+
+
+def with_margin(losses: ArrayLike, margin: ArrayLike) -> Array:
+    """Plain cross-entropies, as they would be with `margin` taken off each target's logit.
+
+    The margin d multiplies the odds against the target, e^L − 1, by e^d. So the loss L becomes
+    log(1 + (e^L − 1)·e^d), whose derivative runs from e^d for an easy token to 1 for a hard one.
+    That does not hold for a loss with label smoothing, or for a mixture's experts.
+
+    Args:
+      losses: [...] −log p(target) for each token, from any kernel.
+      margin: a scalar or broadcast against [...]. It gets no gradient.
+
+    Returns:
+      [...] losses, unreduced, in float32 or better.
+
+    >>> losses = with_margin(jnp.array([0.0, jnp.log(2), 1000.0]), jnp.log(3))
+    >>> [round(loss, 3) for loss in losses.tolist()]  # 0, ln 4 and 1000 + ln 3
+    [0.0, 1.386, 1001.099]
+    """
+    losses = _widen(losses)
+    margin = _broadcast("margin", lax.stop_gradient(margin), losses.shape).astype(losses.dtype)
+    # The odds keep every digit of a loss near 0, and their logarithm cannot overflow.
+    has_odds = (losses < 1) & (margin < math.log(jnp.finfo(losses.dtype).max) - 1)
+    small, large = jnp.where(has_odds, losses, 0), jnp.where(has_odds, 1, losses)
+    odds = jnp.expm1(small) * jnp.exp(jnp.where(has_odds, margin, 0))
+    log_odds = large + margin + jnp.log(-jnp.expm1(-large))
+    return jnp.where(has_odds, jnp.log1p(odds), jax.nn.softplus(log_odds))
 
 
 def perturbed_log_softmax(
