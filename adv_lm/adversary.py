@@ -1,13 +1,15 @@
-"""The adversary's radius or margin, as both softmax models set it, and how hard it acts."""
+"""The built-in loss of both softmax models: the paper's adversary, and how hard it acts."""
 
 import dataclasses
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from ml_collections import ConfigDict
 
 from adv_lm.losses import relative_epsilon
+from adv_lm.token_loss import Tokens, Totals
 
 SHARE, DROP = "adversary_share", "adversary_drop"  # the logged metrics
 
@@ -38,6 +40,16 @@ class Adversary:
         """The adversary that a config describes."""
         settings = config.adversary
         return cls(settings.alpha, settings.epsilon, settings.gate, settings.margin)
+
+    def __call__(self, tokens: Tokens) -> tuple[Array, Totals]:
+        """The summed cross-entropy under this adversary, and its `effect`."""
+        targets, weights = tokens.targets, tokens.weights
+        if tokens.prior_logits is not None:  # each expert counts by its weight in the mixture
+            targets = targets[..., None]
+            weights = weights[..., None] * jax.nn.softmax(tokens.prior_logits)
+        radius = self.radius(tokens.hidden, tokens.embedding, targets)
+        total = tokens.cross_entropy_sum(radius, self.margin)
+        return total, self.effect(tokens.hidden, radius, weights)
 
     def radius(self, hidden: Array, embedding: Array, targets: Array) -> Array | float:
         """The radius ε for each of `hidden`'s vectors, or one scalar for all."""

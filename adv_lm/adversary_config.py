@@ -1,24 +1,50 @@
-"""The `adversary` keys of both softmax models. It imports no JAX, so that configs load at once."""
+"""The `adversary` and `loss` keys of both softmax models. It imports no JAX, as configs do not."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Self
 
 from ml_collections import ConfigDict
 
 from adv_core.config import NOT_NEGATIVE, Key
 from adv_core.errors import UserError
+from adv_lm.registry import BUILT_IN_LOSS, find_loss
 
 _RADII = ("alpha", "epsilon", "margin")
 
+
+def has_own_loss(config: ConfigDict) -> bool:
+    """Whether a registered loss takes the place of the paper's adversary."""
+    return config.loss.name != BUILT_IN_LOSS
+
+
 ADVERSARY_KEYS = {
-    "adversary.alpha": Key(0.005, NOT_NEGATIVE),
-    "adversary.epsilon": Key(0.0, NOT_NEGATIVE),
-    "adversary.margin": Key(0.0, NOT_NEGATIVE),
-    "adversary.gate": Key(True),
+    "adversary.alpha": Key(0.005, NOT_NEGATIVE, ignored_if=has_own_loss),
+    "adversary.epsilon": Key(0.0, NOT_NEGATIVE, ignored_if=has_own_loss),
+    "adversary.margin": Key(0.0, NOT_NEGATIVE, ignored_if=has_own_loss),
+    "adversary.gate": Key(True, ignored_if=has_own_loss),
+    "adversary.input_epsilon": Key(0.0, NOT_NEGATIVE),
+    "loss.name": Key(BUILT_IN_LOSS),
+    "loss.options": Key({}, ignored_if=lambda config: not has_own_loss(config)),
 }
 
 
-class _DefaultRadius(ConfigDict):
-    """An `adversary` section whose radius gives way to one of the other kind that the user sets.
+class _Section(ConfigDict):
+    """A section with `notes`, which are no keys."""
+
+    @classmethod
+    def of(cls, section: ConfigDict, **notes: Any) -> Self:
+        """A locked copy of a section, with these notes."""
+        copy = cls(section.to_dict())
+        copy.__dict__["notes"] = notes
+        return copy.lock()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__["notes"] = state.get("notes")  # which a copy would otherwise lose
+
+
+class _AdversarySection(_Section):
+    """Its `defaults` give way to a radius of the other kind that the user sets, if `by_kind`.
 
     A margin is one kind, and `alpha` and `epsilon` are the other. Setting 0 counts too, so that
     `alpha=0` is no adversary on any config.
@@ -26,31 +52,57 @@ class _DefaultRadius(ConfigDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        defaults = self.__dict__.get("_defaults")
-        if key in _RADII and defaults:
-            replaced = {"alpha", "epsilon"} if key == "margin" else {"margin"}
-            for name in defaults & replaced:
-                super().__setitem__(name, 0.0)
-            self.__dict__["_defaults"] = defaults - replaced - {key}
+        if key in _RADII and self.__dict__.get("notes"):
+            self.notes["defaults"] -= {key}
+            if self.notes["by_kind"]:
+                self.give_way({"alpha", "epsilon"} if key == "margin" else {"margin"})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.__dict__["_defaults"] = state.get("_defaults")  # which a copy would otherwise lose
+    def give_way(self, names: Collection[str]) -> None:
+        """Sets to 0 those of these radii that the user has not set."""
+        for name in self.notes["defaults"] & set(names):
+            super().__setitem__(name, 0.0)
 
 
-def with_default_radius(config: ConfigDict) -> ConfigDict:
-    """Marks the config's radius as a default. Two radii that are set after this are refused."""
-    section = _DefaultRadius(config.adversary.to_dict()).lock()
+class _LossSection(_Section):
+    """Naming a registered loss takes away its `adversary` section's default radius."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if key == "name" and value != BUILT_IN_LOSS and self.__dict__.get("notes"):
+            self.notes["adversary"].give_way(_RADII)
+
+
+def with_default_radius(config: ConfigDict, by_kind: bool = True) -> ConfigDict:
+    """Marks the config's radius as a default, which gives way to what a user sets after this.
+
+    That is a registered loss or, with `by_kind`, a radius of the other kind.
+    """
     is_one = len(_radius_keys(config)) == 1
-    section.__dict__["_defaults"] = {key for key in _RADII if is_one and section[key]}
+    defaults = {key for key in _RADII if is_one and config.adversary[key]}
+    adversary = _AdversarySection.of(config.adversary, defaults=defaults, by_kind=by_kind)
+    loss = _LossSection.of(config.loss, adversary=adversary)
     with config.ignore_type():
-        config.adversary = section
+        config.adversary, config.loss = adversary, loss
     return config
 
 
 def switch_off_adversary(config: ConfigDict) -> None:
-    """Sets a config to plain training: no adversary and no input noise."""
-    config.adversary.update(dict.fromkeys(_RADII, 0.0), input_noise=0.0)
+    """Sets a config to plain training: no adversary, registered loss or input noise."""
+    config.adversary.update(dict.fromkeys(_RADII, 0.0), input_noise=0.0, input_epsilon=0.0)
+    config.loss.name = BUILT_IN_LOSS
+
+
+def check_loss(config: ConfigDict) -> None:
+    """Raises `UserError` for two radii, and for a registered loss that cannot be used as set."""
+    check_one_radius(config)
+    if not has_own_loss(config):
+        return
+    find_loss(config.loss.name, config.loss.options.to_dict())
+    for key in _radius_keys(config):
+        raise UserError(
+            f"{key}={config[key]} would have no effect, since loss.name={config.loss.name} "
+            "replaces the paper's adversary. Set it to 0, and give tokens.cross_entropy any radius."
+        )
 
 
 def check_one_radius(config: ConfigDict) -> None:
@@ -64,10 +116,15 @@ def check_one_radius(config: ConfigDict) -> None:
 
 
 def radius_switch(config: ConfigDict) -> str:
-    """The radius at 0 and at the config's value, as `--vary` takes it. The input noise stays.
+    """The config's adversary off and on, as `--vary` takes it. The input noise stays.
 
-    A config without one gets the radius that did best on its kind of model in docs/adversary.md.
+    That is its registered loss, or else its adversary on the input, or else its radius. A config
+    with none gets the radius that did best on its kind of model in docs/adversary.md.
     """
+    if has_own_loss(config):
+        return f"loss.name={BUILT_IN_LOSS},{config.loss.name}"
+    if config.adversary.input_epsilon:
+        return f"adversary.input_epsilon=0,{config.adversary.input_epsilon}"
     keys = _radius_keys(config)
     if keys:
         return f"{keys[0]}=0,{config[keys[0]]}"

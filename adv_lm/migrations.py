@@ -2,6 +2,8 @@
 
 from adv_core.migrations import Settings, Step
 
+_LOSS_IN_FORMAT_3 = {"loss.name": "adversarial", "adversary.input_epsilon": 0.0}
+
 
 def _bleu_tokenizer_by_language(settings: Settings) -> Settings:
     """13a was every language's default, and scores Chinese 0. Where it is right, auto picks it."""
@@ -42,7 +44,7 @@ LANGUAGE_MODEL = {
         },
     ),
     3: Step(
-        added={"model.tied": True, "data.layout": "auto"},
+        added={**_LOSS_IN_FORMAT_3, "model.tied": True, "data.layout": "auto"},
         kept={"min_steps": 0, "data.unit": "line", "data.strip_labels": True},
         convert=_without_idle_sampling,
     ),
@@ -59,5 +61,5 @@ TRANSLATION = {
         kept={"data.hold_out": "rows", "row_multiple": 1},
         convert=_bleu_tokenizer_by_language,
     ),
-    3: Step(kept={"data.spaces": "plain"}),
+    3: Step(added=_LOSS_IN_FORMAT_3, kept={"data.spaces": "plain"}),
 }

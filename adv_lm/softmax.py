@@ -3,13 +3,14 @@
 import abc
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from ml_collections import ConfigDict
 
 from adv_core.analysis.measures import Condition
 from adv_core.analysis.page import Section, Table
@@ -20,12 +21,17 @@ from adv_core.errors import UserError
 from adv_core.evaluation import Score
 from adv_core.loop import Check
 from adv_core.run import Run
+from adv_core.state import Batch
 from adv_core.task import Task
+from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.metrics import read_log
 from adv_lm.adversary import DROP, SHARE, Adversary
-from adv_lm.adversary_config import radius_switch
+from adv_lm.adversary_config import has_own_loss, radius_switch
 from adv_lm.diversity import dominates, nearest_neighbor_distances
 from adv_lm.head import Head
+from adv_lm.input_adversary import RISE
+from adv_lm.registry import loss_hash
+from adv_lm.token_loss import OwnLoss, TokenLoss
 from adv_lm.tokenizers.base import Tokenizer
 
 _MAX_STEPS_PER_DISPATCH, _FLOPS_PER_DISPATCH = 10, 3e11  # a few seconds of a laptop
@@ -42,6 +48,8 @@ class SoftmaxTask(Task):
     """A task that predicts a tokenizer's tokens with the adversarial softmax."""
 
     tokenizer: Tokenizer
+    token_loss: TokenLoss
+    _config: ConfigDict
     adversary_switch = staticmethod(radius_switch)
 
     def save_vocabulary(self, folder: Path) -> None:
@@ -50,6 +58,44 @@ class SoftmaxTask(Task):
     def loss_limit(self, first_loss: float) -> float:
         """A training loss well above an untrained model's, which is about ln V."""
         return 1.2 * max(first_loss, math.log(len(self.tokenizer)))
+
+    @abc.abstractmethod
+    def _target_counts(self) -> np.ndarray:
+        """[V] how often each token is a target in the training data."""
+
+    def _choose_loss(self, vocabulary_from: Path | None, width: int, experts: int = 1) -> None:
+        """Sets `token_loss`. A registered one is checked, and the hash of its code recorded."""
+        name, options = self._config.loss.name, self._config.loss.options
+        if not has_own_loss(self._config):
+            self.token_loss = Adversary.of(self._config)
+            if options:
+                self.summary += f"\nloss.options has no effect, since loss.name={name}."
+            return
+        self._record_code("loss.name", loss_hash(name), vocabulary_from)
+        self.token_loss = loss = OwnLoss.of(self._config, self._target_counts())
+        loss.check(width, experts)
+        self.summary += f"\nThe loss is {name}, in place of the paper's adversary."
+
+    def _record_code(self, key: str, code: str, vocabulary_from: Path | None) -> None:
+        """Records the hash of the user's code that a key names. A run has one version of it."""
+        self.dependencies = {**self.dependencies, key: code}
+        stored = RunFolder(vocabulary_from).manifest() if vocabulary_from else None
+        # A new run may start from a parent with older code.
+        is_resumed = stored and stored.settings["init_from"] == self._config.init_from
+        if stored and is_resumed and stored.dependencies.get(key, code) != code:
+            raise UserError(
+                f"The code of {key}={self._config[key]} has changed since the run in "
+                f"{vocabulary_from} began. Restore it, or choose another --workdir."
+            )
+
+    def _with_step(self, batch_at: Callable[[int], Batch]) -> Callable[[int], Batch]:
+        """Returns the same batches, which for a registered loss also carry their step."""
+
+        def numbered(step: int) -> Batch:
+            batch = batch_at(step)
+            return batch._replace(shared=(batch.shared or {}) | {"step": np.int32(step)})
+
+        return numbered if has_own_loss(self._config) else batch_at
 
 
 def steps_per_dispatch(flops: float) -> int:
@@ -160,6 +206,7 @@ class SoftmaxReporter(Reporter):
     phrases: ClassVar = {
         SHARE: "share of tokens that the adversary acts on",
         DROP: "nats that it takes off the target's logit",
+        RISE: "nats that the adversary on the input adds to the loss",
         "diversity.": "",
         "mean_norm": "mean length of an embedding",
         "mean_cosine": "mean cosine between embeddings",
@@ -214,10 +261,10 @@ def _mean_effect(run: SoftmaxRun) -> dict[str, float]:
     """The adversary's logged metrics, as means over the steps that have them."""
     lines = read_log(run.workdir)
     steps = np.diff([0, *(line["step"] for line in lines)])
-    logged = [(line, count) for line, count in zip(lines, steps, strict=True) if SHARE in line]
-    total = sum(count for _, count in logged)
-    return {
-        key: float(sum(line[key] * count for line, count in logged) / total)
-        for key in (SHARE, DROP)
-        if total
-    }
+    means = {}
+    for key in (SHARE, DROP, RISE):
+        logged = [(line[key], n) for line, n in zip(lines, steps, strict=True) if key in line]
+        if logged:
+            values, counts = zip(*logged, strict=True)
+            means[key] = float(np.average(values, weights=counts))
+    return means

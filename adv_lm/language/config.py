@@ -24,7 +24,7 @@ from adv_core.config import (
 from adv_core.errors import UserError
 from adv_lm.adversary_config import (
     ADVERSARY_KEYS,
-    check_one_radius,
+    check_loss,
     switch_off_adversary,
     with_default_radius,
 )
@@ -132,7 +132,8 @@ KEYS = Keys(
 
 def default_config() -> ConfigDict:
     """Every key of a language model, locked so that a mistyped one raises."""
-    return KEYS.defaults("lstm").lock()  # the task's name in stored runs, whatever the body
+    config = KEYS.defaults("lstm")  # the task's name in stored runs, whatever the body
+    return with_default_radius(config, by_kind=False).lock()
 
 
 def with_variant(
@@ -184,7 +185,7 @@ def _shrink(config: ConfigDict) -> None:
 def check_config(config: ConfigDict) -> None:
     """Raises `UserError` for a value that cannot work."""
     check_values(config, KEYS.rules())
-    check_one_radius(config)
+    check_loss(config)
     data, model = config.data, config.model
     needed = {"model.body": "transformer", "model.experts": 1, "data.tokenizer": "subwords"}
     for key, value in needed.items():

@@ -113,6 +113,13 @@ class LanguageModel(nn.Module):
         return length * (self._make_body(parent=None).activation_bytes(length) + head)
 
     @nn.nowrap
+    def segments(self, tokens_BT: Array) -> Array:
+        """[B, T] a number for each stretch of a row that the body reads by itself."""
+        if self.record_start is None or not self.body.separates_records:
+            return jnp.zeros_like(tokens_BT, jnp.int32)
+        return jnp.cumsum(tokens_BT == self.record_start, axis=1)
+
+    @nn.nowrap
     def initial_params(self, key: Array) -> Params:
         """Untrained weights."""
         # Two rows, so that a state which lacks a batch axis cannot pass for one row.
@@ -130,8 +137,12 @@ class LanguageModel(nn.Module):
         state: State,
         length: ArrayLike | None = None,
         noise: Noise | None = None,
+        offsets_BTD: Array | None = None,
     ) -> Features:
-        """Reads a window whose first `length` steps are real. Without `noise`, drops nothing."""
+        """Reads a window whose first `length` steps are real. Without `noise`, drops nothing.
+
+        Any `offsets_BTD` are added to the input embeddings, as the input noise is.
+        """
         rates = self.dropout
         embedding_VD = self.param("embedding", uniform(0.1), (self.vocab_size, self.embedding_size))
         if not self.tied:
@@ -144,6 +155,8 @@ class LanguageModel(nn.Module):
             x *= noise.shared_mask("word", rates.word, (self.vocab_size, 1))[tokens_BT]
             if self.input_noise:
                 x += self.input_noise * noise.normal("input noise", x.shape[1:])
+        if offsets_BTD is not None:
+            x += offsets_BTD
         x = locked_dropout(x, noise, "input 0", rates.input)
 
         body = self._make_body(parent=self)

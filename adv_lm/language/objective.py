@@ -13,76 +13,71 @@ from ml_collections import ConfigDict
 
 from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
-from adv_lm import losses
 from adv_lm.adversary import Adversary
 from adv_lm.head import Head
+from adv_lm.input_adversary import Offsets, with_input_adversary
 from adv_lm.language.model import Features, LanguageModel
-from adv_lm.language.sampled_softmax import sampled_cross_entropy
+from adv_lm.language.sampled_softmax import SampledTokens
 from adv_lm.optimizers import build_optimizer
+from adv_lm.token_loss import TokenLoss, Tokens
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingLoss:
-    """The adversarial cross-entropy and both activation penalties, summed over a batch's tokens.
+    """The loss at the output layer and both activation penalties, summed over a batch's tokens.
 
     A batch that has `negatives` gets the sampled softmax.
 
     Attributes:
       model: the model, with its dropout rates and input noise.
-      adversary: sets the radius or the margin.
+      token_loss: the paper's adversary, or a registered loss.
       activation: the weight of mean(dropped last layer²).
       temporal: the weight of mean((h_t − h_t−1)²), on the undropped last layer.
       chunk_size: the fused loss's.
+      input_epsilon: the radius of the adversary on the input.
     """
 
     model: LanguageModel
-    adversary: Adversary = dataclasses.field(default_factory=Adversary)
+    token_loss: TokenLoss = dataclasses.field(default_factory=Adversary)
     activation: float = 0.0
     temporal: float = 0.0
     chunk_size: int | None = None
+    input_epsilon: float = 0.0
 
     def __call__(
         self, params: Params, model_state: ModelState, batch: Batch, key: Array
     ) -> tuple[Array, Aux]:
-        targets_BT, weights_BT = batch.rows["targets"], batch.rows["weights"]
+        inputs_BT, weights_BT = batch.rows["inputs"], batch.rows["weights"]
         length, reset = batch.shared["length"], batch.shared["reset"]
-        fresh = self.model.initial_state(len(targets_BT))
+        fresh = self.model.initial_state(len(inputs_BT))
         state = jax.tree.map(lambda new, old: jnp.where(reset, new, old), fresh, model_state.rows)
-        features = self.model.read(
-            params, batch.rows["inputs"], state, length, Noise(key, batch.row_ids)
-        )
-        embedding_VD = Head.of(params).embedding
-        radius = self.adversary.radius(features.hidden, embedding_VD, targets_BT[..., None])
-        cross_entropy = self._cross_entropy(params, features, radius, batch)
-        total = cross_entropy + self._penalties(features, weights_BT, length)
-        weights_BTK = weights_BT[..., None] * jax.nn.softmax(features.prior_logits)
-        effect = self.adversary.effect(features.hidden, radius, weights_BTK)
-        metrics = {"cross_entropy": cross_entropy, **effect}
-        return total, Aux(weights_BT.sum(), ModelState(rows=features.state), metrics)
+        noise = Noise(key, batch.row_ids)
 
-    def _cross_entropy(
-        self, params: Params, features: Features, radius: Array | float, batch: Batch
-    ) -> Array:
-        hidden, prior_logits, dtype = features.hidden, features.prior_logits, self.model.dtype
-        embedding, bias = Head.of(params)
-        targets_BT, weights_BT = batch.rows["targets"], batch.rows["weights"]
-        margin, negatives = self.adversary.margin, batch.shared.get("negatives")
-        if negatives:
-            losses_BT = sampled_cross_entropy(
-                hidden, prior_logits, embedding, targets_BT, radius, negatives, bias, dtype, margin
-            )
-            return jnp.sum(weights_BT * losses_BT)
-        return losses.adversarial_mos_cross_entropy_sum(
-            hidden.astype(dtype),
-            prior_logits,
-            embedding.astype(dtype),
-            targets_BT,
-            radius,
-            weights_BT,
-            margin=margin,
-            bias=bias,
+        def loss(params: Params, offsets: Offsets) -> tuple[Array, Aux]:
+            features = self.model.read(params, inputs_BT, state, length, noise, offsets.get("text"))
+            cross_entropy, metrics = self.token_loss(self._tokens(params, features, batch))
+            total = cross_entropy + self._penalties(features, weights_BT, length)
+            metrics = {"cross_entropy": cross_entropy, **metrics}
+            return total, Aux(weights_BT.sum(), ModelState(rows=features.state), metrics)
+
+        segments, width = {"text": self.model.segments(inputs_BT)}, self.model.embedding_size
+        return with_input_adversary(loss, params, segments, width, self.input_epsilon)
+
+    def _tokens(self, params: Params, features: Features, batch: Batch) -> Tokens:
+        head, is_mixture = Head.of(params), self.model.experts > 1
+        tokens = Tokens(
+            hidden=features.hidden if is_mixture else features.hidden[:, :, 0],
+            prior_logits=features.prior_logits if is_mixture else None,
+            embedding=head.embedding,
+            bias=head.bias,
+            targets=batch.rows["targets"],
+            weights=batch.rows["weights"],
+            step=batch.shared.get("step"),
+            dtype=self.model.dtype,
             chunk_size=self.chunk_size,
         )
+        negatives = batch.shared.get("negatives")
+        return SampledTokens(**vars(tokens), negatives=negatives) if negatives else tokens
 
     def _penalties(self, features: Features, weights_BT: Array, length: Array) -> Array:
         size_BT = jnp.mean(features.dropped_last_layer**2, axis=-1)

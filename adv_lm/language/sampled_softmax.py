@@ -8,6 +8,7 @@ the sample. So the estimate has no bias, and is exact when the sample is the who
 Shape key: K experts, D width, V vocabulary, S sampled words.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from adv_core.devices.backend import matmul
 from adv_lm.losses import worst_case_perturbation
+from adv_lm.token_loss import Tokens
 
 _COUNT_POWER = 0.75  # below 1, since a rare word is likely in the few contexts that it has
 
@@ -59,7 +61,7 @@ def sampled_cross_entropy(
     negatives: Negatives,
     bias: Array | None = None,
     dtype: DTypeLike = jnp.float32,
-    margin: float = 0.0,
+    margin: ArrayLike = 0.0,
 ) -> Array:
     """`losses.adversarial_mos_cross_entropy`, with each expert's normaliser estimated.
 
@@ -72,14 +74,15 @@ def sampled_cross_entropy(
       negatives: the sample.
       bias: [V] output bias.
       dtype: the type of the matmul's operands.
-      margin: the nats taken off each expert's logit of the target.
+      margin: the nats taken off each expert's logit of the target, a scalar or [..., K].
 
     Returns:
       [...] losses, unreduced.
     """
     bias = jnp.zeros(len(embedding)) if bias is None else bias
     moved = embedding[targets][..., None, :] + worst_case_perturbation(hidden, epsilon)
-    target_logit = jnp.sum(moved * hidden, axis=-1) + bias[targets][..., None] - margin
+    target_logit = jnp.sum(moved * hidden, axis=-1) + bias[targets][..., None]
+    target_logit -= jax.lax.stop_gradient(margin)
 
     logits = matmul(hidden.reshape(-1, hidden.shape[-1]), embedding[negatives.ids].T, dtype)
     logits += bias[negatives.ids] - negatives.log_chances
@@ -87,3 +90,29 @@ def sampled_cross_entropy(
     others = jax.nn.logsumexp(logits.reshape(*hidden.shape[:-1], -1), axis=-1, where=is_other)
     log_p = jax.nn.log_sigmoid(target_logit - others)
     return -jax.nn.logsumexp(jax.nn.log_softmax(prior_logits) + log_p, axis=-1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SampledTokens(Tokens):
+    """Tokens whose cross-entropy has an estimated normaliser."""
+
+    negatives: Negatives
+
+    def cross_entropy(self, epsilon: ArrayLike = 0.0, margin: ArrayLike = 0.0) -> Array:
+        hidden, prior_logits = self.hidden, self.prior_logits
+        if prior_logits is None:  # a mixture of one
+            hidden, prior_logits = hidden[..., None, :], jnp.zeros((*self.targets.shape, 1))
+        return sampled_cross_entropy(
+            hidden,
+            prior_logits,
+            self.embedding,
+            self.targets,
+            self._for_experts(epsilon),
+            self.negatives,
+            self.bias,
+            self.dtype,
+            self._for_experts(margin),
+        )
+
+    def cross_entropy_sum(self, epsilon: ArrayLike = 0.0, margin: ArrayLike = 0.0) -> Array:
+        return jnp.sum(self.weights * self.cross_entropy(epsilon, margin))

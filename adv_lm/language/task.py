@@ -18,7 +18,6 @@ from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress, is_nonmonotone, is_out_of_patience
 from adv_core.state import Batch, ModelState, Objective, Params
-from adv_core.workdir.folder import RunFolder
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
 from adv_lm.hub.source import WEIGHTS, Pretrained
@@ -99,9 +98,10 @@ class LanguageModelling(SoftmaxTask):
                 f"\nWarning: the text is too short to train all {limit:,} positions. Lower "
                 "batch_size or window.length."
             )
+        self._choose_loss(vocabulary_from, self.model.embedding_size, self.model.experts)
         # A run that has begun has its own copy of all that it needs, and asks the Hub for nothing.
         if pretrained and not config.init_from and (pretrained.is_local or not vocabulary_from):
-            self.dependencies = {"model.pretrained": pretrained.digest()}
+            self.dependencies = {**self.dependencies, "model.pretrained": pretrained.digest()}
         if pretrained and not vocabulary_from:
             sizes = config.model.layers, config.model.context
             self.starting_weights = functools.partial(pretrained.params, *sizes)
@@ -204,7 +204,13 @@ class LanguageModelling(SoftmaxTask):
     ) -> Phase:
         config, windows = self._config, self.windows
         chunk_size = memory.chunk_size(model.experts * model.vocab_size)
-        loss = TrainingLoss(model, Adversary.of(config), **config.penalty, chunk_size=chunk_size)
+        loss = TrainingLoss(
+            model,
+            self.token_loss,
+            **config.penalty,
+            chunk_size=chunk_size,
+            input_epsilon=config.adversary.input_epsilon,
+        )
         weights = model.body.multiplies_per_token(config) + model.vocab_size * model.embedding_size
         head = (model.experts - 1) * model.vocab_size * model.embedding_size
         flops = 6 * (weights + head) * config.batch_size * windows.longest
@@ -214,7 +220,7 @@ class LanguageModelling(SoftmaxTask):
             objectives=[
                 Objective(loss, make_optimizer(config.optimizer, learning_rate, decay_steps))
             ],
-            batch_at=windows.batch_at,
+            batch_at=self._with_step(windows.batch_at),
             next_check=lambda step: windows.first_step(windows.epoch_at(step) + 1),
             validate=self.validate,
             last_step=self._last_step,
@@ -224,14 +230,13 @@ class LanguageModelling(SoftmaxTask):
             max_rows=memory.rows_that_fit(model.row_bytes(windows.longest), weights),
             compiler_options=transformer_options() if model.max_length else None,
             loss_limit=self.loss_limit,
-            advice=loss.adversary.advice,
+            advice=Adversary.of(config).advice,
         )
 
     def _with_sampled_softmax(self, phase: Phase) -> Phase:
         """Returns the phase with sampled negatives in its first batches."""
         config, settings = self._config, self._config.sampled_softmax
-        counts_V = self._train.counts(len(self.tokenizer))
-        chances_V = sampled_softmax.inclusion_chances(counts_V, settings.words)
+        chances_V = sampled_softmax.inclusion_chances(self._target_counts(), settings.words)
         epochs = round(settings.share * self._epochs, 6)
         if epochs >= 1:
             end = self.windows.first_step(int(epochs))
@@ -240,7 +245,7 @@ class LanguageModelling(SoftmaxTask):
             phase = dataclasses.replace(phase, steps_per_dispatch=1)
 
         def batch_at(step: int) -> Batch:
-            batch = self.windows.batch_at(step)
+            batch = phase.batch_at(step)
             if step >= end:
                 return batch
             random = np.random.default_rng([config.seed, step, 1])
@@ -248,6 +253,9 @@ class LanguageModelling(SoftmaxTask):
             return batch._replace(shared=batch.shared | {"negatives": negatives})
 
         return dataclasses.replace(phase, batch_at=batch_at)
+
+    def _target_counts(self) -> np.ndarray:
+        return self._train.counts(len(self.tokenizer))
 
     def _last_step(self, progress: Progress) -> int:
         epochs_left = self._epochs - len(progress.checks)
@@ -272,18 +280,9 @@ class LanguageModelling(SoftmaxTask):
 
     def _check_own_body(self, vocabulary_from: Path | None) -> None:
         """Checks a body that a config registered, and records the hash of its code."""
-        config = self._config
-        code = source_hash(config.model.body)
+        code = source_hash(self._config.model.body)
         if code:
-            self.dependencies = {"model.body": code}
-        stored = RunFolder(vocabulary_from).manifest() if vocabulary_from else None
-        # A new run may start from a parent with older code, but one run has one version.
-        is_resumed = stored and stored.settings["init_from"] == config.init_from
-        if stored and is_resumed and checks.has_body_changed(stored):
-            raise UserError(
-                f"The code of the body {config.model.body} has changed since the run in "
-                f"{vocabulary_from} began. Restore it, or choose another --workdir."
-            )
+            self._record_code("model.body", code, vocabulary_from)
         checks.check_causal(self.model)
         checks.check_cache(self.model)
 

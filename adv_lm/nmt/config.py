@@ -23,7 +23,8 @@ from adv_core.config import (
 from adv_core.errors import UserError
 from adv_lm.adversary_config import (
     ADVERSARY_KEYS,
-    check_one_radius,
+    check_loss,
+    has_own_loss,
     switch_off_adversary,
     with_default_radius,
 )
@@ -79,7 +80,7 @@ KEYS = Keys(
 
 def default_config() -> ConfigDict:
     """Every key of a translator, locked so that a mistyped one raises."""
-    return KEYS.defaults("translation").lock()
+    return with_default_radius(KEYS.defaults("translation"), by_kind=False).lock()
 
 
 def use_iwslt14(config: ConfigDict) -> None:
@@ -132,7 +133,12 @@ def batch_rows(config: ConfigDict) -> int:
 def check_config(config: ConfigDict) -> None:
     """Raises `UserError` for a value that cannot work."""
     check_values(config, KEYS.rules())
-    check_one_radius(config)
+    check_loss(config)
+    if config.r_drop and has_own_loss(config):
+        raise UserError(
+            f"r_drop={config.r_drop} has its own fused loss, so it cannot be used with "
+            f"loss.name={config.loss.name}. Set r_drop=0."
+        )
     model, data = config.model, config.data
     if model.width % model.heads:
         raise UserError(f"model.heads ({model.heads}) must divide model.width ({model.width}).")

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from adv_core.noise import Noise
 from adv_lm.data.rows import Rows
+from adv_lm.input_adversary import Offsets
 from adv_lm.tokenizers.base import Tokenizer
 from adv_lm.transformer.attention import KeysAndValues, Past, empty_past
 from adv_lm.transformer.blocks import Architecture, Block
@@ -51,12 +52,17 @@ class Transformer(nn.Module):
             layer_norm() if spec.pre_norm else lambda x: x for _ in range(2)
         )
 
-    def __call__(self, source: Rows, target: Rows, noise: Noise | None = None) -> Array:
-        """[B, T, D] the vector that predicts each target token from those before it."""
-        memory_BSD = self._encode(source, noise)
+    def __call__(
+        self, source: Rows, target: Rows, noise: Noise | None = None, offsets: Offsets | None = None
+    ) -> Array:
+        """[B, T, D] the vector that predicts each target token from those before it.
+
+        Any `offsets` are added to the embeddings of the "source" and the "target".
+        """
+        memory_BSD = self._encode(source, noise, offsets)
         before_BT = jnp.roll(target.tokens, 1, axis=1)
         inputs_BT = jnp.where(target.positions == 0, self.start_id, before_BT)
-        x = self._embed("target", inputs_BT, target.positions, noise)
+        x = self._embed("target", inputs_BT, target.positions, noise, offsets)
         own_BTT = jnp.tril(_mask(target, target))
         source_BTS = _mask(target, source)
         for layer in self.decoder:
@@ -88,17 +94,26 @@ class Transformer(nn.Module):
             past.append(after)
         return self.decoder_norm(x) @ self.embedding.T, cache._replace(past=past)
 
-    def _encode(self, source: Rows, noise: Noise | None) -> Array:
-        x = self._embed("source", source.tokens, source.positions, noise)
+    def _encode(self, source: Rows, noise: Noise | None, offsets: Offsets | None = None) -> Array:
+        x = self._embed("source", source.tokens, source.positions, noise, offsets)
         for layer in self.encoder:
             x, _ = layer(x, _mask(source, source), noise)
         return self.encoder_norm(x)
 
-    def _embed(self, side: str, tokens: Array, positions: Array, noise: Noise | None) -> Array:
+    def _embed(
+        self,
+        side: str,
+        tokens: Array,
+        positions: Array,
+        noise: Noise | None,
+        offsets: Offsets | None = None,
+    ) -> Array:
         spec = self.spec
         x = jnp.asarray(self.embedding)[tokens] * math.sqrt(spec.width)
         if noise is not None and spec.input_noise:
             x += spec.input_noise * noise.normal(f"{side} noise", x.shape[1:])
+        if offsets:
+            x += offsets[side]
         if jnp.ndim(positions):  # a table costs fewer sines than the tokens would
             x += sinusoids(jnp.arange(positions.shape[1]), spec.width)[positions]
         else:

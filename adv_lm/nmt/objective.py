@@ -1,8 +1,6 @@
 """The translator's training loss, learning-rate schedule and optimiser."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import cast
 
 import jax.numpy as jnp
@@ -14,55 +12,83 @@ from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm.adversary import Adversary
 from adv_lm.head import Head
-from adv_lm.losses import adversarial_cross_entropy_sum
+from adv_lm.input_adversary import Offsets, with_input_adversary
 from adv_lm.nmt.model import Transformer
 from adv_lm.optimizers import build_optimizer
 from adv_lm.r_drop import r_drop_loss_sum
+from adv_lm.token_loss import TokenLoss, Tokens, Totals
 
 
 @dataclasses.dataclass(frozen=True)
 class TranslationLoss:
-    """The adversarial, label-smoothed cross-entropy, summed over a batch's target tokens.
+    """The loss at the output layer, summed over a batch's target tokens.
 
-    With `r_drop` above 0, training takes two dropout passes and adds their disagreement.
+    Attributes:
+      model: the model, with its dropout rate and input noise.
+      token_loss: the paper's adversary, or a registered loss.
+      label_smoothing: the share of the target's mass that is spread over the whole vocabulary.
+      chunk_size: the fused loss's.
+      r_drop: above 0, the weight of two dropout passes' disagreement. It needs an `Adversary`.
+      input_epsilon: the radius of the adversary on the input, for each side of each pair.
     """
 
     model: Transformer
-    adversary: Adversary = dataclasses.field(default_factory=Adversary)
+    token_loss: TokenLoss = dataclasses.field(default_factory=Adversary)
     label_smoothing: float = 0.0
     chunk_size: int | None = None
     r_drop: float = 0.0
+    input_epsilon: float = 0.0
 
     def __call__(
         self, params: Params, model_state: ModelState, batch: Batch, key: Array | None
     ) -> tuple[Array, Aux]:
-        source, target = batch.rows["source"], batch.rows["target"]
-        embedding_VD, is_token_BT = Head.of(params).embedding, target.weights
-
-        def one_pass(noise: Noise | None) -> tuple[Array, Array | float]:
-            hidden_BTD = cast(Array, self.model.apply({"params": params}, source, target, noise))
-            return hidden_BTD, self.adversary.radius(hidden_BTD, embedding_VD, target.tokens)
-
         noise = None if key is None else Noise(key, batch.row_ids)
-        hidden, radius = one_pass(noise)
-        effect = self.adversary.effect(hidden, radius, is_token_BT)
-        loss_sum: Callable[..., Array] = adversarial_cross_entropy_sum
-        if self.r_drop and noise is not None:
-            second_hidden, second_radius = one_pass(noise.fork("second pass"))
-            hidden = jnp.stack([hidden, second_hidden], axis=-2)
-            radius = jnp.stack([radius, second_radius], axis=-1)
-            loss_sum = functools.partial(r_drop_loss_sum, alpha=self.r_drop)
-        total = loss_sum(
-            hidden.astype(self.model.spec.dtype),
-            embedding_VD.astype(self.model.spec.dtype),
-            target.tokens,
-            radius,
-            is_token_BT,
-            margin=self.adversary.margin,
+
+        def loss(params: Params, offsets: Offsets) -> tuple[Array, Aux]:
+            tokens = self._tokens(params, batch, noise, offsets)
+            if self.r_drop and noise is not None:
+                second = self._tokens(params, batch, noise.fork("second pass"), offsets)
+                total, metrics = self._r_drop(tokens, second)
+            else:
+                total, metrics = self.token_loss(tokens)
+            return total, Aux(tokens.weights.sum(), model_state, metrics)
+
+        segments = {side: rows.segments for side, rows in batch.rows.items()}
+        width = self.model.spec.width
+        return with_input_adversary(loss, params, segments, width, self.input_epsilon)
+
+    def _tokens(
+        self, params: Params, batch: Batch, noise: Noise | None, offsets: Offsets
+    ) -> Tokens:
+        source, target, head = batch.rows["source"], batch.rows["target"], Head.of(params)
+        hidden_BTD = self.model.apply({"params": params}, source, target, noise, offsets)
+        return Tokens(
+            hidden=cast(Array, hidden_BTD),
+            embedding=head.embedding,
+            bias=head.bias,
+            targets=target.tokens,
+            weights=target.weights,
+            step=(batch.shared or {}).get("step"),
+            dtype=self.model.spec.dtype,
             label_smoothing=self.label_smoothing,
             chunk_size=self.chunk_size,
         )
-        return total, Aux(is_token_BT.sum(), model_state, effect)
+
+    def _r_drop(self, first: Tokens, second: Tokens) -> tuple[Array, Totals]:
+        adversary = cast(Adversary, self.token_loss)
+        radii = [adversary.radius(x.hidden, x.embedding, x.targets) for x in (first, second)]
+        total = r_drop_loss_sum(
+            jnp.stack([first.hidden, second.hidden], axis=-2).astype(first.dtype),
+            first.embedding.astype(first.dtype),
+            first.targets,
+            jnp.stack(radii, axis=-1),
+            first.weights,
+            alpha=self.r_drop,
+            margin=adversary.margin,
+            label_smoothing=self.label_smoothing,
+            chunk_size=self.chunk_size,
+        )
+        return total, adversary.effect(first.hidden, radii[0], first.weights)
 
 
 def learning_rate(settings: ConfigDict, steps: int) -> optax.Schedule:

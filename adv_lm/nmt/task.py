@@ -73,7 +73,7 @@ class Translation(SoftmaxTask):
             raise UserError(f"No training pair can be used: {left_out}")
         tokens = batch_rows(config) * data.max_length
         self.batches = TrainingBatches(train, kept, data.max_length, tokens, config.seed)
-        self._kept, self._vocabulary_from = kept, vocabulary_from
+        self._train, self._kept, self._vocabulary_from = train, kept, vocabulary_from
         self.data_fingerprint, self._counts = pairs.fingerprint, pairs.counts | {"train": len(kept)}
         self.summary = (
             f"{len(kept):,} training, {pairs.counts['valid']:,} validation and "
@@ -87,6 +87,7 @@ class Translation(SoftmaxTask):
             self.summary += f"\nThe {splits} pairs are held out of {sum(pairs.counts.values()):,}."
         if len(kept) < len(train):
             self.summary += f"\nTraining pairs left out: {len(train) - len(kept):,}; {left_out}"
+        self._choose_loss(vocabulary_from, config.model.width)
 
     @staticmethod
     def check_devices(config: ConfigDict) -> None:
@@ -123,7 +124,12 @@ class Translation(SoftmaxTask):
         model = self.model.clone(spec=dataclasses.replace(spec, rematerialise=rematerialise))
         chunk_size = memory.chunk_size(model.vocab_size)
         loss = TranslationLoss(
-            model, Adversary.of(config), config.label_smoothing, chunk_size, config.r_drop
+            model,
+            self.token_loss,
+            config.label_smoothing,
+            chunk_size,
+            config.r_drop,
+            config.adversary.input_epsilon,
         )
         every = config.validate_every or self.batches.steps_per_epoch
         ending = Ending(config.steps, every, config.averaged_checks, config.patience)
@@ -136,7 +142,7 @@ class Translation(SoftmaxTask):
                 name="train",
                 unit="tokens",
                 objectives=[Objective(loss, make_optimizer(config.optimizer, config.steps))],
-                batch_at=self.batches.batch_at,
+                batch_at=self._with_step(self.batches.batch_at),
                 next_check=next_multiple(every),
                 validate=self.validate,
                 last_step=ending.last_step,
@@ -146,7 +152,7 @@ class Translation(SoftmaxTask):
                 max_rows=self._rows_that_fit(model.spec),
                 compiler_options=options,
                 loss_limit=self.loss_limit,
-                advice=loss.adversary.advice,
+                advice=Adversary.of(config).advice,
             )
         )
 
@@ -169,6 +175,12 @@ class Translation(SoftmaxTask):
             "pairs": self._counts,
             "partial": any(one["partial"] for one in metrics.values()),
         }
+
+    def _target_counts(self) -> np.ndarray:
+        targets = self._train.sides["target"]
+        is_kept = np.isin(np.arange(len(targets)), self._kept)
+        kept_tokens = targets.values[np.repeat(is_kept, targets.lengths)]
+        return np.bincount(kept_tokens, minlength=len(self.tokenizer))
 
     def _rows_that_fit(self, spec: Architecture) -> int:
         length = self._config.data.max_length
