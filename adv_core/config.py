@@ -1,7 +1,8 @@
-"""Declaring config keys, and loading, overriding and checking configs. It imports no JAX."""
+"""Declaring keys, loading and checking configs, and finding their tasks. It imports no JAX."""
 
 import ast
 import copy
+import importlib.metadata
 import math
 import os
 import runpy
@@ -55,6 +56,8 @@ class Key(NamedTuple):
       fixed_if: whether a config makes a free key fixed.
       reached: for a free key that is a limit, how far a run has come. It cannot be set below that.
       inherited: whether a run takes it from the parent that `init_from` names.
+      splits: whether it decides what is held out. A run on its parent's data takes it from the
+        parent, which would otherwise have trained on the held-out examples.
       automatic: for an inherited key whose value depends on other keys, what it stands for.
       ignored_if: whether it has no effect under a config, and so cannot be compared.
     """
@@ -66,6 +69,7 @@ class Key(NamedTuple):
     fixed_if: Callable[[ConfigDict], bool] = lambda _: False
     reached: "Callable[[Progress], int] | None" = None
     inherited: bool = False
+    splits: bool = False
     automatic: Callable[[ConfigDict], Any] | None = None
     ignored_if: Callable[[ConfigDict], bool] = lambda _: False
 
@@ -198,9 +202,29 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
     return flat
 
 
-def resolve(task_class: "type[Task]", settings: Mapping[str, Any]) -> ConfigDict:
-    """Returns the task's config with these settings, and the defaults of any other keys."""
-    config = task_class.default_config()
+def find_task(name: str) -> "type[Task]":
+    """The installed task of this name."""
+    tasks = importlib.metadata.entry_points(group="advtext.tasks")
+    if name not in tasks.names:
+        raise UserError(
+            f"There is no task {name!r}. Installed: {', '.join(sorted(tasks.names)) or 'none'}. "
+            "Install the package that has it; in a checkout, `pip install -r requirements.txt`."
+        )
+    return tasks[name].load()
+
+
+def describe_task(name: str) -> str:
+    """What the help and messages call a task: its entry in the `TITLES` beside its commands."""
+    for entry in importlib.metadata.entry_points(group="advtext.commands", name=name):
+        titles = getattr(importlib.import_module(entry.module), "TITLES", {})
+        if name in titles:
+            return titles[name]
+    return f"the task {name}"
+
+
+def resolve(settings: Mapping[str, Any]) -> ConfigDict:
+    """Returns a config with these settings, and their task's defaults for any other keys."""
+    config = find_task(settings["task"]).default_config()
     open_sections = tuple(_open_sections(config))
     check_known([key for key in settings if not key.startswith(open_sections)], flatten(config))
     with config.unlocked():

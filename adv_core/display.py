@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from time import monotonic
 from typing import TextIO
 
@@ -79,15 +79,10 @@ def duration(seconds: float) -> str:
 
 
 class ProgressDisplay:
-    """Shows one phase's step, loss, speed and time left.
+    """Shows one phase's step, loss, speed and time left."""
 
-    If its first measure of the time left is over a day, it names any `laptop_configs`.
-    """
-
-    def __init__(
-        self, name: str, unit: str, step: int, last_step: int, laptop_configs: Sequence[str] = ()
-    ) -> None:
-        self._name, self._unit, self._laptop_configs = name, unit, laptop_configs
+    def __init__(self, name: str, unit: str, step: int, last_step: int) -> None:
+        self._name, self._unit = name, unit
         self._bar = tqdm(
             desc=name,
             initial=step,
@@ -114,15 +109,6 @@ class ProgressDisplay:
         seconds, steps = max(now - self._first[0], 1e-9), step - self._first[1]
         self._count += count
         left = max(0, last_step - step) * seconds / steps
-        if self._laptop_configs and seconds > _SECONDS_BETWEEN_LINES:
-            if left > _DAY:
-                say(
-                    f"At this speed, training takes up to {duration(left)}: this recipe needs an "
-                    "accelerator (a GPU or a TPU), and JAX has found only a CPU.\nA laptop "
-                    f"finishes {' and '.join(f'--config={x}' for x in self._laptop_configs)}. "
-                    "For a trial of this one in seconds, add :tiny to its name."
-                )
-            self._laptop_configs = ()
         speed = f"{self._count / seconds:,.0f} {self._unit}/s"
         status = f"loss {loss:.3f}, {speed}, {duration(left)} left"
         if not self._bar.disable:

@@ -108,7 +108,6 @@ class Trainer:
       folder: the run's, locked.
       initial: makes the parameters and the model's state from a key.
       before_training: called before a phase takes a step.
-      laptop_configs: named to a user whose CPU turns out to need days.
     """
 
     def __init__(
@@ -117,10 +116,8 @@ class Trainer:
         folder: RunFolder,
         initial: Callable[[Array], tuple[Params, ModelState]],
         before_training: Callable[[], None],
-        laptop_configs: Sequence[str],
     ) -> None:
         self._before_training = before_training
-        self._laptop_configs = laptop_configs if backend.is_cpu() else ()
         self._config, self._initial, self._checkpoints = config, initial, folder.checkpoints
         saved = self._checkpoints.newest(repair=True)
         self.progress = saved or Progress()
@@ -160,8 +157,7 @@ class Trainer:
             is_fine_tuning = phase.validates_start or self._config.init_from
             if is_fine_tuning and self.progress.step == 0:
                 self._validate_start(phase, state)
-        quicker, self._laptop_configs = self._laptop_configs, ()  # so that they are named once
-        display = ProgressDisplay(phase.name, phase.unit, self.progress.step, goal, quicker)
+        display = ProgressDisplay(phase.name, phase.unit, self.progress.step, goal)
         with deferred_interrupts() as interrupted, contextlib.closing(display):
             state = self._train(phase, state, display, interrupted)
             self._save(state)

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from adv_core.config import flatten
-from adv_core.registry import find_task
+from adv_core.config import find_task, flatten
 from adv_core.storage import digest
 
 FORMAT_VERSION = 3

@@ -1,13 +1,25 @@
-"""Which files advtext wrote. It overwrites and removes no others, and reads none as data."""
+"""Which files advtext may write over: its own, and an `--output` whose writing destroys nothing."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
+from adv_core.display import printing
+from adv_core.errors import UserError
 from adv_core.migrations import FILES_WITHOUT_A_LEDGER
-from adv_core.storage import file_sha256, replacing
+from adv_core.storage import file_sha256, is_writable, replacing
 
+PathLike = str | os.PathLike[str]
+
+STDIN, _STDOUT = 0, 1  # file descriptors
 MANIFEST, RESULTS, COMPARISON, REPORT = (
     "config.json",
     "results.json",
@@ -124,3 +136,96 @@ def _json_keys(path: Path) -> set[str]:
         return set(json.loads(path.read_bytes()).keys()) if path.is_file() else set()
     except (OSError, ValueError, AttributeError):
         return set()
+
+
+def is_standard_output(output: PathLike) -> bool:
+    """Whether this is `-`, or another name for the same stream, such as /dev/stdout."""
+    return os.fspath(output) == "-" or is_among(Path(output).expanduser(), [_STDOUT])
+
+
+def is_stream(output: PathLike) -> bool:
+    """Whether this is standard output, a pipe or a device."""
+    path = Path(output).expanduser()
+    return is_standard_output(output) or (path.exists() and not (path.is_file() or path.is_dir()))
+
+
+def is_among(path: Path, files: Iterable[Path | int]) -> bool:
+    """Whether `path` is one of these files or file descriptors, under any name."""
+    if not path.exists():
+        return False
+    own = path.stat()
+    for file in files:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(own, os.stat(file)):  # noqa: PTH116
+                return True
+    return False
+
+
+def check_output(output: PathLike, inputs: Iterable[Path | int], workdir: Path) -> None:
+    """Refuses an output that cannot be written, or whose writing would destroy something.
+
+    Args:
+      output: a path, or `-` for standard output.
+      inputs: the files and file descriptors that the command or its run reads.
+      workdir: the run's folder.
+    """
+    if os.fspath(output) == "-":
+        return
+    path = Path(output).expanduser()
+    if path.parts[:1] == ("gs:",):
+        raise UserError("Only a run folder can be in a bucket. Name a local file.")
+    if path.is_dir():
+        raise UserError(f"The output {path} is a folder. Name a file.")
+    if path.exists() and not path.is_file():
+        return
+    target = Path(os.path.realpath(path))
+    if is_among(target, inputs):
+        raise UserError(f"The output {path} is also an input. Name another.")
+    if _is_advtexts(target) or is_among(target, _files_of_run(workdir)):
+        raise UserError(f"The output {path} is one of a run's own files. Name another.")
+    blocking = [parent for parent in target.parents if parent.is_file()]
+    if blocking:
+        raise UserError(f"The output {path} cannot be made, since {blocking[0]} is a file.")
+    if not is_writable(target):
+        raise UserError(f"The output {path} is read-only. Name another.")
+
+
+@contextlib.contextmanager
+def writing(output: PathLike) -> Iterator[IO[bytes]]:
+    """Yields a file to fill. The output gets its content only once the block has ended well."""
+    path = Path(output).expanduser()
+    target = Path(os.path.realpath(path))
+    if is_stream(output) or not _can_be_replaced(target):
+        with tempfile.TemporaryFile() as file:
+            yield file
+            file.seek(0)
+            if is_standard_output(output):
+                with printing():
+                    shutil.copyfileobj(file, sys.stdout.buffer)
+            else:
+                with path.open("wb") as stream:
+                    shutil.copyfileobj(file, stream)
+        return
+    with replacing(target) as draft:
+        with draft.open("wb") as file:
+            yield file
+        if target.exists():
+            draft.chmod(stat.S_IMODE(target.stat().st_mode))
+
+
+def _can_be_replaced(target: Path) -> bool:
+    """A rename would cut a hard link, and needs the right to change the folder."""
+    return not target.exists() or (target.stat().st_nlink == 1 and is_writable(target.parent))
+
+
+def _is_advtexts(target: Path) -> bool:
+    """By name, in any letter case, so that it also holds for what a run has yet to write."""
+    return any(
+        target.relative_to(folder).parts[0].casefold() in map(str.casefold, own_names(folder))
+        for folder in target.parents
+    )
+
+
+def _files_of_run(folder: Path) -> Iterator[Path]:
+    for name in own_names(folder):
+        yield from (folder / name, *(folder / name).rglob("*"))

@@ -15,21 +15,17 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from adv_core.config import flatten, resolve
+from adv_core.config import describe_task, find_task, flatten, resolve
 from adv_core.devices import backend, hosts
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.migrations import misreading_note
-from adv_core.registry import describe_task, find_task
 from adv_core.run import Run, load_run, open_run
 from adv_core.state import ModelState, Params, shape_mismatch
 from adv_core.storage import digest
 from adv_core.task import Task
-from adv_core.workdir.folder import RunFolder
-from adv_core.workdir.manifest import Manifest, write_manifest
+from adv_core.workdir.folder import Manifest, RunFolder
 from adv_core.workdir.mirror import is_in_bucket
-
-_SPLITTING_KEYS = ("data.hold_out", "data.unit", "data.strip_labels")
 
 
 class Plan(NamedTuple):
@@ -63,7 +59,7 @@ def checked_config(config: ConfigDict) -> ConfigDict:
 
 def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
     """A copy of a config, with these dotted keys changed."""
-    return resolve(find_task(config.task), flatten(config) | dict(settings))
+    return resolve(flatten(config) | dict(settings))
 
 
 def _absolute(path: str) -> str:
@@ -132,8 +128,7 @@ def finished_run(
         # Later commands should find the data at its new place, but this one need not fail for it.
         with contextlib.suppress(UserError), folder.locked():
             if folder.manifest() == stored:
-                folder.ledger.create()
-                write_manifest(folder.path, run.config, stored)
+                folder.write_manifest(run.config, stored)
                 folder.upload(prune=False)
     return run
 
@@ -178,7 +173,7 @@ def _changed_keys(config: ConfigDict, stored: Manifest, folder: RunFolder) -> se
             f"{folder.name} holds a run of {describe_task(stored.settings['task'])}, not of "
             f"{describe_task(config.task)}. Choose another --workdir."
         )
-    before = flatten(resolve(task_class, stored.settings))
+    before = flatten(resolve(stored.settings))
     changed = [key for key in now | before if before.get(key) != now.get(key)]
     allowed = task_class.keys.resuming(config, "free", "inert") | _path_keys(config, stored)
     refused = [key for key in changed if key not in allowed]
@@ -267,10 +262,9 @@ def parent_settings(config: ConfigDict, parent: Run) -> dict[str, Any]:
     task_class, theirs = find_task(config.task), flatten(parent.config)
     keys = task_class.keys
     settings = {name: value for name, value in theirs.items() if keys.is_inherited(name)}
-    # Under another split of the same data, the parent would have trained on the held-out examples.
     has_same_data = all(config[key] == theirs[key] for key in ("data.path", "data.name"))
     if has_same_data:
-        settings = {key: theirs[key] for key in _SPLITTING_KEYS if key in theirs} | settings
+        settings = {name: theirs[name] for name, key in keys.items() if key.splits} | settings
     automatic = {name: key.automatic(parent.config) for name, key in keys.items() if key.automatic}
     if automatic:
         task_class.check_config(with_settings(config, settings | automatic))

@@ -1,9 +1,12 @@
 """A trained run, and opening one from its folder."""
 
+import contextlib
 import functools
+import io
 import os
+import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,20 +14,17 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from adv_core.config import SHARED_KEYS, resolve
+from adv_core.config import SHARED_KEYS, find_task, resolve
 from adv_core.data.sources import Loader
 from adv_core.data.text import read_lines
 from adv_core.devices import hosts
+from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.migrations import misreading_note
-from adv_core.registry import find_task
+from adv_core.own_files import STDIN, PathLike, check_output, is_among, writing
 from adv_core.state import Params
-from adv_core.storage import replacing_folder
+from adv_core.storage import damaged, is_writable
 from adv_core.workdir.folder import RunFolder
-from adv_core.workdir.outputs import RunFiles, writing
-from adv_core.workdir.vocabulary import damaged, write_vectors
-
-PathLike = str | os.PathLike[str]
 
 
 class Run:
@@ -38,7 +38,7 @@ class Run:
       model: the Flax module.
       vocabulary: the tokens that the model knows, by id.
       folder: the run folder.
-      files: what commands write their files through.
+      inputs: the paths that the command reads, and so must not write; `-` is standard input.
       loader_class: finds the task's data.
       input_defaults: the keys that an input does not take from the run, with their values for it.
     """
@@ -56,7 +56,7 @@ class Run:
         self.folder, self.config, self.step, self._data_dir = folder, config, step, data_dir
         self.params: Params = folder.checkpoints.weights(step)
         self.results: dict[str, Any] = folder.results() or {}
-        self.files = RunFiles(folder, self._files_read)
+        self.inputs: list[str] = []
 
     @property
     def workdir(self) -> Path:
@@ -90,11 +90,14 @@ class Run:
             return False
 
     def export(self, output: PathLike) -> dict[str, Any]:
-        """Writes the word vectors in word2vec's text format."""
+        """Writes the word vectors in word2vec's text format, in which a word can hold no space."""
         vectors = np.asarray(self._word_vectors)
         self.check_output(output)
         with writing(output) as file:
-            write_vectors(file, self.vocabulary, vectors)
+            file.write(f"{len(vectors)} {vectors.shape[1]}\n".encode())
+            for word, vector in zip(self.vocabulary, vectors.tolist(), strict=True):
+                fields = [re.sub(r"\s", "_", word), *(f"{x:.9g}" for x in vector)]  # loses no bit
+                file.write(f"{' '.join(fields)}\n".encode())
         path = Path(output).expanduser()
         return {"output": str(path), "words": len(vectors), "size": vectors.shape[1]}
 
@@ -110,7 +113,7 @@ class Run:
 
     def check_output(self, output: PathLike) -> None:
         """Refuses an output that would destroy something, or become part of the run's corpus."""
-        self.files.check_output(output)
+        check_output(output, self._input_files(), self.workdir)
         path, corpus = Path(output).expanduser().resolve(), Path(self.config.data.path).resolve()
         is_inside = self.config.data.path and path.parent.is_dir() and corpus in path.parents
         if os.fspath(output) == "-" or not is_inside or path.exists():
@@ -126,17 +129,55 @@ class Run:
                 f"{output} would be read as part of the run's corpus. Name another folder."
             )
 
-    def writing_folder(self, output: PathLike) -> AbstractContextManager[Path]:
-        """Yields a folder to fill, which then becomes `output`. That must be new or empty."""
+    @contextlib.contextmanager
+    def writing_folder(self, output: PathLike) -> Iterator[Path]:
+        """Yields a folder to fill, whose files then move to `output`. That must be new or empty."""
         path, corpus = Path(output).expanduser(), self.config.data.path
-        if os.fspath(output) == "-" or (
-            path.exists() and (not path.is_dir() or any(path.iterdir()))
-        ):
+        is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
+        if is_taken or os.fspath(output) == "-":
             raise UserError(f"The output {output} must be a new or empty folder.")
         if corpus and Path(corpus).resolve() in path.resolve().parents:
             raise UserError(f"{output} would be read as part of the run's corpus. Name another.")
-        self.files.check_output(path / "file")
-        return replacing_folder(path.resolve())
+        check_output(path / "file", self._input_files(), self.workdir)
+        path.resolve().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path, prefix=".writing-") as scratch:
+            yield Path(scratch)
+            for file in sorted(Path(scratch).iterdir()):
+                file.replace(path / file.name)
+
+    def kept(self, name: str) -> bytes | None:
+        """The content of a file that `keep` wrote, if it is still there and unchanged."""
+        return (self.workdir / name).read_bytes() if self.folder.ledger.owns(name) else None
+
+    def keep(self, name: str, content: bytes) -> bool:
+        """Stores in the run folder what can be derived again, or warns and returns False."""
+        if self.kept(name) == content:
+            return True
+        folder, path = self.folder, self.workdir / name
+        try:
+            if not folder.ledger.is_free(name):
+                raise UserError("A file of that name is there, and the run did not write it.")
+            if is_among(path, self._input_files()):
+                raise UserError("It is an input.")
+            if not all(map(is_writable, (folder.path, path.parent, path))):
+                raise UserError("It is read-only.")
+            folder.ledger.write(name, content)
+            folder.upload(prune=False)
+        except (UserError, OSError) as error:
+            say(f"Warning: {name} is not kept in {folder.name}. {error}")
+            return False
+        return True
+
+    def kept_arrays(self, name: str) -> dict[str, np.ndarray] | None:
+        """`kept`, for an `.npz` file."""
+        content = self.kept(name)
+        return None if content is None else dict(np.load(io.BytesIO(content)))
+
+    def keep_arrays(self, name: str, arrays: Mapping[str, Any]) -> bool:
+        """`keep`, for an `.npz` file."""
+        content = io.BytesIO()
+        np.savez(content, **arrays)
+        return self.keep(name, content.getvalue())
 
     def check_vocabulary(self) -> None:
         """Refuses a vocabulary that does not fit the weights."""
@@ -155,6 +196,11 @@ class Run:
         if self.loader_class is None:
             return [Path(self.config.data.path)]
         return self.loader_class(self.config.data).files(self._data_dir)
+
+    def _input_files(self) -> Iterator[Path | int]:
+        if "-" in self.inputs:
+            yield STDIN
+        yield from self._files_read([Path(x).expanduser() for x in self.inputs if x != "-"])
 
     def _files_read(self, inputs: Sequence[Path]) -> Iterator[Path]:
         """The files of a command's inputs, and those that the run trained on."""
@@ -206,7 +252,7 @@ def stored_config(folder: RunFolder) -> ConfigDict:
     manifest = folder.manifest()
     if manifest is None:
         raise UserError(f"There is no run in {folder.name}: it has no config.json.")
-    return resolve(find_task(manifest.settings["task"]), manifest.settings)
+    return resolve(manifest.settings)
 
 
 def optional_path(path: PathLike | None) -> Path | None:

@@ -24,16 +24,6 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
 
 
-@contextlib.contextmanager
-def replacing_folder(folder: Path) -> Iterator[Path]:
-    """Yields a folder to fill with files, which move to `folder` once the block has ended well."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as scratch:
-        yield Path(scratch)
-        for file in sorted(Path(scratch).iterdir()):
-            file.replace(folder / file.name)
-
-
 def is_writable(path: Path) -> bool:
     """Whether a file or folder may be changed or, if it is not there, be made.
 
@@ -57,6 +47,30 @@ def write_json(path: Path, value: Any) -> None:
     """Writes a JSON file atomically."""
     with replacing(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def save_words(folder: Path, words: Iterable[str], name: str = "vocabulary.txt") -> None:
+    """Writes words that hold no white space, one a line."""
+    with replacing(folder / name) as draft:
+        draft.write_text("".join(f"{word}\n" for word in words), encoding="utf-8")
+
+
+def load_words(folder: Path, name: str = "vocabulary.txt") -> list[str]:
+    """Reads what `save_words` wrote."""
+    if not (folder / name).exists():
+        raise UserError(f"The run in {folder} has lost its {name}.")
+    content = (folder / name).read_bytes()
+    if not content.endswith(b"\n"):
+        raise damaged(folder / name)
+    try:
+        return content.decode().split()
+    except UnicodeError:
+        raise damaged(folder / name) from None
+
+
+def damaged(path: Path) -> UserError:
+    """The error for a vocabulary's file that is not as its run wrote it."""
+    return UserError(f"The vocabulary in {path} is cut short or damaged. Restore it from a copy.")
 
 
 def file_sha256(path: Path) -> str:

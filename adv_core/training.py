@@ -59,7 +59,7 @@ def _carry_out(plan: Plan, folder: RunFolder, data_dir: Path | None) -> Run:
     if "max_eval_batches" in plan.changed:
         discard_derived()
     say(f"{task.summary}\nTraining on {backend.describe_devices()}, in {folder.name}.")
-    trainer = Trainer(config, folder, plan.initial, discard_derived, task.laptop_configs)
+    trainer = Trainer(config, folder, plan.initial, discard_derived)
     with contextlib.closing(trainer):
         task.recipe(trainer.fit)
     return _evaluate(task, trainer, config, folder, data_dir)

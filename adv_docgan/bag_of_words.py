@@ -17,8 +17,7 @@ from ml_collections import ConfigDict
 from scipy import sparse
 
 from adv_core.errors import UserError
-from adv_core.storage import replacing
-from adv_core.workdir.vocabulary import damaged, load_words, save_words
+from adv_core.storage import damaged, load_words, replacing, save_words
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.words import is_plain, ngrams_of
 

@@ -80,7 +80,7 @@ KEYS = Keys(
         "data.text_column": Key("text", resuming="reading"),
         "data.label_column": Key("label", resuming="reading"),
         "data.layout": Key("auto", one_of("auto", "splits", "labels", "flat"), resuming="reading"),
-        "data.hold_out": Key("distinct", one_of("distinct", "rows")),
+        "data.hold_out": Key("distinct", one_of("distinct", "rows"), splits=True),
         "data.word_rule": Key("any", one_of("any", "english"), inherited=True),
         "data.fold_unicode": Key(True, inherited=True),
         "data.vocabulary": Key(""),

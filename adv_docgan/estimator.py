@@ -19,7 +19,6 @@ from adv_core import load_config, load_run, train
 from adv_core.config import flatten, resolve
 from adv_core.data.cache import temporary_cache
 from adv_core.migrations import FORMAT_VERSION
-from adv_core.registry import find_task
 from adv_docgan.bag_of_words import BagOfWords
 from adv_docgan.data.sources import CACHE_KIND
 from adv_docgan.encoder import Encoder
@@ -106,7 +105,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(migrate_estimator(state))
         if isinstance(self.config, dict):
-            self.config = _config_of(self.config)
+            self.config = resolve(self.config)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -118,7 +117,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
         config = given if isinstance(given, ConfigDict) else load_config(given or "adm")
         if config.task != "documents":
             raise ValueError(f"config is for the task {config.task}, not for a document model.")
-        config = _config_of(flatten(config))
+        config = resolve(flatten(config))
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
@@ -142,15 +141,11 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
-        return Encoder.of(_config_of(self._fitted["settings"]), BagOfWords(**self._fitted["bag"]))
+        return Encoder.of(resolve(self._fitted["settings"]), BagOfWords(**self._fitted["bag"]))
 
     @property
     def _n_features_out(self) -> int:
         return len(self._fitted["origin"])
-
-
-def _config_of(settings: dict[str, Any]) -> ConfigDict:
-    return resolve(find_task(settings["task"]), settings)
 
 
 def _texts(given: Iterable[str]) -> list[str]:

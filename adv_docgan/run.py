@@ -15,12 +15,11 @@ from ml_collections import ConfigDict
 from adv_core.data.folders import listing
 from adv_core.display import say
 from adv_core.errors import UserError
-from adv_core.own_files import EVALUATION
+from adv_core.own_files import EVALUATION, PathLike, is_stream, writing
 from adv_core.progress import diverged
 from adv_core.run import Run
 from adv_core.state import Params
-from adv_core.workdir import outputs
-from adv_core.workdir.vocabulary import damaged
+from adv_core.storage import damaged
 from adv_docgan import evaluation, topics
 from adv_docgan.bag_of_words import BagOfWords, Bags
 from adv_docgan.data.collection import Collection
@@ -80,10 +79,10 @@ class DocumentRun(Run):
         if output is None:
             return vectors
         with contextlib.ExitStack() as both:
-            np.save(both.enter_context(outputs.writing(output)), vectors)
+            np.save(both.enter_context(writing(output)), vectors)
             if ids_path:
                 ids = "".join(" ".join(source.splitlines()) + "\n" for source in collection.sources)
-                both.enter_context(outputs.writing(ids_path)).write(ids.encode(errors="replace"))
+                both.enter_context(writing(ids_path)).write(ids.encode(errors="replace"))
         path, blank = Path(output).expanduser(), int(bags.is_blank().sum())
         return {"output": str(path), "documents": len(vectors), "without_known_words": blank}
 
@@ -198,13 +197,13 @@ class DocumentRun(Run):
         if not isinstance(self.model, Projection):
             return None
         name = f"{EVALUATION}/axes_{self.step}.npz"
-        if arrays := self.files.kept_arrays(name):
+        if arrays := self.kept_arrays(name):
             return Axes(**arrays)
         vectors, _ = self._vectors_and_origin(self.params)
         rows = self.corpus.database("test")
         rows = rows[~self._bags.is_blank()[rows]]
         axes = topics.find_axes(vectors[rows], self._bags[rows].words, self.vocabulary)
-        self.files.keep_arrays(name, axes._asdict())
+        self.keep_arrays(name, axes._asdict())
         return axes
 
     def _topic_words(self) -> np.ndarray:
@@ -226,10 +225,10 @@ class DocumentRun(Run):
     def _vectors(self, bags: Bags) -> np.ndarray:
         return self.encoder.vectors(self.encoder_params, bags, self.origin)
 
-    def _check_vectors_output(self, output: outputs.Output) -> Path | None:
+    def _check_vectors_output(self, output: PathLike) -> Path | None:
         """Refuses an output that `embed` must not write, and says where the sources go."""
         path = Path(output).expanduser()
-        if path.suffix != ".npy" and not outputs.is_stream(output):
+        if path.suffix != ".npy" and not is_stream(output):
             raise UserError(f"--output must end in .npy, not {path.name}.")
         self.check_output(output)
         if path.suffix != ".npy":
@@ -270,16 +269,16 @@ class DocumentRun(Run):
     def _kept_index(self) -> Index:
         """The index in the run folder. A run that has ended has one, and then needs no corpus."""
         name = f"{EVALUATION}/documents_{self.step}"
-        arrays, lists = self.files.kept_arrays(f"{name}.npz"), self.files.kept(f"{name}.json")
+        arrays, lists = self.kept_arrays(f"{name}.npz"), self.kept(f"{name}.json")
         if arrays and lists:
             (blank_code,) = self.encoder.codes(self.encoder_params, self.encoder.read(""))
             return migrate_index(arrays | json.loads(lists), blank_code)
         say("Indexing the documents.")
         index = self._index_of(*self._vectors_and_origin(self.encoder_params))
         lists = json.dumps({"sources": index.sources, "labels": index.labels}).encode()
-        if self.files.keep(f"{name}.json", lists):
+        if self.keep(f"{name}.json", lists):
             arrays = {k: x for k, x in index._asdict().items() if isinstance(x, np.ndarray)}
-            self.files.keep_arrays(f"{name}.npz", arrays)
+            self.keep_arrays(f"{name}.npz", arrays)
         return index
 
     def _vectors_and_origin(self, params: Params) -> tuple[np.ndarray, np.ndarray]:

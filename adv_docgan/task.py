@@ -183,7 +183,7 @@ class DocumentModelling(Task):
         curves = {s: metrics[s]["precision"] for s in splits if "precision" in metrics[s]}
         topics = run.topics()
         rows = (f"{x['unit']:>3}  {x['share']:>6.1%}  {' '.join(x['words'])}\n" for x in topics)
-        run.files.keep("topics.txt", "".join(rows).encode())
+        run.keep("topics.txt", "".join(rows).encode())
         if self._config.figures:
             self._draw(run, curves)
         return {
@@ -232,7 +232,7 @@ class DocumentModelling(Task):
         if curves:
             images["precision_recall.png"] = plots.precision_plot(curves)
         for name, image in images.items():
-            run.files.keep(name, image.png)
+            run.keep(name, image.png)
 
 
 def _optimizer(config: ConfigDict, decay: float) -> optax.GradientTransformation:

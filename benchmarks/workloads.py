@@ -8,10 +8,9 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from adv_core.config import flatten, load_config
+from adv_core.config import find_task, flatten, load_config
 from adv_core.loop import Phase
 from adv_core.noise import Noise
-from adv_core.registry import find_task
 from adv_core.task import Task
 from adv_docgan.models import NOISE_SIZE
 from adv_lm.language.dynamic import WINDOW_LENGTH

@@ -12,7 +12,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from adv_core import load_config
-from adv_core.registry import find_task
+from adv_core.config import find_task
 from adv_core.state import TrainState
 from adv_core.step import _differentiate
 from adv_lm.transformer import layers

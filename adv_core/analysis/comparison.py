@@ -13,12 +13,11 @@ from adv_core.analysis.measures import Condition, Mismatches, mismatches, obstac
 from adv_core.analysis.pairing import SharedInputs, as_their_runs_began, check_limits
 from adv_core.analysis.reporter import find_reporter
 from adv_core.analysis.verdict import paired_difference
-from adv_core.config import flatten, with_overrides
+from adv_core.config import find_task, flatten, with_overrides
 from adv_core.display import say
 from adv_core.errors import DivergenceError, UserError
 from adv_core.own_files import COMPARISON, EVALUATION, MANIFEST, is_comparison_folder
 from adv_core.plan import load_parent, parent_settings, with_settings
-from adv_core.registry import find_task
 from adv_core.run import Run
 from adv_core.storage import digest, read_json, write_json
 from adv_core.training import train

@@ -7,8 +7,7 @@ from ml_collections import ConfigDict
 from adv_core.config import flatten
 from adv_core.errors import UserError
 from adv_core.plan import load_parent, parent_digest, with_settings
-from adv_core.workdir.folder import RunFolder
-from adv_core.workdir.manifest import Manifest
+from adv_core.workdir.folder import Manifest, RunFolder
 
 
 class SharedInputs:

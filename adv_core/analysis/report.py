@@ -14,15 +14,13 @@ from adv_core.analysis.page import Image, Section, Table, render
 from adv_core.analysis.plots import line_plot
 from adv_core.analysis.reporter import Reporter, find_reporter, result_metrics
 from adv_core.analysis.verdict import answer, sound_arms
-from adv_core.config import flatten
+from adv_core.config import describe_task, flatten
 from adv_core.errors import UserError
-from adv_core.own_files import REPORT
-from adv_core.registry import describe_task
+from adv_core.own_files import REPORT, check_output, writing
 from adv_core.run import Run, load_run, stored_config
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.metrics import read_log
 from adv_core.workdir.mirror import is_in_bucket
-from adv_core.workdir.outputs import check_output, writing
 
 _TITLE = "advtext: "
 _MAX_POINTS = 300

@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 
 from adv_core.analysis.measures import Condition
 from adv_core.analysis.page import Section, Table
-from adv_core.config import flatten
-from adv_core.registry import find_task
+from adv_core.config import find_task, flatten
 from adv_core.run import Run
 
 

@@ -11,6 +11,7 @@ from adv_core.cli.actions import as_text, perform
 from adv_core.cli.parser import parse
 from adv_core.display import printing, say, say_on_any_host
 from adv_core.errors import UserError
+from adv_core.own_files import is_standard_output
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -43,8 +44,6 @@ def _among_hosts(address: str | None) -> Iterator[bool]:
 
 
 def _print(result: Any, output: str | None) -> None:
-    from adv_core.workdir.outputs import is_standard_output
-
     if output is not None and is_standard_output(output):
         say(as_text(result).rstrip())  # a summary, which must not join the output
         return

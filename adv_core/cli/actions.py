@@ -13,13 +13,12 @@ from ml_collections import ConfigDict
 from adv_core.cli.commands import RUN_FLAGS, STEP
 from adv_core.cli.parser import Invocation
 from adv_core.cli.streaming import batches_as_they_come, is_live
-from adv_core.config import load_config, split_config_name, with_overrides
+from adv_core.config import describe_task, find_task, load_config, split_config_name, with_overrides
 from adv_core.data.cache import private_folder
 from adv_core.devices.signals import acknowledged_interrupts
 from adv_core.display import printing, say
 from adv_core.errors import UserError
-from adv_core.own_files import COMPARISON
-from adv_core.registry import describe_task, find_task
+from adv_core.own_files import COMPARISON, is_standard_output, writing
 from adv_core.storage import digest
 
 # What JSON allows raw, though some readers end a line there, and what UTF-8 cannot hold.
@@ -130,9 +129,9 @@ def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
             raise UserError(f"{described}, whose {command.name} has no flag --{flag.name}.")
     keywords = {flag.name: flags[flag.name] for flag in given if not flag.read_as}
     paths = {flag.read_as: flags[flag.name] for flag in given if flag.read_as}
-    run.files.inputs = list(paths.values())
+    run.inputs = list(paths.values())
     if "config" in flags:
-        run.files.inputs.append(str(split_config_name(flags["config"])[0]))
+        run.inputs.append(str(split_config_name(flags["config"])[0]))
     reading = with_overrides(run.config, run.input_defaults | overrides).data
     inputs = run.read_inputs(command.name, paths, reading)
     if output is not None:
@@ -151,8 +150,6 @@ def _answer_lines(
 
     A file is read whole first, so that a fault in it comes before any work.
     """
-    from adv_core.workdir.outputs import is_standard_output, writing
-
     lines, first_line = keywords.pop("texts"), 1
     if not is_standard_output(output):
         text = as_text(method(list(lines), **keywords))

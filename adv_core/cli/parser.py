@@ -17,9 +17,8 @@ from adv_core.cli.commands import (
     Flag,
     task_commands,
 )
-from adv_core.config import flatten, load_config, shipped_configs
+from adv_core.config import describe_task, flatten, load_config, shipped_configs
 from adv_core.errors import UserError, suggestion
-from adv_core.registry import describe_task
 
 
 class Invocation(NamedTuple):

@@ -1,12 +1,10 @@
-"""Every choice that depends on the backend: a CPU, a GPU of some generation, or a TPU."""
+"""What the backend can do, be it a CPU, a GPU of some generation or a TPU, and XLA's options."""
 
 import contextlib
-import contextvars
 import functools
 import os
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -43,34 +41,19 @@ _GPU_TRANSFORMER_OPTIONS = {
 _TILE = 64
 _UNROLL = 5  # it divides every padded length of a variable window
 
-_stand_ins = contextvars.ContextVar[tuple[list[jax.Device], float] | None]("devices", default=None)
-
-
-@contextlib.contextmanager
-def compiling_for(stand_ins: list[jax.Device], memory: float) -> Iterator[None]:
-    """Makes every choice as if for these devices, which JAX can compile for but need not have."""
-    token = _stand_ins.set((stand_ins, memory))
-    try:
-        with jax.default_device(stand_ins[0].platform):
-            yield
-    finally:
-        _stand_ins.reset(token)
-
 
 def devices() -> list[jax.Device]:
     """The devices to compute on: all that JAX sees, on all hosts."""
-    return stand_ins[0] if (stand_ins := _stand_ins.get()) else jax.devices()
+    return jax.devices()
 
 
 def is_cpu() -> bool:
     """Whether JAX has found no accelerator."""
-    return not _stand_ins.get() and jax.default_backend() == "cpu"
+    return jax.default_backend() == "cpu"
 
 
 def memory_limit() -> float | None:
     """The bytes that JAX may use on each device; None for a CPU."""
-    if stand_ins := _stand_ins.get():
-        return stand_ins[1]
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 

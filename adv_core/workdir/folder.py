@@ -1,24 +1,55 @@
 """The run folder's files. docs/reference.md describes the format."""
 
 import contextlib
+import importlib.metadata
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 from ml_collections import ConfigDict
 
 from adv_core.devices import hosts
 from adv_core.errors import UserError
+from adv_core.migrations import FORMAT_VERSION, kept_keys, migrate_manifest
 from adv_core.own_files import EVALUATION, FIXED_NAMES, MANIFEST, RESULTS, Ledger
-from adv_core.storage import is_writable, read_json, write_json
+from adv_core.storage import is_writable, load_words, read_json, write_json
 from adv_core.workdir.checkpoints import CHECKSUMS, Checkpoints
-from adv_core.workdir.manifest import Manifest, read_manifest, write_manifest
 from adv_core.workdir.mirror import Bucket, Scratch, copy_from_leader, is_in_bucket
 
 _BULKY = re.compile(r"tensorboard/|checkpoints/[^/]+/[^/]+/")  # left in a bucket until needed
+_LIBRARIES = ("advtext", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+class Manifest(NamedTuple):
+    """What `config.json` says of a run.
+
+    Attributes:
+      settings: the config, by dotted key.
+      data_fingerprint: a hash of the examples.
+      data_summary: their sizes, in words.
+      dependencies: for each other config key that names an input, such as `init_from`, a hash of
+        what the run read there. It is None where the run is too old to have recorded one.
+      inherited: the keys that the run took from its parent or its pretrained model. Its stored
+        values for them hold, whatever a config says.
+      kept: the keys that name an older release's rules, which hold in the same way.
+      first_version: the format version in which the run began.
+    """
+
+    settings: dict[str, Any]
+    data_fingerprint: str
+    data_summary: str
+    dependencies: dict[str, str | None]
+    inherited: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
+    first_version: int = FORMAT_VERSION
+
+    @property
+    def kept_settings(self) -> dict[str, Any]:
+        """The values that the run keeps, whatever the config that resumes it."""
+        return {key: self.settings[key] for key in (*self.inherited, *self.kept)}
 
 
 class RunFolder:
@@ -49,10 +80,46 @@ class RunFolder:
         self._copy_to_other_hosts()
 
     def manifest(self) -> Manifest | None:
-        """The run's config and inputs, or None if no run has started here."""
+        """The run's config and inputs, in today's format, or None if no run has started here."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"The workdir {self.path} is a file. Name a folder.")
-        return read_manifest(self.path, self.name)
+        saved = read_json(self.path / MANIFEST)
+        if saved is None:
+            return None
+        if not {"format_version", "data_fingerprint", "task"} <= set(saved):
+            raise UserError(f"{self.name}/{MANIFEST} is not advtext's. Choose another --workdir.")
+        if saved["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{self.name} has format version {saved['format_version']}, and this advtext reads "
+                f"up to version {FORMAT_VERSION}. Upgrade advtext."
+            )
+
+        def read_words() -> list[str] | None:
+            return load_words(self.path) if (self.path / "vocabulary.txt").exists() else None
+
+        about, settings = migrate_manifest(saved, read_words)
+        return Manifest(
+            settings,
+            about["data_fingerprint"],
+            about["data_summary"],
+            about["dependencies"],
+            tuple(about["inherited"]),
+            kept_keys(about["first_format_version"], settings["task"]),
+            about["first_format_version"],
+        )
+
+    def write_manifest(self, config: ConfigDict, manifest: Manifest) -> None:
+        """Writes `config`, and all of `manifest` but its settings."""
+        about = {
+            "format_version": FORMAT_VERSION,
+            "first_format_version": manifest.first_version,
+            "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+            "data_fingerprint": manifest.data_fingerprint,
+            "data_summary": manifest.data_summary,
+            "dependencies": manifest.dependencies,
+            "inherited": manifest.inherited,
+        }
+        write_json(self.path / MANIFEST, about | config.to_dict())
 
     def results(self) -> dict[str, Any] | None:
         """The results, or None while there is training or evaluation left to do."""
@@ -114,7 +181,7 @@ class RunFolder:
         if taken:
             raise UserError(f"{self.name} holds a {taken[0]} that the run did not write. Move it.")
         (self.path / RESULTS).unlink(missing_ok=True)
-        write_manifest(self.path, config, inputs)
+        self.write_manifest(config, inputs)
         self.ledger.create(is_new_run=is_new_run)
         for name, content in vocabulary.items():
             self.ledger.write(name, content)

@@ -8,7 +8,7 @@ from jax import Array
 from adv_core.devices.backend import float32_matmuls
 from adv_core.errors import UserError
 from adv_core.state import Params, shape_mismatch
-from adv_core.workdir.manifest import Manifest
+from adv_core.workdir.folder import Manifest
 from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.registry import source_hash
 

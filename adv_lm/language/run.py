@@ -236,7 +236,7 @@ class LanguageModelRun(SoftmaxRun):
 
     @functools.cached_property
     def _adaptation(self) -> Adaptation:
-        return Adaptation(self.model, self.params, self.step, self.config, self.files, self._split)
+        return Adaptation(self)
 
     def _split(self, name: str) -> Stream:
         return self.dataset.stream(name, self.vocabulary)

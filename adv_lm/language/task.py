@@ -47,7 +47,6 @@ class LanguageModelling(SoftmaxTask):
     run_class = LanguageModelRun
     reporter_class = LanguageModelReporter
     keys = KEYS
-    laptop_configs = ("ptb_small", "lm")
     migrations = migrations.LANGUAGE_MODEL
     default_config = staticmethod(default_config)
 

@@ -52,7 +52,7 @@ KEYS = Keys(
         "data.source": Key("de"),
         "data.target": Key("en"),
         "data.columns": Key("", resuming="reading"),
-        "data.hold_out": Key("distinct", one_of("distinct", "rows")),
+        "data.hold_out": Key("distinct", one_of("distinct", "rows"), splits=True),
         "data.lowercase": Key(False, inherited=True),
         "data.spaces": Key("kept", one_of("kept", "plain")),
         "data.subwords": Key(10_000, _HOLDS_BYTES),

@@ -235,7 +235,7 @@ class TranslationRun(SoftmaxRun):
     def _save(self, name: str, lines: list[str]) -> str | None:
         """Saves lines in the run folder. Returns their path, or None if that failed."""
         name, text = f"{EVALUATION}/{name}", "".join(f"{line}\n" for line in lines)
-        return f"{self.folder.name}/{name}" if self.files.keep(name, text.encode()) else None
+        return f"{self.folder.name}/{name}" if self.keep(name, text.encode()) else None
 
 
 def _paired(sources: list[str], targets: list[str]) -> list[Pair]:

@@ -43,7 +43,6 @@ class Translation(SoftmaxTask):
     run_class = TranslationRun
     reporter_class = TranslationReporter
     keys = KEYS
-    laptop_configs = ("multi30k_tiny", "nmt")
     migrations = migrations.TRANSLATION
     default_config = staticmethod(default_config)
     check_config = staticmethod(check_config)

@@ -16,8 +16,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from adv_core.errors import UserError
-from adv_core.storage import read_json, replacing, write_json
-from adv_core.workdir.vocabulary import damaged, save_words
+from adv_core.storage import damaged, read_json, replacing, save_words, write_json
 from adv_lm.tokenizers.base import END_OF_TEXT, ENDS_FILE, Tokenizer
 
 FILE = "tokenizer.json"

@@ -14,8 +14,7 @@ import numpy as np
 import sentencepiece
 
 from adv_core.errors import UserError
-from adv_core.storage import replacing
-from adv_core.workdir.vocabulary import damaged, save_words
+from adv_core.storage import damaged, replacing, save_words
 from adv_lm.tokenizers.base import Tokenizer
 
 WORD_START = "▁"

@@ -6,8 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from adv_core.storage import read_json, write_json
-from adv_core.workdir.vocabulary import load_words, save_words
+from adv_core.storage import load_words, read_json, save_words, write_json
 from adv_lm.tokenizers.base import END_OF_TEXT, ENDS_FILE, Tokenizer
 
 EOS, UNK = "<eos>", "<unk>"

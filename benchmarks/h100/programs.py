@@ -1,8 +1,10 @@
 """Each case's program: the first phase's step at the config's sizes, on made-up data."""
 
+import contextlib
 import functools
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -12,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from adv_core.config import load_config, with_overrides
+from adv_core.config import find_task, load_config, with_overrides
 from adv_core.devices import backend
 from adv_core.loop import Phase
-from adv_core.registry import find_task
 from adv_core.state import Batch, TrainState
 from adv_core.step import make_step
 from adv_core.task import Task
@@ -42,13 +43,24 @@ def compile_case(
 ) -> tuple[jax.stages.Compiled, dict[str, Any]]:
     """The program for these devices, and how its batch is divided."""
     if variant := LOSSES.get(case.partition(",")[0]):
-        with backend.compiling_for(gpus[:1], memory):
+        with _compiling_for(gpus[:1], memory):
             return _compile_loss(config, variant, gpus[0]), {}
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, ADVTEXT_CACHE=f"{folder}/cache"):
             task = _task_on_made_up_data(config, Path(folder))
-        with backend.compiling_for(gpus, memory):
+        with _compiling_for(gpus, memory):
             return _compile_step(task, config)
+
+
+@contextlib.contextmanager
+def _compiling_for(gpus: list[jax.Device], memory: float) -> Iterator[None]:
+    """Makes every choice as if for these devices, which JAX can compile for but need not have."""
+    with (
+        mock.patch.multiple(backend, devices=lambda: gpus, memory_limit=lambda: memory),
+        mock.patch.object(jax, "default_backend", return_value=gpus[0].platform),
+        jax.default_device(gpus[0].platform),
+    ):
+        yield
 
 
 def _compile_step(task: Task, config: ConfigDict) -> tuple[jax.stages.Compiled, dict[str, Any]]:

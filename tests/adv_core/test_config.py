@@ -3,8 +3,7 @@
 import pytest
 
 from adv_core import UserError, load_config
-from adv_core.config import POSITIVE, Key, Keys, check_values, override
-from adv_core.registry import find_task
+from adv_core.config import POSITIVE, Key, Keys, check_values, find_task, override
 
 
 def test_a_key_whose_default_is_none_has_a_type_and_may_stay_none():

@@ -7,8 +7,7 @@ import pytest
 from adv_core import UserError, load_run, train
 from adv_core.analysis.comparison import compare
 from adv_core.cli import main
-from adv_core.workdir.folder import RunFolder
-from adv_core.workdir.manifest import Manifest, write_manifest
+from adv_core.workdir.folder import Manifest, RunFolder
 from tests.models import write_data
 from tests.support import snapshot
 
@@ -68,7 +67,7 @@ def test_compare_refuses_a_run_that_does_not_know_its_parent(quick, parent, tmp_
     compared(config, workdir)
     old = load_run(next(workdir.glob("*/seed-0")))
     manifest = RunFolder(old.workdir).manifest()
-    write_manifest(old.workdir, old.config, Manifest(*manifest[:3], {"init_from": None}))
+    old.folder.write_manifest(old.config, Manifest(*manifest[:3], {"init_from": None}))
     with pytest.raises(UserError, match="too old to say what init_from held"):
         compared(config, workdir)
 

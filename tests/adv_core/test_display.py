@@ -25,15 +25,13 @@ def test_speed_and_time_left_show_as_a_bar_or_as_plain_lines(terminal, monkeypat
     assert ("\r" in screen.getvalue()) == terminal
 
 
-@pytest.mark.parametrize(("last_step", "said"), [(2000, 0), (28_802, 1)])
-def test_a_run_of_days_names_the_configs_for_a_laptop_once(last_step, said, monkeypatch, capsys):
+def test_a_run_of_days_says_so(monkeypatch, capsys):
     clock = itertools.count(step=30)
     monkeypatch.setattr(display, "monotonic", lambda: next(clock))
-    progress = display.ProgressDisplay("train", "tokens", 0, last_step, ("ptb_small", "lm"))
-    for step in range(1, 5):
-        progress.update(step, last_step, loss=4.5, count=100)
-    pattern = r"up to 10 days: .*\nA laptop finishes --config=ptb_small and --config=lm\."
-    assert len(re.findall(pattern, capsys.readouterr().err)) == said
+    progress = display.ProgressDisplay("train", "tokens", step=0, last_step=28_802)
+    for step in (1, 2):
+        progress.update(step, last_step=28_802, loss=4.5, count=100)
+    assert "10 days left" in capsys.readouterr().err
 
 
 def test_steps_that_arrive_together_do_not_count_as_instant(quick, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from adv_core import load_config, load_run
 from adv_core.analysis.comparison import _adversary_settings, _arms
 from adv_core.cli import main
-from adv_core.registry import find_task
+from adv_core.config import find_task
 from tests.models import flags_of, write_data
 from tests.stored_runs import FOLDER
 from tests.support import assert_same_bits, snapshot

@@ -8,8 +8,7 @@ import pytest
 from adv_core import load_config
 from adv_core.analysis.measures import mismatches, obstacles
 from adv_core.analysis.reporter import Reporter, find_reporter
-from adv_core.config import with_overrides
-from adv_core.registry import find_task
+from adv_core.config import find_task, with_overrides
 from adv_docgan.evaluation import Corpus
 from adv_lm.nmt.scoring import Scorer
 from tests.adv_docgan.conftest import labelled_texts, write_csv

@@ -9,8 +9,8 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 from adv_core import UserError, load_config, train
+from adv_core.config import find_task
 from adv_core.devices import backend
-from adv_core.registry import find_task
 from adv_core.state import TrainState
 from adv_core.step import make_step
 from adv_core.training import checked_config

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 from adv_core import UserError, train
+from adv_core.config import find_task
 from adv_core.devices import backend
-from adv_core.registry import find_task
 from adv_lm.language.objective import TrainingLoss
 from tests.models import config_of, write_data
 from tests.support import assert_close

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from adv_core import UserError, load_run, train
-from adv_core.config import flatten
+from adv_core.config import find_task, flatten
 from adv_core.migrations import FORMAT_VERSION
-from adv_core.registry import find_task
 from adv_core.workdir.folder import RunFolder
 from adv_lm.language.data.sources import load_text
 from tests.models import MODELS, config_of, write_data
