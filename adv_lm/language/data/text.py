@@ -33,7 +33,10 @@ _ABOUT = "about.json"
 _TOKENS_PER_PASS = 1 << 22  # NumPy widens ids to count them, so a long stream goes in pieces
 _PIECES_PER_LINE, _MIN_PIECE_LENGTH = 50, 20  # for a line that is too long
 # A piece ends after a word, where no token can cross, so the pieces have the whole text's tokens.
-_PIECE = re.compile(r".{1,65536}(?<=\S)(?=[ \n])|.{1,65536}", re.DOTALL)
+# A space is safest, since Llama 3 and Qwen join a line's end to the punctuation before it.
+_PIECE = re.compile(
+    r".{1,65536}\Z|.{1,65536}(?<=\S)(?= )|.{1,65536}(?<=\S)(?=\n)|.{1,65536}", re.DOTALL
+)
 _BYTES_PER_PASS = 1 << 20
 _MAX_BYTES_OF_A_WORD = 8  # to count the words of a script without spaces
 _SUBWORDS_PER_ROOT_BYTE, _MAX_SUBWORDS = 1.5, 32_768
