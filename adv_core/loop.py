@@ -30,7 +30,7 @@ from adv_core.progress import (
 from adv_core.state import Batch, ModelState, Objective, Params, TrainState
 from adv_core.step import Dispatch, StepReport, make_dispatch
 from adv_core.workdir.folder import RunFolder
-from adv_core.workdir.metrics import MetricsLog
+from adv_core.workdir.metrics import MetricsLog, OnMetrics
 
 
 class Check(NamedTuple):
@@ -108,6 +108,7 @@ class Trainer:
       folder: the run's, locked.
       initial: makes the parameters and the model's state from a key.
       before_training: called before a phase takes a step.
+      on_metrics: gets each line of the log.
     """
 
     def __init__(
@@ -116,6 +117,7 @@ class Trainer:
         folder: RunFolder,
         initial: Callable[[Array], tuple[Params, ModelState]],
         before_training: Callable[[], None],
+        on_metrics: OnMetrics | None = None,
     ) -> None:
         self._before_training = before_training
         self._config, self._initial, self._checkpoints = config, initial, folder.checkpoints
@@ -125,7 +127,7 @@ class Trainer:
         if saved:
             say(f"Resuming from step {saved.step}.")
         self.cut_short = False  # by `max_steps`
-        self._log = MetricsLog(folder.path, self.progress)
+        self._log = MetricsLog(folder.path, self.progress, on_metrics)
         self._phases_begun, self._has_advised = 0, False
 
     def fit(self, phase: Phase) -> None:

@@ -26,6 +26,7 @@ class Task(abc.ABC):
       run_class: opens this task's run folders.
       reporter_class: a subclass of `analysis.reporter.Reporter`, for `compare` and `report`.
       result_files: the files that `results` writes at the top of the run folder.
+      adversary_strengths: the keys that each give an adversary's strength, of which 0 is off.
       migrations: by format version, the step that brings a stored run's config to that format.
       dataset: what was read. The run gets it as it is, whatever becomes of its files.
       data_fingerprint: the same for the same examples, however they were stored.
@@ -38,6 +39,7 @@ class Task(abc.ABC):
     run_class: ClassVar[type[Run]]
     reporter_class: ClassVar[type | None] = None
     result_files: ClassVar[tuple[str, ...]] = ()
+    adversary_strengths: ClassVar[tuple[str, ...]] = ()
     migrations: ClassVar[Mapping[int, Step]] = {}
     dataset: Any = None
     data_fingerprint: str

@@ -56,6 +56,10 @@ def _is_not_contrastive(config: ConfigDict) -> bool:
     return not _is_contrastive(config)
 
 
+def _has_no_adversary(config: ConfigDict) -> bool:
+    return config.adversary.negatives == "none"
+
+
 def _has_given_words(config: ConfigDict) -> bool:
     return bool(config.data.vocabulary)
 
@@ -100,8 +104,8 @@ KEYS = Keys(
         "model.word_dropout": Key(0.3, RATE, ignored_if=_is_not_contrastive),
         "model.temperature": Key(0.4, POSITIVE, ignored_if=_is_not_contrastive),
         "adversary.negatives": Key("generator", one_of("generator", "none", "shuffled", "random")),
-        "adversary.margin": Key(None, NOT_NEGATIVE, float),
-        "adversary.pull_away": Key(0.0, NOT_NEGATIVE),
+        "adversary.margin": Key(None, NOT_NEGATIVE, float, ignored_if=_has_no_adversary),
+        "adversary.pull_away": Key(0.0, NOT_NEGATIVE, ignored_if=_has_no_adversary),
         "optimizer.name": Key("adam", one_of("adam", "sgd")),
         "optimizer.learning_rate": Key(1e-4, POSITIVE),
         "optimizer.beta1": Key(0.5, RATE),

@@ -51,6 +51,12 @@ class SoftmaxTask(Task):
     token_loss: TokenLoss
     _config: ConfigDict
     adversary_switch = staticmethod(radius_switch)
+    adversary_strengths = (
+        "adversary.alpha",
+        "adversary.epsilon",
+        "adversary.margin",
+        "adversary.input_epsilon",
+    )
 
     def save_vocabulary(self, folder: Path) -> None:
         self.tokenizer.save(folder)

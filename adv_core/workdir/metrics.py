@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
@@ -11,6 +12,8 @@ from adv_core.progress import Progress
 from adv_core.step import StepReport
 
 _FILE = "metrics.jsonl"
+
+OnMetrics = Callable[[dict[str, float]], object]  # gets each line of the log
 
 
 def read_log(folder: Path) -> list[dict[str, float]]:
@@ -29,8 +32,10 @@ class MetricsLog:
     arrive together, and may have been waiting while the host prepared the next.
     """
 
-    def __init__(self, folder: Path, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(
+        self, folder: Path, progress: Progress, on_metrics: OnMetrics | None = None
+    ) -> None:
+        self._progress, self._on_metrics = progress, on_metrics
         self._lines = (folder / _FILE).open("ab")
         self._lines.truncate(min(progress.log_size, self._lines.tell()))
         self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=progress.step + 1)
@@ -68,6 +73,8 @@ class MetricsLog:
         self._lines.flush()
         for name, value in line.items():
             self._events.add_scalar(name, value, step)
+        if self._on_metrics:
+            self._on_metrics({"step": step, **line})
         return line
 
     def sync(self) -> None:
