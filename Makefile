@@ -52,10 +52,12 @@ MATHS := $(wildcard tests/adv_*/test_losses*.py tests/adv_lm/*/test_model.py) \
 test-maths: $(VENV)/.installed-dev
 	$(BIN)/pytest $(QUICK) $(MATHS)
 
-# Downloads the real model (350 MB) that a few tests need. They skip without it.
+# Downloads the real models (620 MB) that a few tests need. They skip without them.
 pretrained: install
 	$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors tokenizer.json vocab.json merges.txt \
 		tokenizer_config.json generation_config.json
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct config.json model.safetensors tokenizer.json \
+		vocab.json merges.txt tokenizer_config.json special_tokens_map.json generation_config.json
 
 test-all: lint test test-maths test-newest
 	$(BIN)/pytest -m slow -rP
