@@ -27,6 +27,7 @@ MANIFEST, RESULTS, COMPARISON, REPORT = (
     "report.html",
 )
 EVALUATION = "evaluation"  # the subfolder for what a task derives from the selected weights
+CHECKSUMS = "checksums.json"  # of a checkpoint's files
 _LEDGER = "written.sha256"
 
 # Every run writes these. Its ledger lists the task's own files.

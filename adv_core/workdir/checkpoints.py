@@ -19,12 +19,11 @@ import orbax.checkpoint as ocp
 from adv_core.devices import backend, hosts
 from adv_core.display import say
 from adv_core.errors import UserError
+from adv_core.own_files import CHECKSUMS
 from adv_core.progress import Progress
 from adv_core.state import Params, TrainState
 from adv_core.storage import file_sha256, write_json
 from adv_core.workdir.mirror import Bucket
-
-CHECKSUMS = "checksums.json"
 
 _NEWEST_KEPT = 2
 _MAX_COPIED_BYTES = 1 << 29
@@ -82,7 +81,8 @@ class Checkpoints:
         """The state saved at `step`, on the host, with the structure of the abstract `like`."""
         shapes = jax.eval_shape(_split, like)
         arrays = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
-        parts = hosts.on_leader(lambda: {k: self._read(step, k, x) for k, x in arrays.items()})
+        read, path = _orbax().restore, self._path(step)
+        parts = hosts.on_leader(lambda: {k: read(path / k, item=x) for k, x in arrays.items()})
         rest = parts["rest"] | {"key": jax.random.wrap_key_data(parts["rest"]["key"])}
         return TrainState(params=parts["params"], averaged=parts.get("averaged"), **rest)
 
@@ -93,15 +93,19 @@ class Checkpoints:
     def _weights(self, step: int) -> Params:
         is_averaged = any(name.startswith("averaged/") for name in self._checksums(step))
         part = "averaged" if is_averaged else "params"
-        if not self._is_sound(step, part if self._bucket else ""):
+        if self._bucket:
+            self._bucket.fetch(self._path(step) / part)
+        if not self._is_sound(step):
             raise UserError(
                 f"The checkpoint {self._path(step)} is damaged or missing. Restore it from a copy, "
                 "or remove any results.json of the run and train again, to go on from another."
             )
-        return self._read(step, part)
+        return _orbax().restore(self._path(step) / part)
 
     def _newest(self, repair: bool) -> Progress | None:
-        damaged = self._damaged(to_resume=repair)
+        if repair and self._bucket:
+            self._fetch_for_resuming(self._bucket)
+        damaged = [step for step in self.steps() if not self._is_sound(step)]
         sound = [step for step in self.steps() if step not in damaged]
         if damaged and not sound:
             raise UserError(
@@ -126,28 +130,20 @@ class Checkpoints:
             progress.best_step, progress.best_score = progress.step, None
         return progress
 
-    def _damaged(self, to_resume: bool) -> list[int]:
-        """Of a bucket's arrays it checks only those that resuming needs, and only for that."""
-        damaged: list[int] = []
-        # None stands for any step, until one has proved sound.
-        needed: set[int | None] | None = None if to_resume else set()
+    def _fetch_for_resuming(self, bucket: Bucket) -> None:
+        """Downloads checkpoints, newest first, until one is sound, and then its best."""
         for step in reversed(self.steps()):
-            is_read = not self._bucket or needed is None or step in needed
-            if not self._is_sound(step, "" if is_read else None):
-                damaged.insert(0, step)
-            elif needed is None:
-                needed = {self._progress(step).best_step}
-        return damaged
-
-    def _read(self, step: int, part: str, like: Any = None) -> Any:
-        return _orbax().restore(self._path(step) / part, item=like)
+            bucket.fetch(self._path(step))
+            if self._is_sound(step):
+                bucket.fetch(self._path(self._progress(step).best_or_last_step))
+                return
 
     def _write(self, parts: dict[str, Any], progress: dict[str, Any]) -> None:
         step = progress["step"]
         draft = self._folder / f"{step}.writing-tmp"
         try:
             for name, part in parts.items():
-                _orbax(type_handler_registry=_writers()).save(draft / name, part)
+                _orbax().save(draft / name, part)
             for mark in draft.glob("*/commit_success.txt"):
                 mark.write_bytes(b"")  # it would tell whoever gets the run where it was trained
             write_json(draft / "progress.json", progress)
@@ -178,20 +174,17 @@ class Checkpoints:
     def _progress(self, step: int) -> Progress:
         return Progress(**json.loads((self._path(step) / "progress.json").read_bytes()))
 
-    def _is_sound(self, step: int, part: str | None = "") -> bool:
-        """Whether a part, or all for "", has its checksums. None checks only `progress.json`.
+    def _is_sound(self, step: int) -> bool:
+        """Whether a checkpoint's files have their checksums, but for any still in a bucket.
 
         Orbax has no checksum on arrays: it would load a flipped bit without a word.
         """
-        if self._bucket and part is not None:
-            self._bucket.fetch(self._path(step) / part)
-        prefix = "progress.json" if part is None else part
-        wanted = {name: x for name, x in self._checksums(step).items() if name.startswith(prefix)}
+        wanted = {self._path(step) / name: sha for name, sha in self._checksums(step).items()}
+        at_hand = [path for path in wanted if not (self._bucket and self._bucket.holds_back(path))]
         try:
-            found = {name: file_sha256(self._path(step) / name) for name in wanted}
+            return bool(wanted) and all(file_sha256(path) == wanted[path] for path in at_hand)
         except FileNotFoundError:  # any other error may pass, and is no damage
             return False
-        return bool(wanted) and found == wanted
 
     def _checksums(self, step: int) -> dict[str, str]:
         try:
@@ -225,17 +218,14 @@ class _ArrayWriter(ocp.type_handlers.NumpyHandler):
                 raise error
 
 
-def _writers() -> Any:
-    return ocp.type_handlers.create_type_handler_registry(
+def _orbax() -> ocp.Checkpointer:
+    """A checkpointer that waits for no other host. Orbax's v1 API always does."""
+    options = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    handlers = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, _ArrayWriter()),
         (jax.Array, ocp.type_handlers.ArrayHandler()),  # unused, but Orbax warns without it
     )
-
-
-def _orbax(**settings: Any) -> ocp.Checkpointer:
-    """A checkpointer that waits for no other host. Orbax's v1 API always does."""
-    options = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
     handler = ocp.PyTreeCheckpointHandler(
-        use_zarr3=True, multiprocessing_options=options, **settings
+        use_zarr3=True, multiprocessing_options=options, type_handler_registry=handlers
     )
     return ocp.Checkpointer(handler, multiprocessing_options=options)

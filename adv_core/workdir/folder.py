@@ -3,7 +3,6 @@
 import contextlib
 import importlib.metadata
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +15,9 @@ from adv_core.errors import UserError
 from adv_core.migrations import FORMAT_VERSION, kept_keys, migrate_manifest
 from adv_core.own_files import EVALUATION, FIXED_NAMES, MANIFEST, RESULTS, Ledger
 from adv_core.storage import is_writable, load_words, read_json, write_json
-from adv_core.workdir.checkpoints import CHECKSUMS, Checkpoints
+from adv_core.workdir.checkpoints import Checkpoints
 from adv_core.workdir.mirror import Bucket, Scratch, copy_from_leader, is_in_bucket
 
-_BULKY = re.compile(r"tensorboard/|checkpoints/[^/]+/[^/]+/")  # left in a bucket until needed
 _LIBRARIES = ("advtext", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
@@ -73,7 +71,7 @@ class RunFolder:
             raise UserError(f"A run folder's path cannot hold a backslash: {self.path.absolute()}.")
         self.ledger, self._bucket = Ledger(self.path), None
         if is_in_bucket(given) and hosts.is_leader():
-            self._bucket = Bucket(given, self.path, (CHECKSUMS, RESULTS), _BULKY.match)
+            self._bucket = Bucket(given, self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints", self._bucket)
         if self._bucket:
             self.checkpoints.remove_unsealed()

@@ -4,11 +4,12 @@ A run only ever works in a local folder, since a bucket can neither append, rena
 """
 
 import contextlib
+import re
 import shutil
 import socket
 import uuid
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import filelock
@@ -18,8 +19,10 @@ from etils.epath import backend
 from adv_core.data.cache import private_folder
 from adv_core.devices import hosts
 from adv_core.errors import UserError
+from adv_core.own_files import CHECKSUMS, RESULTS
 
 _WITNESS = ".whole"  # without it, the copy's missing files say nothing of what should go
+_BULKY = re.compile(r"tensorboard/|checkpoints/[^/]+/[^/]+/")  # left in a bucket until needed
 
 
 class Scratch:
@@ -64,36 +67,29 @@ def is_in_bucket(name: str) -> bool:
 
 
 class Bucket:
-    """A folder in an object store, and its local copy. Making this object downloads what is small.
+    """A folder in an object store, and its local copy, which at first gets only the small files."""
 
-    Args:
-      url: gs://BUCKET/FOLDER.
-      copy: an empty local folder.
-      seals: names of files that vouch for others, so that they arrive last and leave first.
-      is_bulky: whether a file, by its relative name, waits until `fetch` asks for it.
-    """
-
-    def __init__(
-        self, url: str, copy: Path, seals: Collection[str], is_bulky: Callable[[str], object]
-    ) -> None:
-        self._folder, self._copy, self._seals = epath.Path(url), copy, seals
+    def __init__(self, url: str, copy: Path) -> None:
+        self._folder, self._copy = epath.Path(url), copy
         (copy / _WITNESS).touch()
         with self._explained("read"):
             self._remote_only = set(_files_under(str(self._folder)))
         self._uploaded: dict[str, tuple[int, int]] = {}
-        self._download([name for name in self._remote_only if not is_bulky(name)])
+        self._download([name for name in self._remote_only if not _BULKY.match(name)])
+
+    def holds_back(self, file: Path) -> bool:
+        """Whether a file of the copy is so far only in the bucket."""
+        return self._name(file) in self._remote_only
 
     def fetch(self, folder: Path) -> None:
         """Downloads what a folder of the copy still lacks."""
-        prefix = f"{folder.relative_to(self._copy.absolute()).as_posix()}/"
-        self._download([name for name in self._remote_only if name.startswith(prefix)])
+        self._download(self._held_back(folder))
 
     def forget(self, folder: Path) -> None:
         """Counts a folder's files as removed from the copy, although they were never fetched."""
-        prefix = f"{folder.relative_to(self._copy.absolute()).as_posix()}/"
-        names = {name for name in self._remote_only if name.startswith(prefix)}
-        self._remote_only -= names
-        self._uploaded |= dict.fromkeys(names, (0, 0))
+        for name in self._held_back(folder):
+            self._remote_only.remove(name)
+            self._uploaded[name] = (0, 0)
 
     def upload(self, *, prune: bool = True) -> None:
         """Uploads what has changed in the copy and, with `prune`, removes what has gone."""
@@ -106,9 +102,9 @@ class Bucket:
         gone = sorted(self._uploaded.keys() - now.keys()) if prune else []
         changed = [name for name in sorted(now) if now[name] != self._uploaded.get(name)]
         with self._explained("write"):
-            for name in filter(self._is_seal, gone):
+            for name in filter(_is_seal, gone):
                 (self._folder / name).unlink(missing_ok=True)
-            for name in sorted(changed, key=self._is_seal):
+            for name in sorted(changed, key=_is_seal):
                 _copy_file(self._copy / name, self._folder / name)
             for name in gone:
                 (self._folder / name).unlink(missing_ok=True)
@@ -121,11 +117,15 @@ class Bucket:
                 self._uploaded[name] = _stamp(self._copy / name)
                 self._remote_only.remove(name)
 
-    def _is_seal(self, name: str) -> bool:
-        return PurePosixPath(name).name in self._seals
+    def _held_back(self, folder: Path) -> list[str]:
+        prefix = f"{self._name(folder)}/"
+        return [name for name in self._remote_only if name.startswith(prefix)]
+
+    def _name(self, path: Path) -> str:
+        return path.absolute().relative_to(self._copy.absolute()).as_posix()
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
-        files = {f.relative_to(self._copy).as_posix(): f for f in self._copy.rglob("*")}
+        files = {self._name(f): f for f in self._copy.rglob("*")}
         return {name: _stamp(f) for name, f in files.items() if name[0] != "." and f.is_file()}
 
     @contextlib.contextmanager
@@ -147,6 +147,11 @@ def _files_under(url: str) -> list[str]:
     store.invalidate_cache()  # its listings never expire
     names = (name.removeprefix(prefix) for name in objects if name.startswith(prefix))
     return [name for name in names if {"", ".", ".."}.isdisjoint(name.split("/"))]
+
+
+def _is_seal(name: str) -> bool:
+    """Whether a file vouches for others, and so must arrive last and leave first."""
+    return PurePosixPath(name).name in (CHECKSUMS, RESULTS)
 
 
 def _stamp(file: Path) -> tuple[int, int]:
