@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import shutil
-import stat
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -20,12 +19,10 @@ from adv_core.storage import file_sha256, is_writable, replacing
 PathLike = str | os.PathLike[str]
 
 STDIN, _STDOUT = 0, 1  # file descriptors
-MANIFEST, RESULTS, COMPARISON, REPORT = (
-    "config.json",
-    "results.json",
-    "comparison.json",
-    "report.html",
-)
+MANIFEST = "config.json"
+RESULTS = "results.json"
+COMPARISON = "comparison.json"
+REPORT = "report.html"
 EVALUATION = "evaluation"  # the subfolder for what a task derives from the selected weights
 CHECKSUMS = "checksums.json"  # of a checkpoint's files
 _LEDGER = "written.sha256"
@@ -42,11 +39,6 @@ FIXED_NAMES = (
 )
 
 
-def is_run_folder(folder: Path) -> bool:
-    """Whether a run has started in a folder."""
-    return {"format_version", "data_fingerprint"} <= _json_keys(folder / MANIFEST)
-
-
 def is_comparison_folder(folder: Path) -> bool:
     """Whether `compare` has stored its results in a folder."""
     return {"seeds", "arms"} <= _json_keys(folder / COMPARISON)
@@ -54,7 +46,7 @@ def is_comparison_folder(folder: Path) -> bool:
 
 def own_names(folder: Path) -> set[str]:
     """The files and subfolders that belong to the run or comparison in a folder, if it has one."""
-    if is_run_folder(folder):
+    if {"format_version", "data_fingerprint"} <= _json_keys(folder / MANIFEST):
         return {*FIXED_NAMES, ".lock", "tensorboard", *Ledger(folder).names()}
     return {COMPARISON} if is_comparison_folder(folder) else set()
 
@@ -76,11 +68,7 @@ class Ledger:
     def owns(self, name: str) -> bool:
         """Whether the file is there, and is as the run wrote it."""
         path = self._folder / name
-        if not path.is_file():
-            return False
-        if not self._path.exists():
-            return path in self._unlisted_files()
-        return (file_sha256(path), name) in self._entries()
+        return path.is_file() and (file_sha256(path), name) in self._entries()
 
     def is_free(self, name: str) -> bool:
         """Whether writing the file would destroy nothing of the user's."""
@@ -108,23 +96,18 @@ class Ledger:
                 draft.write_bytes(b"".join(lines))
 
     def _entries(self) -> list[tuple[str, str]]:
-        if not self._path.exists():
-            return [
-                (file_sha256(path), path.relative_to(self._folder).as_posix())
-                for path in self._unlisted_files()
-            ]
-        lines = self._path.read_text(encoding="utf-8", errors="replace").splitlines()
-        entries = [(sha, name) for sha, _, name in (line.partition("  ") for line in lines)]
-        # A run folder may come from anyone, so its ledger must not name a file outside it.
-        return [(sha, name) for sha, name in entries if self._is_inside(name)]
+        if self._path.exists():
+            lines = self._path.read_text(encoding="utf-8", errors="replace").splitlines()
+            entries = [(sha, name) for sha, _, name in (line.partition("  ") for line in lines)]
+            return [(sha, name) for sha, name in entries if _is_inside(name)]
+        patterns = FILES_WITHOUT_A_LEDGER if (self._folder / MANIFEST).exists() else ()
+        files = [x for pattern in patterns for x in self._folder.glob(pattern) if x.is_file()]
+        return [(file_sha256(x), x.relative_to(self._folder).as_posix()) for x in sorted(files)]
 
-    def _is_inside(self, name: str) -> bool:
-        return bool(name) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
-    def _unlisted_files(self) -> Iterator[Path]:
-        if (self._folder / MANIFEST).exists():
-            for pattern in FILES_WITHOUT_A_LEDGER:
-                yield from filter(Path.is_file, sorted(self._folder.glob(pattern)))
+def _is_inside(name: str) -> bool:
+    """Whether a name stays inside its folder. A run, and so its ledger, may come from anyone."""
+    return bool(name) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
 def _line(sha: str, name: str) -> bytes:
@@ -196,7 +179,9 @@ def writing(output: PathLike) -> Iterator[IO[bytes]]:
     """Yields a file to fill. The output gets its content only once the block has ended well."""
     path = Path(output).expanduser()
     target = Path(os.path.realpath(path))
-    if is_stream(output) or not _can_be_replaced(target):
+    # A rename would cut a hard link, and needs the right to change the folder.
+    can_rename = not target.exists() or (target.stat().st_nlink == 1 and is_writable(target.parent))
+    if is_stream(output) or not can_rename:
         with tempfile.TemporaryFile() as file:
             yield file
             file.seek(0)
@@ -211,12 +196,7 @@ def writing(output: PathLike) -> Iterator[IO[bytes]]:
         with draft.open("wb") as file:
             yield file
         if target.exists():
-            draft.chmod(stat.S_IMODE(target.stat().st_mode))
-
-
-def _can_be_replaced(target: Path) -> bool:
-    """A rename would cut a hard link, and needs the right to change the folder."""
-    return not target.exists() or (target.stat().st_nlink == 1 and is_writable(target.parent))
+            shutil.copymode(target, draft)
 
 
 def _is_advtexts(target: Path) -> bool:
