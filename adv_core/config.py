@@ -7,7 +7,7 @@ import math
 import os
 import runpy
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -224,19 +224,13 @@ def describe_task(name: str) -> str:
 
 def resolve(settings: Mapping[str, Any]) -> ConfigDict:
     """Returns a config with these settings, and their task's defaults for any other keys."""
-    config = find_task(settings["task"]).default_config()
-    open_sections = tuple(_open_sections(config))
+    task_class = find_task(settings["task"])
+    config = task_class.default_config()
+    open_sections = tuple(f"{name}." for name, key in task_class.keys.items() if key.default == {})
     check_known([key for key in settings if not key.startswith(open_sections)], flatten(config))
     with config.unlocked():
         config.update_from_flattened_dict(settings)
     return config
-
-
-def _open_sections(config: ConfigDict, prefix: str = "") -> Iterator[str]:
-    """The prefixes of the sections that are empty by default, and so take any keys."""
-    for key, value in config.items():
-        if isinstance(value, ConfigDict):
-            yield from _open_sections(value, f"{prefix}{key}.") if value else [f"{prefix}{key}."]
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:

@@ -100,17 +100,14 @@ class ProgressDisplay:
 
     def update(self, step: int, last_step: int, loss: float, count: float) -> None:
         """Takes note of the steps up to `step`, which read `count` more tokens or documents."""
-        now = monotonic()
+        now, status = monotonic(), f"loss {loss:.3f}"
         if self._first is None:  # the first step's time is mostly compilation
             self._first, self._last_line = (now, step), now
-            self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-            self._bar.update(step - self._bar.n)
-            return
-        seconds, steps = max(now - self._first[0], 1e-9), step - self._first[1]
-        self._count += count
-        left = max(0, last_step - step) * seconds / steps
-        speed = f"{self._count / seconds:,.0f} {self._unit}/s"
-        status = f"loss {loss:.3f}, {speed}, {duration(left)} left"
+        else:
+            self._count += count
+            seconds, steps = max(now - self._first[0], 1e-9), step - self._first[1]
+            left = max(0, last_step - step) * seconds / steps
+            status += f", {self._count / seconds:,.0f} {self._unit}/s, {duration(left)} left"
         if not self._bar.disable:
             self._bar.total = last_step
             self._bar.set_postfix_str(status, refresh=False)

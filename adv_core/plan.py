@@ -83,23 +83,27 @@ def make_plan(config: ConfigDict, folder: RunFolder, data_dir: Path | None) -> P
             open_run(folder, data_dir)  # which refuses a damaged run, before its results go
         settings = stored.kept_settings
 
-    if stored and hosts.on_leader(folder.checkpoints.steps):
-        config = _inherit(config, settings)
-        _check_devices(config)
-        task = _read_again(config, stored, folder, data_dir, strict=False)
-        return Plan(config, task, stored, _initialiser(task, None), True, changed)
-
     # A run with no checkpoint yet begins again, from its inputs as they are now.
-    parent = load_parent(config) if config.init_from else None
-    inherited = parent_settings(config, parent) if parent else task_class.starting_settings(config)
+    has_begun = stored is not None and bool(hosts.on_leader(folder.checkpoints.steps))
+    parent, inherited = None, {}
+    if not has_begun and config.init_from:
+        parent = load_parent(config)
+        inherited = parent_settings(config, parent)
+    elif not has_begun:
+        inherited = task_class.starting_settings(config)
     config = _inherit(config, settings | inherited)
-    _check_devices(config)
+    backend.check_precision(config.precision)
+    task_class.check_devices(config)
+
+    if stored and has_begun:
+        task = _read_again(config, stored, folder, data_dir, strict=False)
+        return Plan(config, task, stored, _initialiser(task, None), has_begun, changed)
     task, now = _read_inputs(config, data_dir, parent.workdir if parent else None, parent)
     hosts.check_same({"a hash of the other inputs": now.dependencies})
     if stored:
         _check_data(stored, now, folder)
     manifest = (stored or now)._replace(dependencies=now.dependencies, inherited=tuple(inherited))
-    return Plan(config, task, manifest, _initialiser(task, parent), False, changed)
+    return Plan(config, task, manifest, _initialiser(task, parent), has_begun, changed)
 
 
 def is_finished(config: ConfigDict, folder: RunFolder) -> bool:
@@ -131,11 +135,6 @@ def finished_run(
                 folder.write_manifest(run.config, stored)
                 folder.upload(prune=False)
     return run
-
-
-def _check_devices(config: ConfigDict) -> None:
-    backend.check_precision(config.precision)
-    find_task(config.task).check_devices(config)
 
 
 def _inherit(config: ConfigDict, inherited: Mapping[str, Any]) -> ConfigDict:
@@ -281,18 +280,16 @@ def parent_digest(parent: Run) -> str:
 def _initialiser(task: Task, parent: Run | None) -> Callable[[Array], tuple[Params, ModelState]]:
     """`task.initial`, with the parent's weights if there is one, or else the task's own."""
     initial = jax.jit(task.initial)
-    if parent:
-        weights, cause = lambda: parent.params, "init_from holds another model"
-        cure = " Give the keys that it was trained with."
-    elif task.starting_weights:
-        weights, cause = task.starting_weights, "The pretrained weights do not fit their model"
-        cure = ""
-    else:
+    weights = (lambda: parent.params) if parent else task.starting_weights
+    if weights is None:
         return initial
     wanted, _ = jax.eval_shape(lambda: initial(jax.random.key(0)))
     mismatch = shape_mismatch(task.adapt_weights(weights()), wanted)
     if mismatch:
-        raise UserError(f"{cause}: {mismatch}.{cure}")
+        raise UserError(
+            f"The starting weights are another model's: {mismatch}. Give the keys that they were "
+            "trained with."
+        )
     model_state = jax.jit(lambda key: task.initial(key)[1])  # which draws no weights
     # The weights are read again, so that no copy stays in memory.
     return lambda key: (task.adapt_weights(weights()), model_state(key))
