@@ -135,10 +135,13 @@ class Trainer:
 
         Every phase but the first starts from the best weights so far, with fresh optimisers.
         """
-        index, self._phases_begun = self._phases_begun, self._phases_begun + 1
+        index = self._phases_begun
+        self._phases_begun += 1
         if index < self.progress.phase:
             return
-        if index > self.progress.phase and self._at_max_steps():
+        max_steps = self._config.max_steps
+        is_at_max_steps = max_steps is not None and self.progress.step >= max_steps
+        if index > self.progress.phase and is_at_max_steps:
             self.cut_short = True
             return
         with memory.explained(self._cure_for_memory(phase)):
@@ -264,7 +267,8 @@ class Trainer:
         check_step(self.progress)
 
     def _validate(self, phase: Phase, state: TrainState) -> TrainState:
-        progress, (score, metrics) = self.progress, _validation(phase, state)
+        progress = self.progress
+        score, metrics = _validation(phase, state)
         is_sound = score < validation_limit(progress, phase.loss_limit)
         progress.add_validation(score, is_sound and not is_diverging(progress))
         line = self._log.write(progress.step, phase.unit, metrics)
@@ -308,14 +312,10 @@ class Trainer:
         last_step, max_steps = phase.last_step(self.progress), self._config.max_steps
         return last_step if max_steps is None else min(last_step, max_steps)
 
-    def _at_max_steps(self) -> bool:
-        return self._config.max_steps is not None and self.progress.step >= self._config.max_steps
-
 
 def _validation(phase: Phase, state: TrainState) -> Check:
-    score, metrics = phase.validate(
-        hosts.fetch(state.weights) if hosts.are_several() else state.weights
-    )
+    weights = hosts.fetch(state.weights) if hosts.are_several() else state.weights
+    score, metrics = phase.validate(weights)
     score = hosts.on_leader(lambda: score)  # hosts may round differently, but must decide alike
     return Check(score if math.isfinite(score) else math.inf, metrics)
 

@@ -116,13 +116,10 @@ def has_cudnn_attention(dtype: DTypeLike, head_size: int, length: int, masked: b
 
 def without_mask_gradient() -> contextlib.AbstractContextManager[Any]:
     """Keeps cuDNN's attention from computing its mask's gradient. JAX has no public switch."""
-    module, switch = (
-        sys.modules.get("jax._src.cudnn.fused_attention_stablehlo"),
-        "should_export_dbias",
-    )
-    if not hasattr(module, switch):
+    module = sys.modules.get("jax._src.cudnn.fused_attention_stablehlo")
+    if not hasattr(module, "should_export_dbias"):
         return contextlib.nullcontext()
-    return mock.patch.object(module, switch, return_value=False)
+    return mock.patch.object(module, "should_export_dbias", return_value=False)
 
 
 def step_options() -> dict[str, Any]:

@@ -117,9 +117,10 @@ def measure_lines(
 
     results: dict[int, np.ndarray] = {}
     by_length = sorted(range(len(lines)), key=lambda index: len(lines[index]))
-    for length, alike in itertools.groupby(by_length, window_length):
-        rows = max(1, _TOKENS_PER_BATCH // max(length, _MIN_LENGTH))
-        while group := list(itertools.islice(alike, rows)):
+    for length, indices in itertools.groupby(by_length, window_length):
+        alike, rows = list(indices), max(1, _TOKENS_PER_BATCH // max(length, _MIN_LENGTH))
+        for first in range(0, len(alike), rows):
+            group = alike[first : first + rows]
             longest = len(lines[group[-1]])
             tokens = np.full((rows, 1 + longest + length), start_id, np.int32)
             for row, index in enumerate(group):

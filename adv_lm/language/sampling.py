@@ -101,7 +101,8 @@ def sample(
         if len(tokens) >= end:
             continue
         state = _state_after(model, params, tokens[start:-1])
-        while count := min(_TOKENS_PER_CALL, end - len(tokens)):
+        while len(tokens) < end:
+            count = min(_TOKENS_PER_CALL, end - len(tokens))
             gumbel_NV = _padded(np.float32(random.gumbel(size=(count, model.vocab_size))))
             drawn_N, state = _draw(model, sampler, params, state, tokens[-1], gumbel_NV, count)
             tokens += np.asarray(drawn_N)[:count].tolist()
@@ -171,9 +172,8 @@ def _padded(x: Any) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _empty_cache(model: LanguageModel) -> State:
-    return model.empty_cache(
-        1, _TOKENS_PER_CALL * math.ceil((model.max_length or 0) / _TOKENS_PER_CALL)
-    )
+    calls = math.ceil((model.max_length or 0) / _TOKENS_PER_CALL)
+    return model.empty_cache(1, calls * _TOKENS_PER_CALL)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,7 +31,7 @@ from adv_lm.nmt.data.sources import (
 )
 from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.scoring import Scorer
-from adv_lm.nmt.translator import Translation, Translator
+from adv_lm.nmt.translator import Translator
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
 from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
 
@@ -98,7 +98,8 @@ class TranslationRun(SoftmaxRun):
           n_best: how many translations to give, best first.
           first_line: the number that warnings give the first text.
         """
-        lines = self._translate(texts, self._trained_kinds, beam, n_best, first_line)
+        beam, kinds = self._beam(beam, n_best), self._trained_kinds
+        lines = self._translator.translate(as_lines(texts), kinds, beam, n_best or 1, first_line)
         if n_best is None:
             return [best.text for (best,) in lines]
         return [
@@ -108,7 +109,8 @@ class TranslationRun(SoftmaxRun):
 
     def translate_segments(self, texts: Texts, beam: int | None = None) -> list[str]:
         """Returns the model's translation of each text as it stands, which is what is scored."""
-        return [best.text for (best,) in self._translate(texts, line_kinds.KINDS, beam)]
+        lines = self._translator.translate(as_lines(texts), line_kinds.KINDS, self._beam(beam), 1)
+        return [best.text for (best,) in lines]
 
     def evaluate(
         self,
@@ -132,7 +134,7 @@ class TranslationRun(SoftmaxRun):
         split, pairs, total = self._choose_pairs(texts, reference, split)
         sources, references = ([tidy(text) for text in side] for side in zip(*pairs, strict=True))
         hypotheses = self.translate_segments(sources, beam)
-        data, beam_used = self.config.data, beam or self.config.decoding.beam
+        data, beam_used = self.config.data, self._beam(beam)
         scorer = Scorer(data.target, data.lowercase, **self.config.evaluation.to_dict())
         metrics = {
             "split": split,
@@ -150,22 +152,14 @@ class TranslationRun(SoftmaxRun):
             metrics["against"] = {"workdir": other.folder.name, **comparison}
         return metrics
 
-    def _translate(
-        self,
-        texts: Texts,
-        kinds: Set[str],
-        beam: int | None,
-        n_best: int | None = None,
-        first_line: int = 1,
-    ) -> list[list[Translation]]:
+    def _beam(self, beam: int | None, n_best: int | None = None) -> int:
+        """The search's width, from a command's flags, which it checks."""
         for name, value in {"beam": beam, "n_best": n_best}.items():
             if value is not None and not 1 <= value <= WIDEST_BEAM:
                 raise UserError(f"{name} must be from 1 to {WIDEST_BEAM}, not {value}.")
-        decoding, results = self.config.decoding, n_best or 1
-        beam = beam or max(decoding.beam, results)
-        if results > beam:
+        if beam and n_best and n_best > beam:
             raise UserError(f"n_best ({n_best}) cannot be more than beam ({beam}).")
-        return self._translator.translate(as_lines(texts), kinds, beam, results, first_line)
+        return beam or max(self.config.decoding.beam, n_best or 1)
 
     @functools.cached_property
     def _trained_kinds(self) -> frozenset[str]:

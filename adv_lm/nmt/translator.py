@@ -131,13 +131,13 @@ class Translator:
         return layout, hosts.put(whole, layout.replicated)
 
     def _search(self, sources: list[Piece], beams: int, results: int) -> dict[Piece, Hypotheses]:
-        is_cpu, (layout, whole) = backend.is_cpu(), self._on_devices
+        layout, whole = self._on_devices
         counts = Counter(map(_padded_length, sources))
 
         def size(length: int) -> int:
             if counts[length] <= layout.mesh.size:  # a lone line does not pay for a full batch
                 return layout.mesh.size
-            budget = _CPU_BATCH if is_cpu else _ACCELERATOR_BATCH
+            budget = _CPU_BATCH if backend.is_cpu() else _ACCELERATOR_BATCH
             return layout.mesh.size * max(1, budget // (beams * length))
 
         def decode(batch: list[Piece]) -> Hypotheses:
@@ -147,11 +147,12 @@ class Translator:
             return jax.block_until_ready(_decode(self.model, layout, static, whole, rows))
 
         # The few long sentences go first, so that their shapes compile while others decode.
-        batches, by_length = [], sorted(sources, key=len, reverse=True)
+        by_length = sorted(sources, key=len, reverse=True)
+        batches: list[list[Piece]] = []
         for length, group in itertools.groupby(by_length, _padded_length):
-            while batch := list(itertools.islice(group, size(length))):
-                batches.append(batch)
-        if is_cpu and layout.mesh.size == 1 and len(batches) > 1:
+            alike, rows = list(group), size(length)
+            batches += [alike[start : start + rows] for start in range(0, len(alike), rows)]
+        if backend.is_cpu() and layout.mesh.size == 1 and len(batches) > 1:
             # A step's operations are too small to share between cores, so batches run side by side.
             with ThreadPoolExecutor(_CPU_THREADS) as pool:
                 found = list(pool.map(decode, batches))
