@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from adv_core.analysis.comparison import compare
     from adv_core.config import load_config
     from adv_core.errors import UserError
     from adv_core.run import Run, load_run
@@ -20,6 +21,7 @@ __all__ = [
     "Task",
     "TrainState",
     "UserError",
+    "compare",
     "load_config",
     "load_run",
     "train",
@@ -32,6 +34,7 @@ _HOMES = {
     "Task": "task",
     "TrainState": "state",
     "UserError": "errors",
+    "compare": "analysis.comparison",
     "load_config": "config",
     "load_run": "run",
     "train": "training",

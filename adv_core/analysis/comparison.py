@@ -1,24 +1,25 @@
-"""Training paired runs over seeds, and storing their differences."""
+"""Training paired runs over seeds, after any search, and storing their differences."""
 
 import itertools
-import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ml_collections import ConfigDict
 
+from adv_core.analysis.arms import plan_arms
 from adv_core.analysis.measures import Condition, Mismatches, mismatches, obstacles
-from adv_core.analysis.pairing import SharedInputs, as_their_runs_began, check_limits
-from adv_core.analysis.reporter import find_reporter
+from adv_core.analysis.pairing import SharedInputs, check_limits, older_rules
+from adv_core.analysis.reporter import find_reporter, result_metrics
+from adv_core.analysis.search import choose
 from adv_core.analysis.verdict import paired_difference
-from adv_core.config import find_task, flatten, with_overrides
+from adv_core.config import find_task, flatten
 from adv_core.display import say
 from adv_core.errors import DivergenceError, UserError
 from adv_core.own_files import COMPARISON, EVALUATION, MANIFEST, is_comparison_folder
-from adv_core.plan import load_parent, parent_settings, with_settings
-from adv_core.run import Run
+from adv_core.plan import checked_config, is_finished, make_plan, with_settings
+from adv_core.run import PathLike, Run, optional_path
 from adv_core.storage import digest, read_json, write_json
 from adv_core.training import train
 from adv_core.workdir.folder import RunFolder
@@ -30,92 +31,217 @@ _DIVERGED = f"{EVALUATION}/diverged.txt"  # further training removes it, like al
 
 def compare(
     config: ConfigDict,
-    workdir: str,
-    seeds: int,
-    vary: Sequence[str],
-    data_dir: str | None,
-    given_keys: Collection[str] = (),
+    workdir: PathLike,
+    seeds: int = 3,
+    vary: Sequence[str] = (),
+    data_dir: PathLike | None = None,
+    *,
+    tune: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Trains or resumes each arm with each seed, and holds every arm against the first.
-
-    An arm that diverges with any seed is recorded so, and is left out of the differences.
+    """Trains or resumes each arm with each seed, and returns what `comparison.json` then holds.
 
     Args:
-      config: what the arms share. Seeds count up from its own.
-      workdir: gets a run folder at ARM/seed-N, and the comparison's metrics.
-      seeds: how many.
+      config: what the arms share. Seeds count up from its own, which any search takes for itself.
+      workdir: gets a run folder at SETTING/seed-N, and the comparison's metrics.
+      seeds: how many paired runs the verdict rests on.
       vary: KEY=A,B for each key; the arms are all their combinations. By default, the adversary.
       data_dir: the folder of named corpora.
-      given_keys: those that the user has set, whose values nothing may replace.
+      tune: KEY=A,B for each key; an arm takes the combination that validates best.
     """
-    folder, task = Path(workdir).expanduser(), find_task(config.task)
+    return Comparison(config, workdir, seeds, vary, tune, data_dir).finish()
+
+
+class _Job(NamedTuple):
+    """One run of a comparison."""
+
+    setting: str
+    config: ConfigDict
+    folder: RunFolder
+
+    @property
+    def mark(self) -> bytes:
+        """What its folder holds once it has diverged under this config."""
+        return digest([], flatten(self.config)).encode()
+
+    def is_marked(self) -> bool:
+        """Whether it has diverged under this config."""
+        if self.folder.results() or not self.folder.ledger.owns(_DIVERGED):
+            return False
+        return (self.folder.path / _DIVERGED).read_bytes() == self.mark
+
+
+class Comparison:
+    """The runs that `compare` may need, each named by its subfolder. Making it writes nothing.
+
+    `given_keys` are those that the user has set, whose values nothing may replace.
+    """
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        workdir: PathLike,
+        seeds: int,
+        vary: Sequence[str],
+        tune: Sequence[str],
+        data_dir: PathLike | None,
+        given_keys: Collection[str] = (),
+    ) -> None:
+        self._folder, self._data_dir = _checked_folder(str(workdir)), optional_path(data_dir)
+        if seeds < 1:
+            raise UserError(f"--seeds must be at least 1, not {seeds}.")
+        self._varies_adversary, self._reporter = not vary, find_reporter(config.task)
+        tuned_keys = [text.removeprefix("config.").partition("=")[0] for text in tune]
+        self._changed = {} if vary else _adversary_settings(config, [*given_keys, *tuned_keys])
+        if self._changed:
+            config = with_settings(config, self._changed)
+        self._arms = plan_arms(config, vary, tune, given_keys)
+        self._tuned_arms = [arm for arm in self._arms if len(arm) > 1]
+        self._search_seed = config.seed
+        first_seed = config.seed + 1 if tune else config.seed
+        self._seeds = list(range(first_seed, first_seed + seeds))
+        self._trials = [_run_name(name, config.seed) for arm in self._tuned_arms for name in arm]
+
+        settings = {name: setting for arm in self._arms for name, setting in arm.items()}
+        self._jobs = {}
+        for seed, name in itertools.product(range(config.seed, first_seed + seeds), settings):
+            run_name = _run_name(name, seed)
+            if seed in self._seeds or run_name in self._trials:
+                own = checked_config(with_settings(settings[name], {"seed": seed}))
+                self._jobs[run_name] = _Job(name, own, RunFolder(self._folder / run_name))
+        rules = older_rules([job.folder for job in self._jobs.values()], list(settings.values()))
+        for job in self._jobs.values():
+            job.config.update_from_flattened_dict(rules)
+        self._inputs = SharedInputs()
+        self._diverged: set[str] = set()
+
+    def runs_left(self) -> list[str]:
+        """Returns the unfinished runs of the search or, after that, those of the verdict."""
+        self._check()
+        left = list(filter(self._is_left, self._trials))
+        if left:
+            return left
+        return list(filter(self._is_left, self._paired_runs(self._chosen(self._search()))))
+
+    def train(self, name: str) -> Run | None:
+        """Returns one run, once it is finished, or None if it diverges or is known to."""
+        if name not in self._jobs:
+            raise UserError(f"This comparison has no run {name}. --jobs lists those that are left.")
+        job, run = self._jobs[name], None
+        say(f"{job.setting}, seed {job.config.seed}:")
+        if name in self._diverged:
+            say(f"The run in {job.folder.name} has diverged. Remove that folder to train it again.")
+            return None
+        try:
+            run = train(job.config, job.folder.path, data_dir=self._data_dir)
+        except DivergenceError as error:
+            say(str(error))
+            job.folder.ledger.write(_DIVERGED, job.mark)
+            self._diverged.add(name)
+        self._inputs.add_run(job.config, job.folder.manifest(), job.folder.name)
+        return run
+
+    def finish(self) -> dict[str, Any]:
+        """Trains what is left, holds every arm against the first, and stores and returns that.
+
+        An arm that diverges with any seed is recorded so, and is left out of the differences.
+        """
+        self._check()
+        search = self._search()
+        chosen = self._chosen(search)
+        metrics: dict[str, list[dict[str, float]]] = {name: [] for name in chosen}
+        conditions: dict[str, list[list[Condition]]] = {name: [] for name in chosen}
+        is_partial = False
+        for run_name in self._paired_runs(chosen):
+            name, run = self._jobs[run_name].setting, self.train(run_name)
+            metrics[name].append(self._reporter.metrics(run) if run else {})
+            if run:
+                conditions[name].append(list(self._reporter.conditions(run)))
+                is_partial |= run.results["partial"]
+        if self._inputs.has_several_datasets():  # that must be the arms' doing, and not an edit's
+            for name in chosen:
+                self.train(_run_name(name, self._seeds[-1]))
+
+        sound = [name for name in chosen if all(metrics[name])]
+        found = mismatches([one for name in sound for one in conditions[name]])
+        arms = {
+            name: {
+                "runs": [_run_name(name, seed) for seed in self._seeds],
+                "diverged": [s for s in self._seeds if _run_name(name, s) in self._diverged],
+                "figures": figures,
+            }
+            for name, figures in _summarise(metrics, found).items()
+        }
+        comparison = {
+            "seeds": self._seeds,
+            "partial": is_partial,
+            "varies_adversary": self._varies_adversary,
+            "adversary_settings": self._changed,
+            "mismatches": found,
+            "arms": arms,
+            "search": search,
+        }
+        write_json(self._folder / COMPARISON, comparison)
+        return comparison
+
+    def _check(self) -> None:
+        """Refuses what any run would refuse or could not be paired, and finds the diverged ones."""
+        planned = set()
+        for name, job in self._jobs.items():
+            setting, config, folder = job
+            stored = folder.manifest()
+            if stored is None and setting in planned:  # another seed would show nothing new
+                continue
+            planned.add(setting)
+            check_limits(folder, config)
+            if stored and folder.checkpoints.steps():
+                self._inputs.add_run(config, stored, folder.name)
+            plan = make_plan(config, folder, self._data_dir)
+            now = {**plan.manifest.dependencies, **plan.task.dependencies}
+            self._inputs.add_run(config, plan.manifest._replace(dependencies=now), "a new run")
+            if stored and stored.dependencies == now and job.is_marked():
+                self._diverged.add(name)
+
+    def _is_left(self, name: str) -> bool:
+        job = self._jobs[name]
+        return name not in self._diverged and not is_finished(job.config, job.folder)
+
+    def _search(self) -> dict[str, Any] | None:
+        """Trains the trials, and returns their record; None if no arm has a choice."""
+        if not self._trials:
+            return None
+        metrics, conditions = {}, []
+        for name in self._trials:
+            run = self.train(name)
+            if run:
+                metrics[self._jobs[name].setting] = result_metrics(run)
+                conditions.append(list(self._reporter.conditions(run)))
+        record = choose(self._tuned_arms, metrics, mismatches(conditions), self._reporter)
+        return {"seed": self._search_seed, **record}
+
+    def _chosen(self, search: Mapping[str, Any] | None) -> list[str]:
+        """The name of each arm's best or only setting."""
+        trials = search["trials"] if search else {}
+        names = itertools.chain(*self._arms)
+        return [name for name in names if name not in trials or trials[name]["chosen"]]
+
+    def _paired_runs(self, chosen: Sequence[str]) -> list[str]:
+        return [_run_name(name, seed) for seed in self._seeds for name in chosen]
+
+
+def _checked_folder(workdir: str) -> Path:
+    folder = Path(workdir).expanduser()
     if is_in_bucket(workdir) or folder.is_file() or (folder / MANIFEST).exists():
         raise UserError(f"A comparison needs a local folder of its own, not {workdir}.")
     if (folder / COMPARISON).exists() and read_comparison(folder) is None:
         raise UserError(f"{folder / COMPARISON} is not advtext's. Choose another --workdir.")
-    if seeds < 1:
-        raise UserError(f"--seeds must be at least 1, not {seeds}.")
-    changed = {} if vary else _adversary_settings(config, given_keys)
-    config = with_settings(config, changed)
-    arms = _arms(config, vary or [task.adversary_switch(config)])
-    for key in given_keys:
-        values = [flatten(arm)[key] for arm in arms.values()]
-        # The adversary's switch may take its strength from the config.
-        if len(set(values)) > 1 and (vary or flatten(config)[key] not in values):
-            raise UserError(f"The arms differ in {key}, so --config.{key} cannot set it.")
-    for arm in arms.values():
-        task.check_config(arm)
+    return folder
 
-    numbers = range(config.seed, config.seed + seeds)
-    subfolders = {name: [f"{quote(name, '=,')}/seed-{seed}" for seed in numbers] for name in arms}
-    runs = {name: [RunFolder(folder / one) for one in subfolders[name]] for name in arms}
-    arms = as_their_runs_began(arms, runs)
-    inputs = SharedInputs()
-    for name, arm in arms.items():
-        for stored in runs[name]:
-            check_limits(stored, arm, task.keys.resuming(arm, "free") - {"max_eval_batches"})
-            manifest = stored.manifest()
-            if manifest and stored.checkpoints.steps():
-                inputs.add_run(arm, manifest, stored.name)
-    for name, arm in arms.items():
-        inputs.add_parent(arm)
-        if arm.init_from and not any(stored.manifest() for stored in runs[name]):
-            parent_settings(arm, load_parent(arm))  # it refuses a parent that the arm cannot use
-    metrics: dict[str, list[dict[str, float]]] = {name: [] for name in arms}
-    conditions: dict[str, list[list[Condition]]] = {name: [] for name in arms}
-    diverged: dict[str, list[int]] = {name: [] for name in arms}
-    is_partial, reporter = False, find_reporter(config.task)
-    for index, (name, arm) in itertools.product(range(seeds), arms.items()):
-        arm.seed, stored = numbers[index], runs[name][index]
-        say(f"{name}, seed {arm.seed}:")
-        run = _train_unless_diverged(arm, stored, data_dir)
-        inputs.add_run(arm, stored.manifest(), stored.name)
-        if run is None:
-            diverged[name].append(arm.seed)
-            metrics[name].append({})
-            continue
-        metrics[name].append(reporter.metrics(run))
-        conditions[name].append(list(reporter.conditions(run)))
-        is_partial |= run.results["partial"]
-    if inputs.has_several_datasets():  # that must be the arms' doing, and not an edit's
-        for name, arm in arms.items():
-            _train_unless_diverged(arm, runs[name][-1], data_dir)
 
-    found = mismatches([one for name in arms if not diverged[name] for one in conditions[name]])
-    figures = _summarise(metrics, found)
-    comparison = {
-        "seeds": list(numbers),
-        "partial": is_partial,
-        "varies_adversary": not vary,
-        "adversary_settings": changed,
-        "mismatches": found,
-        "arms": {
-            name: {"runs": subfolders[name], "diverged": diverged[name], "figures": figures[name]}
-            for name in arms
-        },
-    }
-    write_json(folder / COMPARISON, comparison)
-    return comparison
+def _run_name(setting: str, seed: int) -> str:
+    subfolder = quote(setting, "=,")
+    if len(subfolder) > _MAX_NAME_LENGTH:
+        raise UserError(f"{setting} is too long to name a folder. Give fewer or shorter values.")
+    return f"{subfolder}/seed-{seed}"
 
 
 def read_comparison(folder: Path) -> dict[str, Any] | None:
@@ -129,52 +255,6 @@ def _adversary_settings(config: ConfigDict, given_keys: Collection[str]) -> dict
     held = set(given_keys) - {name for name, key in task.keys.items() if key.automatic}
     settings = task.adversary_settings(config).items()
     return {key: value for key, value in settings if key not in held and value != before[key]}
-
-
-def _train_unless_diverged(arm: ConfigDict, folder: RunFolder, data_dir: str | None) -> Run | None:
-    """The finished run, or None if it diverges under this config or has done so before."""
-    mark = digest([], flatten(arm)).encode()
-    is_marked = folder.ledger.owns(_DIVERGED) and (folder.path / _DIVERGED).read_bytes() == mark
-    if is_marked and not folder.results():
-        say(f"The run in {folder.name} has diverged. Remove that folder to train it again.")
-        return None
-    try:
-        return train(arm, folder.path, data_dir=data_dir)
-    except DivergenceError as error:
-        say(str(error))
-        folder.ledger.write(_DIVERGED, mark)
-        return None
-
-
-def _arms(config: ConfigDict, vary: Sequence[str]) -> dict[str, ConfigDict]:
-    choices: dict[str, list[str]] = {}
-    keys = find_task(config.task).keys
-    for text in vary:
-        key, _, listed = text.removeprefix("config.").partition("=")
-        values = [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", listed)]
-        if len(values) < 2:
-            raise UserError(f"--vary takes a key and two values or more, KEY=A,B; not {text}.")
-        if key in ("seed", "task"):
-            raise UserError(f"--vary cannot take {key}.")
-        if config.init_from and keys.is_inherited(key):
-            raise UserError(f"--vary cannot take {key}, since init_from sets it.")
-        if key in choices:
-            raise UserError(f"--vary cannot take {key} twice.")
-        choices[key] = values
-    arms: dict[str, ConfigDict] = {}
-    for chosen in itertools.product(*choices.values()):
-        arm = with_overrides(config, dict(zip(choices, chosen, strict=True)))
-        # Named by the parsed values, so that 1e-3 and 0.001 find the same runs.
-        name = ",".join(f"{key}={flatten(arm)[key]}" for key in choices)
-        if name in arms:
-            raise UserError(f"--vary names {name} twice.")
-        if len(quote(name, "=,")) > _MAX_NAME_LENGTH:
-            raise UserError(f"{name} is too long to name a folder. Vary fewer or shorter values.")
-        arms[name] = arm
-    for key in sorted(choices.keys() & keys.keys()):
-        if all(map(keys[key].ignored_if, arms.values())):
-            raise UserError(f"--vary cannot take {key}, which has no effect on this model.")
-    return arms
 
 
 def _summarise(

@@ -1,12 +1,12 @@
 """Making sure that the runs of a comparison differ only in what it varies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from ml_collections import ConfigDict
 
-from adv_core.config import flatten
+from adv_core.config import find_task, flatten
 from adv_core.errors import UserError
-from adv_core.plan import load_parent, parent_digest, with_settings
 from adv_core.workdir.folder import Manifest, RunFolder
 
 
@@ -27,15 +27,6 @@ class SharedInputs:
                 )
             self._add(key, arm[key], content, name)
 
-    def add_parent(self, arm: ConfigDict) -> None:
-        """`init_from` as it is now. Runs that have begun do not need it, so it may be gone."""
-        if ("init_from", arm.init_from) in self._seen:
-            try:
-                content = parent_digest(load_parent(arm))
-            except UserError:
-                return
-            self._add("init_from", arm.init_from, content, "a new run")
-
     def has_several_datasets(self) -> bool:
         """Whether arms with different `data` keys have read different examples."""
         return len({seen[0] for (key, _), seen in self._seen.items() if key == "the data"}) > 1
@@ -49,27 +40,22 @@ class SharedInputs:
             )
 
 
-def as_their_runs_began(
-    arms: Mapping[str, ConfigDict], runs: Mapping[str, Sequence[RunFolder]]
-) -> dict[str, ConfigDict]:
-    """Returns the arms, with the rules of any stored run from an older release."""
-    manifests = (run.manifest() for own in runs.values() for run in own)
+def older_rules(runs: Sequence[RunFolder], arms: Sequence[ConfigDict]) -> dict[str, Any]:
+    """Returns the rules of any stored run from an older release, but for those that are varied."""
+    manifests = (run.manifest() for run in runs)
     old = next((one for one in manifests if one and one.kept), None)
     if old is None:
-        return dict(arms)
-    first, *others = map(flatten, arms.values())
-    varied = [key for key in first if any(other[key] != first[key] for other in others)]
-    rules = {key: old.settings[key] for key in old.kept if key not in varied}
-    return {name: with_settings(arm, rules) for name, arm in arms.items()}
+        return {}
+    return {key: old.settings[key] for key in old.kept if len({arm[key] for arm in arms}) == 1}
 
 
-def check_limits(run: RunFolder, arm: ConfigDict, keys: set[str]) -> None:
+def check_limits(run: RunFolder, arm: ConfigDict) -> None:
     """A run cannot go back, so under a lower limit it would have trained longer than its pair."""
     manifest = run.manifest()
     if manifest is None:
         return
     now = flatten(arm)
-    for key in sorted(keys):
+    for key in sorted(find_task(arm.task).keys.resuming(arm, "free") - {"max_eval_batches"}):
         before = manifest.settings.get(key)
         if key != "max_steps" and before not in (None, now[key]) and _is_past_its_first_phase(run):
             raise UserError(

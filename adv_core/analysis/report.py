@@ -13,6 +13,7 @@ from adv_core.analysis.measures import Mismatches, mismatches, obstacles
 from adv_core.analysis.page import Image, Section, Table, render
 from adv_core.analysis.plots import line_plot
 from adv_core.analysis.reporter import Reporter, find_reporter, result_metrics
+from adv_core.analysis.search import describe_search
 from adv_core.analysis.verdict import answer, sound_arms
 from adv_core.config import describe_task, flatten
 from adv_core.errors import UserError
@@ -97,11 +98,15 @@ def _on_comparison(
     if "mismatches" not in compared:  # an earlier release stored none
         compared["mismatches"] = _mismatches(runs, reporter)
     parts = answer(compared, reporter)
-    if not runs:
-        yield Section("Comparison", parts)
-        return
-    yield Section("Comparison", [*parts, f"The later sections show seed {compared['seeds'][0]}."])
-    yield from _on_runs(runs, reporter, compared["mismatches"])
+    if runs:
+        parts.append(f"The sections from Results on show seed {compared['seeds'][0]}.")
+    yield Section("Comparison", parts)
+    search = compared.get("search")
+    if search:
+        search["trials"] = _with_short_names(search["trials"])
+        yield Section("Search", describe_search(search, reporter))
+    if runs:
+        yield from _on_runs(runs, reporter, compared["mismatches"])
 
 
 def _mismatches(runs: Mapping[str, Run], reporter: Reporter) -> Mismatches:

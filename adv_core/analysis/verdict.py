@@ -153,6 +153,10 @@ def _caveats(comparison: Mapping[str, Any]) -> str:
         f"The values are means over paired runs (seeds: {seeds}).",
         "One interval in twenty leaves out zero by chance alone.",
     ]
+    if comparison.get("search"):
+        lines.append(
+            "Each arm has its best setting from the search, which used none of these seeds."
+        )
     if comparison["partial"]:
         lines.append("Only a part of the data was evaluated.")
     return " ".join(lines)

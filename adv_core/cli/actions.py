@@ -4,6 +4,8 @@ import contextlib
 import inspect
 import json
 import re
+import shlex
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -86,20 +88,48 @@ def _resolved(invocation: Invocation, config: ConfigDict | None) -> ConfigDict:
 
 
 @acknowledged_interrupts()
-def _compare(invocation: Invocation, config: ConfigDict) -> str:
+def _compare(invocation: Invocation, config: ConfigDict) -> str | list[str]:
     _, flags, overrides = invocation
     config = with_overrides(config, overrides)
     workdir = flags.get("workdir") or f"{_default_workdir(flags['config'])}-compare"
+    if "jobs" in flags and "only" in flags:
+        raise UserError("Give --jobs or --only, not both.")
 
-    from adv_core.analysis.comparison import compare
+    from adv_core.analysis.comparison import Comparison
     from adv_core.analysis.reporter import find_reporter
+    from adv_core.analysis.search import describe_search
     from adv_core.analysis.verdict import answer, as_plain_text
 
     _keep_compiled_programs()
-    seeds, vary = flags.get("seeds", 3), flags.get("vary", [])
-    comparison = compare(config, workdir, seeds, vary, flags.get("data_dir"), overrides)
+    seeds, vary, tune = flags.get("seeds", 3), flags.get("vary", []), flags.get("tune", [])
+    comparison = Comparison(config, workdir, seeds, vary, tune, flags.get("data_dir"), overrides)
+    if "jobs" in flags:
+        commands = [_job(invocation, workdir, name) for name in comparison.runs_left()]
+        say(f"Runs that can start now: {len(commands)}. Without --jobs, `compare` gathers them.")
+        return commands
+    if "only" in flags:
+        comparison.train(flags["only"])
+        return []
+    record, reporter = comparison.finish(), find_reporter(config.task)
     say(f"The comparison is in {Path(workdir, COMPARISON)}. `advtext report` draws it.")
-    return as_plain_text(answer(comparison, find_reporter(config.task)))
+    parts = answer(record, reporter)
+    if record["search"]:
+        parts += describe_search(record["search"], reporter)
+    return as_plain_text(parts)
+
+
+def _job(invocation: Invocation, workdir: str, run_name: str) -> str:
+    """The same `compare` as a shell command for one run, whose config is then made the same way."""
+    flags = invocation.flags | {f"config.{key}": x for key, x in invocation.overrides.items()}
+    flags |= {"workdir": Path(workdir).expanduser().absolute(), "only": run_name}
+    del flags["jobs"]
+    words = [sys.executable, "-P", "-m", "adv_core.cli", "compare"]
+    for name, given in flags.items():
+        values = given if isinstance(given, list) else [given]
+        words += [f"--{name}={value}" for value in values]
+    if any("\n" in word for word in words):
+        raise UserError("--jobs prints one command a line, so no flag may hold a line break.")
+    return shlex.join(words)
 
 
 def _report(invocation: Invocation, _: ConfigDict | None) -> str:

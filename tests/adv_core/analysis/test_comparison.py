@@ -8,7 +8,8 @@ from html.parser import HTMLParser
 import pytest
 
 from adv_core import load_config, load_run
-from adv_core.analysis.comparison import _adversary_settings, _arms
+from adv_core.analysis.arms import plan_arms
+from adv_core.analysis.comparison import _adversary_settings
 from adv_core.cli import main
 from adv_core.config import find_task
 from tests.models import flags_of, write_data
@@ -40,8 +41,9 @@ def outcome(workdir, capsys):
 
 
 def test_arms_are_every_combination_and_a_list_is_one_value():
-    arms = _arms(load_config("lm"), ["model.layer_sizes=(8,4),[4]", "adversary.gate=False,True"])
-    assert [(arm.model.layer_sizes, arm.adversary.gate) for arm in arms.values()] == [
+    vary = ["model.layer_sizes=(8,4),[4]", "adversary.gate=False,True"]
+    arms = [one for arm in plan_arms(load_config("lm"), vary, []) for one in arm.values()]
+    assert [(arm.model.layer_sizes, arm.adversary.gate) for arm in arms] == [
         (sizes, gate) for sizes in [(8, 4), (4,)] for gate in [False, True]
     ]
 
