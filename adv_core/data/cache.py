@@ -7,6 +7,7 @@ another node that has mapped one of its files. So there are no locks, which may 
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import json
 import os
@@ -19,14 +20,23 @@ from pathlib import Path
 
 import platformdirs
 
+from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.storage import digest
 
-_VERSION = 5  # raise it when the same inputs would give another entry
-_SEAL, _DRAFT_PREFIX = ".checksums.json", ".draft-"
+_VERSION = 6  # raise it when the same inputs would give another entry
+_SEAL, _NOTES, _DRAFT_PREFIX = ".checksums.json", ".notes.json", ".draft-"
 _DRAFT_LIFETIME = 2 * 24 * 3600  # seconds; an older draft was left by a killed process
 
 _temporary_roots = contextvars.ContextVar[Mapping[str, Path]]("temporary_roots")
+_notes: list[str] = []  # all that this process has given
+_say_once = functools.cache(say)
+
+
+def note(message: str) -> None:
+    """Tells the user how a file was read. An entry keeps its notes, for whoever next uses it."""
+    _notes.append(message)
+    _say_once(message)
 
 
 def cache_folder(kind: str = "") -> Path:
@@ -75,71 +85,46 @@ def cached(
       settings: all else that the entry depends on. It counts by its `repr`.
       build: fills an empty folder. If it fails, nothing is left in the cache.
     """
-    times, key = _modification_times(inputs), digest(inputs, _VERSION, settings)
+    key, times = digest(inputs, _VERSION, settings), _modification_times(inputs)
     # A damaged entry stays where it is, and its replacement takes the next number.
     copies = (cache_folder(kind) / f"{key}.{number}" for number in itertools.count())
-    while True:
-        folder = next(copies)
-        if not folder.exists():
-            with draft_folder(kind) as draft:
-                build(draft)
-                _check_unchanged(inputs, times, digest(inputs, _VERSION, settings) == key)
-                if _publish(draft, folder):
-                    return folder
-        if _is_intact(folder):
-            return folder
+    folder = next(copy for copy in copies if not copy.exists() or _is_intact(copy))
+    if not folder.exists():
+        with draft_folder(kind) as draft:
+            first_note = len(_notes)
+            build(draft)
+            # The times show a file that was written again as it was, and was perhaps read in part.
+            if digest(inputs, _VERSION, settings) != key or _modification_times(inputs) != times:
+                name = os.path.commonpath([path.absolute() for path in inputs])
+                raise UserError(f"{name} changed while it was read. Try again, or give a copy.")
+            _publish(draft, folder, _notes[first_note:])
+    for message in json.loads((folder / _NOTES).read_bytes()):
+        note(message)
+    return folder
+
+
+@contextlib.contextmanager
+def draft_folder(kind: str) -> Iterator[Path]:
+    """Yields an empty folder beside the entries, which is removed afterwards."""
+    parent = private_folder(kind)
+    for abandoned in parent.glob(f"{_DRAFT_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - abandoned.stat().st_mtime > _DRAFT_LIFETIME:
+                shutil.rmtree(abandoned)
+    draft = Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=parent))
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _modification_times(paths: Sequence[Path]) -> list[int]:
     return [path.stat().st_mtime_ns for path in paths]
 
 
-def _check_unchanged(inputs: Sequence[Path], times: list[int], same_content: bool) -> None:
-    """The times show a file that was written again as it was, and may have been read in part."""
-    now = _modification_times(inputs)
-    changed = [path for path, old, new in zip(inputs, times, now, strict=True) if old != new]
-    if changed or not same_content:
-        name = changed[0] if changed else os.path.commonpath([path.absolute() for path in inputs])
-        raise UserError(
-            f"{name} changed while it was being read. Try again once it is written, or give a copy."
-        )
-
-
-@contextlib.contextmanager
-def draft_folder(kind: str) -> Iterator[Path]:
-    """Yields an empty folder beside the entries. It is removed, with any made only to hold it."""
-    parent = cache_folder(kind)
-    new_folders = [path for path in (parent, *parent.parents) if not path.exists()]
-    draft = _make_draft(kind)
-    try:
-        _remove_abandoned_drafts(parent)
-        yield draft
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        with contextlib.suppress(OSError):  # not empty
-            for path in new_folders:
-                path.rmdir()
-
-
-def _make_draft(kind: str, retries: int = 20) -> Path:
-    try:
-        return Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=private_folder(kind)))
-    except (FileNotFoundError, UserError):
-        # Another process's failed build may remove the new, empty folders at any moment.
-        if not retries:
-            raise
-    return _make_draft(kind, retries - 1)
-
-
-def _remove_abandoned_drafts(folder: Path) -> None:
-    for draft in folder.glob(f"{_DRAFT_PREFIX}*"):
-        with contextlib.suppress(OSError):
-            if time.time() - draft.stat().st_mtime > _DRAFT_LIFETIME:
-                shutil.rmtree(draft)
-
-
-def _publish(draft: Path, folder: Path) -> bool:
-    """Seals a draft and renames it. Returns False if another process was there first."""
+def _publish(draft: Path, folder: Path, notes: list[str]) -> None:
+    """Seals a draft and renames it, unless another process was there first."""
+    (draft / _NOTES).write_text(json.dumps(notes), encoding="utf-8")
     files = [path for path in draft.rglob("*") if path.is_file()]
     checksums = {path.relative_to(draft).as_posix(): _checksum(path) for path in files}
     (draft / _SEAL).write_text(json.dumps(checksums), encoding="utf-8")
@@ -148,8 +133,6 @@ def _publish(draft: Path, folder: Path) -> bool:
     except OSError:
         if not folder.exists():
             raise
-        return False
-    return True
 
 
 def _is_intact(folder: Path) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from adv_core.data.notes import note
+from adv_core.data.cache import note
 from adv_core.data.text import normalise
 from adv_core.errors import UserError
 

@@ -13,8 +13,8 @@ from typing import IO, Any
 from ml_collections import ConfigDict
 
 from adv_core.data import tables, text
+from adv_core.data.cache import note
 from adv_core.data.columns import Columns, Record
-from adv_core.data.notes import note
 from adv_core.errors import UserError
 
 _MAX_HELD_BYTES = 2**30  # of what is unpacked whole

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from adv_core.data.cache import note
 from adv_core.data.columns import Row
-from adv_core.data.notes import note
 from adv_core.errors import UserError
 
 SEPARATORS = "\t,;|"

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from adv_core.data.cache import cache_folder
-from adv_core.data.notes import note
+from adv_core.data.cache import cache_folder, note
 from adv_core.data.records import format_of
 from adv_core.data.text import SPLITS, ending, unpacked_name
 from adv_core.errors import UserError

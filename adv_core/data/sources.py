@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
@@ -11,14 +10,11 @@ from ml_collections import ConfigDict
 
 from adv_core.data.cache import cached
 from adv_core.data.corpora import Corpus, locate
-from adv_core.data.notes import collected_notes, note
 from adv_core.data.text import SPLITS
 from adv_core.errors import UserError, suggestion
 
 if TYPE_CHECKING:  # TFDS is slow to import
     from adv_core.data.tfds import CorpusBuilder
-
-_NOTES = "notes.json"
 
 Examples = TypeVar("Examples")  # a task's lines, pairs or documents, with their splits
 
@@ -89,16 +85,7 @@ class Loader(abc.ABC, Generic[Examples]):
         source = self._find(data_dir, may_download=True)
         values = [self.data[key] for key in ("encoding", "format", "quoting", *self.keys)]
         settings = self.name, values, source.settings
-
-        def build(draft: Path) -> None:
-            with collected_notes() as notes:
-                self.write(source, draft)
-            (draft / _NOTES).write_text(json.dumps(list(notes)), encoding="utf-8")
-
-        folder = cached(self.kind, source.files, settings, build)
-        for message in json.loads((folder / _NOTES).read_bytes()):
-            note(message)
-        return folder
+        return cached(self.kind, source.files, settings, lambda draft: self.write(source, draft))
 
     def files(self, data_dir: Path | None) -> Sequence[Path] | None:
         """The files that `load` reads, or None if they are not at hand. It downloads nothing."""

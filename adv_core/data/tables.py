@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from adv_core.data.cache import note
 from adv_core.data.columns import Columns, Positions, Record, Row, listed, matches
 from adv_core.data.delimited import SEPARATORS, parse, read_rows
-from adv_core.data.notes import note
 from adv_core.errors import UserError
 
 TOP_LINES = 21  # a header may have 20 above it

@@ -5,6 +5,7 @@ import stat
 import pytest
 
 from adv_core import UserError, load_config
+from adv_core.data import cache
 from adv_core.data.cache import cache_folder, cached, private_folder, temporary_cache
 from adv_docgan.data.sources import load_collection
 from adv_lm.language.data import builders
@@ -38,7 +39,7 @@ def test_an_entry_is_built_once_for_each_content_and_setting(tmp_path):
     assert cached("notes", [one], 1, note()) != folder
 
 
-@pytest.mark.parametrize("name", ["note", ".checksums.json"])
+@pytest.mark.parametrize("name", ["note", ".checksums.json", ".notes.json"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_rebuilt_once_and_left_to_its_readers(damage, name):
     old = cached("notes", [], None, note())
@@ -60,25 +61,20 @@ def test_the_loser_of_a_race_takes_the_winners_entry():
     assert list(folder.parent.iterdir()) == [folder]
 
 
-def test_a_failed_build_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setenv("ADVTEXT_CACHE", str(tmp_path / "new" / "cache"))
+def test_a_failed_build_leaves_nothing(empty_cache):
     with pytest.raises(ZeroDivisionError):
         cached("notes", [], None, lambda folder: note()(folder) / 0)
-    assert not list(tmp_path.iterdir())
+    assert not list(empty_cache.glob("*/*"))
 
 
-def test_a_build_outlasts_failed_ones_that_remove_the_empty_folder(monkeypatch):
-    failures = [None] * 3
-
-    def made_and_removed(kind):
-        folder = private_folder(kind)
-        if failures:
-            failures.pop()
-            folder.rmdir()
-        return folder
-
-    monkeypatch.setattr("adv_core.data.cache.private_folder", made_and_removed)
-    assert (cached("notes", [], None, note()) / "note").exists()
+def test_a_note_is_shown_once_in_each_process_that_uses_its_entry(capsys):
+    cache.note("On another file.")
+    for _ in range(2):
+        cache._say_once.cache_clear()  # as in a new process
+        capsys.readouterr()
+        for _ in range(2):
+            cached("notes", [], None, lambda _: cache.note("On this file."))
+        assert capsys.readouterr().err == "On this file.\n"
 
 
 def test_only_old_drafts_are_removed():
@@ -102,7 +98,7 @@ def test_a_file_that_is_written_while_it_is_read_is_not_cached(
     write("first", 0)
     with pytest.raises(UserError, match=r"a\.txt changed while"):
         cached("notes", [tmp_path / "a.txt"], None, lambda _: write(content, time))
-    assert not empty_cache.exists()
+    assert not list(empty_cache.glob("*/*"))
 
 
 def test_a_new_cache_is_private(empty_cache):

@@ -30,4 +30,4 @@ def test_an_archive_past_the_limit_is_refused_unread(tmp_path, monkeypatch, empt
         archive.writestr("all.txt", "x" * 11)
     with pytest.raises(UserError, match=r"all\.txt in .* would unpack"):
         corpora.locate(corpora.Corpus("tides", {"all": "all.txt"}, ()), tmp_path)
-    assert not empty_cache.exists()
+    assert not list(empty_cache.glob("*/*"))

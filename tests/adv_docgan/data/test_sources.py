@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from sklearn.feature_extraction.text import CountVectorizer
 
 from adv_core import UserError, load_config, load_run, train
-from adv_core.data import notes
 from adv_docgan.bag_of_words import BagOfWords, Terms, choose_vocabulary
 from adv_docgan.data import builders, corpora
 from adv_docgan.data.collection import Collection
@@ -133,14 +132,6 @@ def test_the_words_kept_are_those_with_most_weight_rather_than_the_commonest():
         "haze",
         "gale",
     ]
-
-
-def test_a_note_on_the_reading_is_shown_again_when_the_data_comes_from_the_cache(tmp_path, capsys):
-    content = "category,text\n" + "".join(f"a,word{number}\n" for number in range(10))
-    for _ in range(2):
-        notes._say_once.cache_clear()  # as in a new process
-        load(tmp_path / "posts.csv", content)
-        assert "'category'" in capsys.readouterr().err
 
 
 def test_no_list_decides_which_words_count():
