@@ -1,25 +1,28 @@
-"""Finding a named corpus's files: in the data folder, in an archive there, or by download."""
+"""Named corpora, and finding their files: in the data folder, in an archive there, or online."""
 
+import contextlib
 import dataclasses
 import os
 import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, NamedTuple
 
 from adv_core.data.cache import cache_folder, cached
 from adv_core.display import say
 from adv_core.errors import UserError
 
+Rows = Mapping[str, Iterable[tuple[str, ...]]]  # each split's examples, as their fields
+Members = Iterator[tuple[PurePosixPath, int, IO[bytes]]]  # each file's path, size and content
+
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz")
-_MAX_MEMBER_BYTES = 8 << 30  # bytes; WMT14's largest is under a tenth of that
+_MAX_MEMBER_BYTES = 8 << 30  # WMT14's largest is under a tenth of that
 
 
-@dataclasses.dataclass(frozen=True)
-class Download:
+class Download(NamedTuple):
     """One published file, or an archive of them."""
 
     name: str
@@ -29,19 +32,38 @@ class Download:
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Where a named corpus comes from.
+    """A named corpus: where it comes from, and how it is read.
 
     Attributes:
       folder: its folder in the data folder, and the start of the name of an archive of it.
       files: the name of the file for each part.
       downloads: what to fetch when the files are nowhere to be found.
       unpacked: where the parts lie once the published archives are unpacked, if elsewhere.
+      name: its `data.name`, and its TFDS builder's.
+      credit: whose it is, and on what terms.
+      fields: the names of an example's texts.
+      read: from each part's file to the examples.
+      counts: the examples in a true copy's splits. Copies get repacked, so no checksum would do.
     """
 
     folder: str
     files: dict[str, str]
     downloads: tuple[Download, ...]
     unpacked: dict[str, str] = dataclasses.field(default_factory=dict)
+    name: str = ""
+    credit: str = ""
+    fields: tuple[str, ...] = ("text",)
+    read: Callable[[dict[str, Path]], Rows] = lambda files: {}
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+def check_count(copy: object, found: int, published: int, unit: str) -> None:
+    """Refuses a copy of a corpus that has another size than the published one."""
+    if found != published:
+        raise UserError(
+            f"{copy} has {found:,} {unit}, not {published:,}. Replace it with the published copy, "
+            "or give it as data.path."
+        )
 
 
 def data_folder(data_dir: Path | None) -> Path:
@@ -52,16 +74,17 @@ def data_folder(data_dir: Path | None) -> Path:
 def locate(corpus: Corpus, data_dir: Path | None, may_download: bool = True) -> dict[str, Path]:
     """The file for each part of the corpus. The data folder is only read; the cache is written."""
     given = data_folder(data_dir)
-    # Earlier versions downloaded to the last of these.
-    for folder in (given / corpus.folder, given, cache_folder("data") / corpus.folder):
-        if files := _in_folder(corpus, folder) or _in_archives(corpus, sorted(folder.glob("*"))):
+    for folder in (given / corpus.folder, given):
+        files = _in_folder(corpus, folder) or _in_archives(corpus, folder.glob("*"))
+        if files:
             return files
     downloaded = {d.name: _download(d, corpus, given, may_download) for d in corpus.downloads}
     if set(corpus.files.values()) <= set(downloaded):
         return {part: downloaded[name] for part, name in corpus.files.items()}
-    if files := _in_archives(corpus, sorted(downloaded.values(), key=lambda path: path.name)):
-        return files
-    raise UserError(f"The download of {corpus.folder} lacks {', '.join(corpus.files.values())}.")
+    files = _in_archives(corpus, downloaded.values())
+    if not files:
+        raise UserError(f"{corpus.folder}'s download lacks {', '.join(corpus.files.values())}.")
+    return files
 
 
 def _in_folder(corpus: Corpus, folder: Path) -> dict[str, Path] | None:
@@ -71,12 +94,12 @@ def _in_folder(corpus: Corpus, folder: Path) -> dict[str, Path] | None:
     return None
 
 
-def _in_archives(corpus: Corpus, paths: list[Path]) -> dict[str, Path] | None:
+def _in_archives(corpus: Corpus, paths: Iterable[Path]) -> dict[str, Path] | None:
     """The corpus's files, unpacked into the cache from those paths that are archives of it."""
     published, wanted = {item.name for item in corpus.downloads}, set(corpus.files.values())
     archives = [
         path
-        for path in paths
+        for path in sorted(paths, key=lambda path: path.name)
         if path.name.startswith(corpus.folder) or path.name in published
         if path.name.endswith(_ARCHIVE_SUFFIXES)
     ]
@@ -93,31 +116,31 @@ def _in_archives(corpus: Corpus, paths: list[Path]) -> dict[str, Path] | None:
 
 def _unpack(archive: Path, wanted: set[str], target: Path) -> None:
     """Copies out the wanted files by their bare names, so that no member can choose its path."""
+    with open_archive(archive) as members:
+        for member, size, content in members:
+            if member.name not in wanted:
+                continue
+            if size > _MAX_MEMBER_BYTES:
+                limit = _MAX_MEMBER_BYTES >> 30
+                raise UserError(f"{member} in {archive} would unpack to over {limit} GiB.")
+            with (target / member.name).open("wb") as file:
+                shutil.copyfileobj(content, file)
+
+
+@contextlib.contextmanager
+def open_archive(path: Path) -> Iterator[Members]:
+    """Yields the files of a zip or tar archive. Damage, whenever it shows, is a `UserError`."""
     try:
-        for member, size, source in _members(archive):
-            if (name := PurePosixPath(member).name) in wanted:
-                if size > _MAX_MEMBER_BYTES:
-                    raise UserError(
-                        f"{member} in {archive} would unpack to {size / 2**30:,.0f} GiB, and the "
-                        f"limit is {_MAX_MEMBER_BYTES >> 30}. That is not the published file."
-                    )
-                with (target / name).open("wb") as file:
-                    shutil.copyfileobj(source, file)
+        if path.suffix == ".zip":
+            with zipfile.ZipFile(path) as zipped:
+                files = zipped.infolist()
+                yield ((PurePosixPath(x.filename), x.file_size, zipped.open(x)) for x in files)
+        else:
+            with tarfile.open(path) as tar:
+                opened = ((x, tar.extractfile(x)) for x in tar if x.isfile())
+                yield ((PurePosixPath(x.name), x.size, file) for x, file in opened if file)
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error):
-        raise UserError(f"{archive} is damaged or cut short. Replace it or remove it.") from None
-
-
-def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
-    if archive.suffix == ".zip":
-        with zipfile.ZipFile(archive) as zipped:
-            for name in zipped.namelist():
-                with zipped.open(name) as source:
-                    yield name, zipped.getinfo(name).file_size, source
-    else:
-        with tarfile.open(archive) as tar:
-            for member in tar:
-                if member.isfile() and (stream := tar.extractfile(member)):
-                    yield member.name, member.size, stream
+        raise UserError(f"{path} is damaged or cut short. Replace it or remove it.") from None
 
 
 def _download(download: Download, corpus: Corpus, given: Path, is_allowed: bool) -> Path:

@@ -2,29 +2,14 @@
 
 import ast
 import sysconfig
-import tarfile
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 
-from adv_core.data.corpora import Corpus, Download
+from adv_core.data.corpora import Corpus, Download, Rows, open_archive
 from adv_core.data.folders import listing
-from adv_core.errors import UserError
 from adv_docgan.data.files import Document
 
-DOCUMENTS = {"train": 11_314, "test": 7_532}
-
-NEWS20 = Corpus(
-    folder="20news-bydate",
-    files={"archive": "20news-bydate.tar.gz"},
-    unpacked={split: f"20news-bydate-{split}" for split in DOCUMENTS},
-    downloads=(
-        Download(
-            "20news-bydate.tar.gz",
-            "https://ndownloader.figshare.com/files/5975967",
-            "8f1b2514ca22a5ade8fbb9cfa5727df95fa587f4c87b786e15c759fa66d95610",
-        ),
-    ),
-)
+_FOLDERS = {split: f"20news-bydate-{split}" for split in ("train", "test")}
 GLOVERS_WORDS = Corpus(
     folder="20news-bydate",
     files={"words": "20newsgroups.vocab"},
@@ -47,16 +32,37 @@ def read_posts(files: dict[str, Path]) -> list[Document]:
     posts = [
         Document(content.decode("latin-1"), path.parts[-2], "/".join(path.parts[-2:]), split)
         for path, content in _contents(files)
-        for split in DOCUMENTS
-        if path.parts[-3:-2] == (f"20news-bydate-{split}",) and path.name.isdigit()
+        for split, folder in _FOLDERS.items()
+        if path.parts[-3:-2] == (folder,) and path.name.isdigit()
     ]
-    for split, expected in DOCUMENTS.items():
-        if (found := sum(post.split == split for post in posts)) != expected:
-            raise UserError(
-                f"{files.get(split) or files['archive']} has {found:,} {split} documents, not "
-                f"{expected:,}. Replace it with the published copy, or give a folder as data.path."
-            )
     return sorted(posts, key=lambda post: post.source)
+
+
+def _read_splits(files: dict[str, Path]) -> Rows:
+    posts = read_posts(files)
+    return {
+        split: [(post.text, post.label, post.source) for post in posts if post.split == split]
+        for split in _FOLDERS
+    }
+
+
+NEWS20 = Corpus(
+    name="news20",
+    credit="20 Newsgroups (Lang 1995), in Jason Rennie's split by date, with headers.",
+    folder="20news-bydate",
+    files={"archive": "20news-bydate.tar.gz"},
+    unpacked=_FOLDERS,
+    downloads=(
+        Download(
+            "20news-bydate.tar.gz",
+            "https://ndownloader.figshare.com/files/5975967",
+            "8f1b2514ca22a5ade8fbb9cfa5727df95fa587f4c87b786e15c759fa66d95610",
+        ),
+    ),
+    fields=("text", "label", "source"),
+    read=_read_splits,
+    counts={"train": 11_314, "test": 7_532},
+)
 
 
 def without_header(post: str) -> str:
@@ -71,18 +77,11 @@ def without_header(post: str) -> str:
     return "\n".join([*subject, body])
 
 
-def _contents(files: dict[str, Path]) -> Iterator[tuple[PurePosixPath, bytes]]:
-    if "archive" not in files:
-        paths = (path for one in files.values() for path in listing(one) if path.parent != one)
-        yield from ((PurePosixPath(path.as_posix()), path.read_bytes()) for path in paths)
-        return
-    try:
-        with tarfile.open(files["archive"]) as archive:
-            for member in archive:
-                if member.isfile() and (stream := archive.extractfile(member)):
-                    yield PurePosixPath(member.name), stream.read()
-    except (tarfile.TarError, EOFError):
-        raise UserError(f"{files['archive']} is damaged or cut short. Replace it.") from None
+def _contents(files: dict[str, Path]) -> list[tuple[PurePath, bytes]]:
+    if "archive" in files:
+        with open_archive(files["archive"]) as members:
+            return [(path, content.read()) for path, _, content in members]
+    return [(path, path.read_bytes()) for folder in files.values() for path in listing(folder)]
 
 
 def sample_files() -> list[Path]:

@@ -8,7 +8,8 @@ from ml_collections import ConfigDict
 
 from adv_core.data.corpora import locate
 from adv_core.data.sources import Loader, Source
-from adv_core.data.text import normalise, read_lines
+from adv_core.data.text import read_lines
+from adv_core.data.tfds import read_splits
 from adv_core.errors import UserError
 from adv_docgan.data import corpora
 from adv_docgan.data.collection import Collection
@@ -64,27 +65,25 @@ class DocumentLoader(Loader[Documents]):
     def sample(self) -> Source[Documents]:
         return Source("The sample", sample_files(), sample_documents)
 
-    def builder(self) -> Any:
-        from adv_docgan.data.builders import News20
-
-        return News20
-
     def read_tfds(self, builder: Any) -> Documents:
-        data = self.data
-        if self.name != "news20":
-            columns = data.text_column, data.label_column
-            is_labelled = data.label_column in builder.info.features
-            return _records(builder, columns if is_labelled else columns[:1])
-        posts = _records(builder, builder.fields)
-        if data.keep_headers:
-            return posts
-        return (post._replace(text=corpora.without_header(post.text)) for post in posts)
+        data, is_news = self.data, self.name == "news20"
+        fields = [data.text_column]
+        if is_news:
+            fields = list(corpora.NEWS20.fields)
+        elif data.label_column in builder.info.features:
+            fields.append(data.label_column)
+        for split, rows in read_splits(builder, fields, "data.text_column").items():
+            for number, row in enumerate(rows):
+                text, label, source, _ = Document(*row)
+                if is_news and not data.keep_headers:
+                    text = corpora.without_header(text)
+                yield Document(text, label, source or f"{split}:{number}", split)
 
     def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
         collection = Collection.load(self.load(data_dir))
         rows = set(split_rows(collection, self.data)[split].tolist())
         # The cache holds only counts, so the texts are read again.
-        for row, document in enumerate(self._find(data_dir, may_download=True).read()):
+        for row, document in enumerate(self.find(data_dir).read()):
             if row in rows:
                 label = {"label": document.label} if document.label else {}
                 yield {"text": document.text, **label}
@@ -102,13 +101,3 @@ class DocumentLoader(Loader[Documents]):
         if label_column not in ("", "label") and not any(collection.labels):
             raise UserError(f"{name} has no labels in data.label_column={label_column!r}.")
         collection.save(folder)
-
-
-def _records(builder: Any, fields: tuple[str, ...]) -> Iterator[Document]:
-    """Records whose fields are a text and perhaps a label and a source."""
-    from adv_core.data.tfds import read_splits
-
-    for split, records in read_splits(builder, fields).items():
-        for number, record in enumerate(records):
-            document = Document(*map(normalise, record))
-            yield document._replace(source=document.source or f"{split}:{number}", split=split)

@@ -6,7 +6,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -15,11 +15,11 @@ from adv_core.data.cache import draft_folder
 from adv_core.data.columns import Columns, alternatives
 from adv_core.data.records import format_of, read_records
 from adv_core.data.sources import Loader, Source
-from adv_core.data.text import SPLITS, normalise
+from adv_core.data.tfds import read_splits
 from adv_core.errors import UserError
 from adv_lm.language.data import held_out
-from adv_lm.language.data.corpora import PUBLISHED, Published, sample_lines
-from adv_lm.language.data.text import TEXT_CLASSES, Stream, Text, Texts, TextTokenizer, WordText
+from adv_lm.language.data.corpora import CORPORA, sample_lines
+from adv_lm.language.data.text import TEXT_CLASSES, Stream, Text, Texts, TextTokenizer
 from adv_lm.tokenizers.base import END_OF_TEXT
 
 Splits = Mapping[str, Texts]
@@ -59,7 +59,7 @@ class TextLoader(Loader[Splits]):
 
     kind = "tokens"
     keys = ("text_column", "hold_out", "tokenizer", "unit", "strip_labels")
-    corpora: ClassVar = {name: published.corpus for name, published in PUBLISHED.items()}
+    corpora = CORPORA
 
     def __init__(self, data: ConfigDict, check: Check = lambda _: None) -> None:
         super().__init__(data)
@@ -72,30 +72,20 @@ class TextLoader(Loader[Splits]):
             files=[file for files in found.values() for file in files],
             read=lambda: {split: read_texts(files, self.data) for split, files in found.items()},
             settings={split: [file.name for file in files] for split, files in found.items()},
-            split_names={split: files[0] for split, files in found.items() if len(files) == 1},
         )
 
     def sample(self) -> Source[Splits]:
         lines = sample_lines(is_tokenised=not self._text_class.tokenizer_class.is_lossless)
         return Source("The sample text", [], lambda: {"train": [lines]}, settings=lines)
 
-    def builder(self) -> Any:
-        from adv_lm.language.data.builders import BUILDERS
-
-        return BUILDERS[self.name]
-
     def read_tfds(self, builder: Any) -> Splits:
-        from adv_core.data.tfds import read_splits
-
-        if self.name in PUBLISHED:  # each split is one text, with a row for each line
-            return {
-                split: [(normalise(line) for (line,) in rows)]
-                for split, rows in read_splits(builder, ["text"]).items()
-            }
-        return {
-            split: _row_texts((normalise(row) for (row,) in rows), self.data)
-            for split, rows in read_splits(builder, [self.data.text_column]).items()
-        }
+        is_named = self.name in CORPORA  # then a split is one text, with a row for each line
+        column = "text" if is_named else self.data.text_column
+        splits: dict[str, Texts] = {}
+        for split, rows in read_splits(builder, [column], "data.text_column").items():
+            texts = (text for (text,) in rows)
+            splits[split] = [texts] if is_named else _row_texts(texts, self.data)
+        return splits
 
     def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
         for text in load_text(self.data, data_dir).examples(split):
@@ -103,26 +93,12 @@ class TextLoader(Loader[Splits]):
 
     def write(self, source: Source[Splits], folder: Path) -> None:
         with draft_folder(self.kind) as scratch:
-            text = self._with_held_out(self._read(source, scratch), folder)
+            given = self._text_class.write(scratch, source.read())
+            _check_words(given, source.name, "")
+            text = self._with_held_out(given, folder)
         self._check(text)
-        for split in SPLITS:
-            if not text.has_words(split):
-                raise UserError(
-                    f"The {split} split drawn from {source.name} has only empty lines. "
-                    "Remove those."
-                )
+        _check_words(text, source.name, " Remove its empty lines.")
         text.save_description(folder, held_out.describe_overlap(text))
-
-    def _read(self, source: Source[Splits], folder: Path) -> Text:
-        text = self._text_class.write(folder, source.read())
-        for split in text.splits:
-            if not text.has_words(split):
-                raise UserError(f"{source.split_names.get(split, source.name)} has no words.")
-        if self.name in PUBLISHED:
-            with draft_folder(self.kind) as scratch:
-                words = text if text.words else WordText.write(scratch, source.read())
-                _check_counts(words, PUBLISHED[self.name], source.split_names)
-        return text
 
     def _with_held_out(self, text: Text, folder: Path) -> Text:
         is_sample = not (self.data.path or self.name)  # its lines are distinct and shuffled
@@ -136,17 +112,10 @@ class TextLoader(Loader[Splits]):
         return text.rewrite(folder, held_out.split_long_text(text, rule, self.data.unit))
 
 
-def _check_counts(text: Text, published: Published, names: Mapping[str, object]) -> None:
-    cure = "Replace it with the published file, or give it as data.path."
-    for split, tokens in zip(SPLITS, published.tokens, strict=True):
-        found = len(text.splits[split].values)
-        if found != tokens:
-            raise UserError(f"{names[split]} has {found:,} tokens, not {tokens:,}. {cure}")
-    if len(text.words) != published.vocab_size:
-        raise UserError(
-            f"The corpus at {names['train']} has {len(text.words):,} different words, not "
-            f"{published.vocab_size:,}. {cure}"
-        )
+def _check_words(text: Text, name: str, cure: str) -> None:
+    for split in text.splits:
+        if not text.has_words(split):
+            raise UserError(f"{name} has no words for its {split} split.{cure}")
 
 
 def find_files(path: Path, layout: str) -> folders.Splits:

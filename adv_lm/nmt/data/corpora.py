@@ -1,12 +1,21 @@
 """The named corpora, and the sample that needs no download."""
 
+import itertools
 import random
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
-from adv_core.data.corpora import Corpus, Download
-from adv_lm.nmt.data.pairs import Pair
+from adv_core.data.corpora import Corpus, Download, Rows
+from adv_core.data.text import SPLITS, read_lines
+from adv_lm.nmt.data.pairs import Pair, aligned
 
 LANGUAGES = ("de", "en")
+
+_SEGMENT = re.compile(r'<seg id="\d+">(.*)</seg>')  # these files are not always well-formed XML
+_TALK_DETAILS = re.compile("<(url|talkid|keywords)>")
+_TALK_TAGS = re.compile("</?(title|description)>")
 _GERMAN = """ein zwei drei vier fünf sechs sieben acht neun zehn elf zwölf dreizehn vierzehn
     fünfzehn sechzehn siebzehn achtzehn neunzehn zwanzig dreißig vierzig fünfzig sechzig siebzig
     achtzig neunzig"""
@@ -18,14 +27,41 @@ _IN_GERMAN = dict(zip(_VALUES, _GERMAN.split(), strict=True))
 _IN_ENGLISH = dict(zip(_VALUES, _ENGLISH.split(), strict=True))
 
 
-class Published(NamedTuple):
-    """A named corpus, with the pair counts that identify a true copy.
+def _sentences(path: Path) -> Iterator[str]:
+    if path.suffix in (".sgm", ".xml"):
+        return (found[1].strip() for found in map(_SEGMENT.search, read_lines(path)) if found)
+    return read_lines(path)
 
-    A part of the corpus is named by a split, any other words, and a language.
-    """
 
-    corpus: Corpus
-    counts: dict[str, int]
+def _talk_sentences(path: Path) -> Iterator[str]:
+    lines = itertools.filterfalse(_TALK_DETAILS.search, _sentences(path))
+    return (_TALK_TAGS.sub("", line).strip() for line in lines)
+
+
+def _pairs(files: dict[str, Path], split: str, read: Callable[[Path], Any]) -> Iterator[Pair]:
+    """Yields a split's pairs. A part is named by its split, any other words, and a language."""
+    paths = [path for part, path in files.items() if part.startswith(split)]
+    for german, english in zip(paths[::2], paths[1::2], strict=True):
+        yield from aligned(read(german), read(english), german, english)
+
+
+def _read_splits(files: dict[str, Path]) -> Rows:
+    return {split: _pairs(files, split, _sentences) for split in SPLITS}
+
+
+def _read_iwslt14(files: dict[str, Path]) -> Rows:
+    """Keeps pairs of 1 to 175 Moses tokens a side and of like length. Every 23rd validates."""
+    from sacremoses import MosesTokenizer  # slow to import
+
+    german, english = map(MosesTokenizer, LANGUAGES)
+    train = []
+    for pair in _pairs(files, "train", _talk_sentences):
+        fewer, more = sorted([len(german.tokenize(pair[0])), len(english.tokenize(pair[1]))])
+        if fewer >= 1 and more <= min(175, 1.5 * fewer):
+            train.append(pair)
+    valid = train[22::23]
+    del train[22::23]
+    return {"train": train, "valid": valid, "test": _pairs(files, "test", _talk_sentences)}
 
 
 _MULTI30K_URL = (
@@ -53,21 +89,28 @@ _MULTI30K_SHA256 = {
 }
 
 
-def _multi30k(folder: str, pattern: str) -> Published:
+def _multi30k(name: str, form: str, folder: str, pattern: str) -> Corpus:
     files = {
-        f"{split} {language}": pattern.format(name, language)
-        for split, name in _MULTI30K_SPLITS.items()
+        f"{split} {language}": pattern.format(stem, language)
+        for split, stem in _MULTI30K_SPLITS.items()
         for language in LANGUAGES
     }
-    downloads = tuple(
-        Download(name, f"{_MULTI30K_URL}/{folder}/{name}", _MULTI30K_SHA256[name])
-        for name in files.values()
+    return Corpus(
+        name=name,
+        credit=f"Multi30k (Elliott et al. 2016), {form}. For research and education.",
+        folder="multi30k",
+        files=files,
+        downloads=tuple(
+            Download(file, f"{_MULTI30K_URL}/{folder}/{file}", _MULTI30K_SHA256[file])
+            for file in files.values()
+        ),
+        fields=LANGUAGES,
+        read=_read_splits,
+        counts={"train": 29_000, "valid": 1014, "test": 1000},
     )
-    counts = {"train": 29_000, "valid": 1014, "test": 1000}
-    return Published(Corpus("multi30k", files, downloads), counts)
 
 
-def _archived(folder: str, paths: dict[str, str], *downloads: Download) -> Corpus:
+def _archived(name: str, paths: dict[str, str], *downloads: Download, **details: Any) -> Corpus:
     """Describes a corpus from each part's path in its archive, with {} for the language."""
     unpacked = {
         f"{part} {language}": path.format(language, "src" if language == "de" else "ref")
@@ -75,7 +118,7 @@ def _archived(folder: str, paths: dict[str, str], *downloads: Download) -> Corpu
         for language in LANGUAGES
     }
     files = {part: path.rpartition("/")[2] for part, path in unpacked.items()}
-    return Corpus(folder, files, downloads, unpacked)
+    return Corpus(name, files, downloads, unpacked, name, fields=LANGUAGES, **details)
 
 
 _IWSLT_TESTS = ("TED.dev2010", "TEDX.dev2012", "TED.tst2010", "TED.tst2011", "TED.tst2012")
@@ -89,6 +132,9 @@ _IWSLT14 = _archived(
         # As another project gives it. We have not checked it against the archive.
         "2c0e4d19e99384ffc7a395d6639297f98fd86a424b02a2ac1f52cd1ff85cf275",
     ),
+    credit="IWSLT14 (Cettolo et al. 2014), in the standard splits, not tokenised or lower-cased.",
+    read=_read_iwslt14,
+    counts={"test": 6750},
 )
 
 _WMT14_SHA256 = {
@@ -115,14 +161,14 @@ _WMT14 = _archived(
         "test": "dev/newstest2014-deen-{1}.{0}.sgm",
     },
     *(Download(url.split("/")[-1], f"https://{url}", sha) for url, sha in _WMT14_SHA256.items()),
+    credit="WMT14 (Bojar et al. 2014): Europarl v7, Common Crawl and News Commentary v9.",
+    read=_read_splits,
+    counts={"valid": 3000, "test": 3003},
 )
 
-PUBLISHED = {
-    "multi30k": _multi30k("tok", "{}.lc.norm.tok.{}"),
-    "multi30k_raw": _multi30k("raw", "{}.{}.gz"),
-    "iwslt14": Published(_IWSLT14, {"test": 6750}),
-    "wmt14": Published(_WMT14, {"valid": 3000, "test": 3003}),
-}
+_MULTI30K = _multi30k("multi30k", "lower-cased and tokenised", "tok", "{}.lc.norm.tok.{}")
+_MULTI30K_RAW = _multi30k("multi30k_raw", "as it was written", "raw", "{}.{}.gz")
+CORPORA = {corpus.name: corpus for corpus in (_MULTI30K, _MULTI30K_RAW, _IWSLT14, _WMT14)}
 
 
 def sample_pairs() -> list[Pair]:

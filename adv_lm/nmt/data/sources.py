@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -12,8 +12,9 @@ from adv_core.data.columns import Columns, Positions, Row
 from adv_core.data.records import format_of, read_records
 from adv_core.data.sources import Loader, Source
 from adv_core.data.text import read_lines, unpacked_name
+from adv_core.data.tfds import read_splits
 from adv_core.errors import UserError
-from adv_lm.nmt.data.corpora import LANGUAGES, PUBLISHED, sample_pairs
+from adv_lm.nmt.data.corpora import CORPORA, LANGUAGES, sample_pairs
 from adv_lm.nmt.data.pairs import Pair, Pairs, aligned
 from adv_lm.tokenizers.subwords import plain_spaces
 
@@ -29,7 +30,7 @@ def load_pairs(data: ConfigDict, data_dir: Path | None) -> Pairs:
 
 def has_plain_spaces(data: ConfigDict) -> bool:
     """Whether targets lose their typographic spaces, as the named corpora's did when scored."""
-    return data.spaces == "plain" or (not data.path and data.name in PUBLISHED)
+    return data.spaces == "plain" or (not data.path and data.name in CORPORA)
 
 
 class PairLoader(Loader[Splits]):
@@ -37,12 +38,12 @@ class PairLoader(Loader[Splits]):
 
     kind = "pairs"
     keys = ("columns", "source", "target", "hold_out", "spaces")
-    corpora: ClassVar = {name: published.corpus for name, published in PUBLISHED.items()}
+    corpora = CORPORA
 
     def __init__(self, data: ConfigDict) -> None:
         super().__init__(data)
         self._languages = data.source, data.target
-        is_built_in = not data.path and data.name in ("", *PUBLISHED)
+        is_built_in = not data.path and data.name in ("", *CORPORA)
         if is_built_in and set(self._languages) != set(LANGUAGES):
             raise UserError(
                 f"{data.name or 'The sample'} has the languages de and en, not {data.source} and "
@@ -62,14 +63,7 @@ class PairLoader(Loader[Splits]):
         pairs = [pair if self._languages == LANGUAGES else pair[::-1] for pair in sample_pairs()]
         return Source("The sample", [], lambda: {"train": pairs}, settings=pairs)
 
-    def builder(self) -> Any:
-        from adv_lm.nmt.data.builders import BUILDERS
-
-        return BUILDERS[self.name]
-
     def read_tfds(self, builder: Any) -> Splits:
-        from adv_core.data.tfds import read_splits
-
         return read_splits(builder, self._languages, "data.source and data.target")
 
     def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
@@ -80,14 +74,7 @@ class PairLoader(Loader[Splits]):
         splits = source.read()
         if has_plain_spaces(self.data):
             splits = {split: map(_with_plain_target, pairs) for split, pairs in splits.items()}
-        counts = Pairs.write(folder, splits, source.name, self.data.hold_out).counts
-        expected = PUBLISHED[self.name].counts if self.name in PUBLISHED else {}
-        for split, count in expected.items():
-            if counts[split] != count:
-                raise UserError(
-                    f"{source.name} has {counts[split]:,} {split} pairs, not {count:,}. Replace "
-                    "it with the published files, or give it as data.path."
-                )
+        Pairs.write(folder, splits, source.name, self.data.hold_out)
 
 
 def _with_plain_target(pair: Pair) -> Pair:

@@ -60,3 +60,25 @@ def write(path, content):
     compress = COMPRESSORS.get(path.suffix, bytes)
     path.write_bytes(compress(content if isinstance(content, bytes) else content.encode()))
     return path
+
+
+def write_tfds(data_dir, name, features, splits):
+    """Prepares a dataset as TFDS itself would, from each split's records."""
+    import tensorflow_datasets as tfds
+
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+        def _split_generators(self, dl_manager):
+            return {split: self._generate_examples(records) for split, records in splits.items()}
+
+        def _generate_examples(self, records):
+            yield from enumerate(records)
+
+    Builder.name = name
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    builder = Builder(data_dir=data_dir, file_format="array_record")
+    builder.download_and_prepare(download_config=config)

@@ -1,14 +1,13 @@
 import os
-import shutil
 import stat
 
 import pytest
 
 from adv_core import UserError, load_config
-from adv_core.data import cache
+from adv_core.data import cache, tfds
 from adv_core.data.cache import cache_folder, cached, private_folder, temporary_cache
+from adv_core.data.corpora import Corpus
 from adv_docgan.data.sources import load_collection
-from adv_lm.language.data import builders
 from adv_lm.language.data.sources import load_text
 from adv_lm.nmt.data.sources import load_pairs
 from tests.support import sentences, snapshot
@@ -159,10 +158,15 @@ def subword_ids(path):
     return list(pairs.read("test")), list(subwords), last_words.tolist()
 
 
+def as_one_record(files):
+    return {"train": [(files["all"].read_text("utf-8"),)]}
+
+
+WHOLE = Corpus("whole", {"all": "text.txt"}, (), name="whole", read=as_one_record)
+
+
 def prepared_records(path):
-    for name in builders.Ptb.corpus.files.values():
-        shutil.copy(path, path.parent / name)
-    return list(builders.Ptb.prepared(path.parent).as_data_source(split="train"))
+    return list(tfds.prepare(WHOLE, path.parent).as_data_source(split="train"))
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -102,11 +102,6 @@ def test_damaged_downloads_and_unpacked_files_are_made_again(
     assert read(locate(corpus, tmp_path / "data")) == CONTENTS
 
 
-def test_an_earlier_versions_download_is_still_found(published, tmp_path, empty_cache):
-    shutil.copytree(published, empty_cache / "data")
-    assert read(locate(CORPUS, tmp_path / "data")) == CONTENTS
-
-
 def test_a_download_with_the_wrong_checksum_is_not_kept(server, published, tmp_path, empty_cache):
     corpus = served(server, published, "poems/poems.train", "poems/poems.test")
     (published / "poems" / "poems.train").write_text("one t")

@@ -9,12 +9,13 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from adv_core import UserError, load_config, load_run, train
 from adv_docgan.bag_of_words import BagOfWords, Terms, choose_vocabulary
-from adv_docgan.data import builders, corpora
+from adv_docgan.data import corpora
 from adv_docgan.data.collection import Collection
 from adv_docgan.data.files import Document
 from adv_docgan.data.sources import DocumentLoader, given_words, load_collection
 from adv_docgan.data.splits import split_rows
 from adv_docgan.data.words import fold, tokenise
+from tests.adv_core.data.formats import write_tfds
 from tests.adv_docgan.conftest import labelled_texts, write_csv
 
 ROWS = labelled_texts(30)
@@ -242,10 +243,10 @@ def small_news(tmp_path, empty_cache):
 
 
 def test_newsgroups_are_the_same_packed_or_not_and_are_checked_by_count(small_news, monkeypatch):
-    with pytest.raises(UserError, match="21 train documents, not 11,314"):
+    with pytest.raises(UserError, match="21 train examples, not 11,314"):
         load_collection(data(name="news20"), small_news / "packed")
-    monkeypatch.setitem(corpora.DOCUMENTS, "train", 21)
-    monkeypatch.setitem(corpora.DOCUMENTS, "test", 9)
+    monkeypatch.setitem(corpora.NEWS20.counts, "train", 21)
+    monkeypatch.setitem(corpora.NEWS20.counts, "test", 9)
     packed, unpacked = (
         load_collection(data(name="news20", keep_headers=False), small_news / form)
         for form in ("packed", "unpacked")
@@ -255,17 +256,9 @@ def test_newsgroups_are_the_same_packed_or_not_and_are_checked_by_count(small_ne
 
 
 def test_a_tfds_datasets_class_labels_are_read_by_name(tmp_path):
-    class Posts(builders.News20):
-        def _info(self):
-            names = tfds.features.ClassLabel(names=sorted(dict(ROWS)))
-            features = tfds.features.FeaturesDict({"text": tfds.features.Text(), "label": names})
-            return tfds.core.DatasetInfo(builder=self, features=features)
-
-        def _splits(self):
-            return {"train": [{"label": a, "text": b} for a, b in ROWS]}
-
-    config = tfds.download.DownloadConfig(try_download_gcs=False)
-    Posts(data_dir=tmp_path).download_and_prepare(download_config=config)
+    names = tfds.features.ClassLabel(names=sorted(dict(ROWS)))
+    features = tfds.features.FeaturesDict({"text": tfds.features.Text(), "label": names})
+    write_tfds(tmp_path, "posts", features, {"train": [{"label": a, "text": b} for a, b in ROWS]})
     collection = load_collection(data(name="tfds:posts"), tmp_path)
     assert sorted(zip(collection.labels, collection.snippets, strict=True)) == sorted(ROWS)
 

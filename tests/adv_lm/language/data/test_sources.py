@@ -1,4 +1,3 @@
-import dataclasses
 import gzip
 import unicodedata
 
@@ -14,6 +13,7 @@ from adv_lm.language.data import builders, corpora
 from adv_lm.language.data.corpora import sample_lines
 from adv_lm.language.data.sources import load_text
 from adv_lm.tokenizers.words import Words
+from tests.adv_core.data.formats import write_tfds
 from tests.support import sentences
 
 CLEAN = "".join(f"{line}\n" for line in sentences(60))
@@ -104,7 +104,7 @@ def test_a_file_without_words_is_refused(content, tmp_path):
 
 
 def test_a_held_out_split_of_empty_lines_is_refused(tmp_path):
-    with pytest.raises(UserError, match="only empty lines"):
+    with pytest.raises(UserError, match="Remove its empty lines"):
         load(written(tmp_path / "a.txt", CLEAN + "\n" * 2000), hold_out="tail")
 
 
@@ -163,22 +163,26 @@ def test_a_copy_of_a_named_corpus_is_checked_by_its_counts(small_ptb):
 def test_a_builder_keeps_lines_in_order_and_prints_nothing(small_ptb, monkeypatch, capsys):
     direct = load(small_ptb / "ptb")
     counts = tuple(len(ids.values) for ids in direct.splits.values())
+    monkeypatch.setitem(corpora.PUBLISHED, "ptb", corpora.Published(counts, 10_000))
+    with pytest.raises(UserError, match="different words, not 10,000"):
+        load(name="ptb", data_dir=small_ptb)
     published = corpora.PUBLISHED["ptb"]._replace(tokens=counts, vocab_size=len(direct.words))
     monkeypatch.setitem(corpora.PUBLISHED, "ptb", published)
     assert load(name="ptb", data_dir=small_ptb).fingerprint == direct.fingerprint
     assert capsys.readouterr().out == ""
 
 
-def test_a_prepared_tfds_dataset_is_read_by_field(small_ptb):
-    class Notes(builders.Wikitext2):
-        corpus = dataclasses.replace(builders.Ptb.corpus, files={"train": "ptb.train.txt"})
+def test_the_builders_have_the_corporas_names():
+    assert (builders.Ptb.name, builders.Wikitext2.name) == ("ptb", "wikitext2")
 
-    config = tfds.download.DownloadConfig(try_download_gcs=False)
-    Notes(corpora_dir=small_ptb, data_dir=small_ptb).download_and_prepare(download_config=config)
-    text = load(name="tfds:notes", data_dir=small_ptb, hold_out="tail")
+
+def test_a_prepared_tfds_dataset_is_read_by_field(tmp_path):
+    features = tfds.features.FeaturesDict({"text": tfds.features.Text()})
+    write_tfds(tmp_path, "notes", features, {"train": [{"text": line} for line in sentences(40)]})
+    text = load(name="tfds:notes", data_dir=tmp_path, hold_out="tail")
     assert [record for split in text.splits for record in text.examples(split)] == sentences(40)
     with pytest.raises(UserError, match=r"no field 'body'\. Choose among text"):
-        load(name="tfds:notes", data_dir=small_ptb, text_column="body")
+        load(name="tfds:notes", data_dir=tmp_path, text_column="body")
 
 
 def test_an_unprepared_tfds_dataset_gives_the_command_that_prepares_it(tmp_path):

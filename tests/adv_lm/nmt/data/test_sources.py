@@ -7,9 +7,9 @@ import tensorflow_datasets as tfds
 from adv_core import UserError
 from adv_core.data import tfds as tfds_data
 from adv_lm import nmt
-from adv_lm.nmt.data import builders
-from adv_lm.nmt.data.corpora import PUBLISHED, in_words, sample_pairs
+from adv_lm.nmt.data.corpora import CORPORA, in_words, sample_pairs
 from adv_lm.nmt.data.sources import PairLoader, has_plain_spaces
+from tests.adv_core.data.formats import write_tfds
 from tests.adv_lm.nmt.conftest import SPLITS, TABLE, contents, load, table, write_folder
 
 
@@ -34,8 +34,9 @@ def test_the_samples_sentences_all_differ_and_are_spelled_right():
 
 @pytest.fixture
 def any_size(monkeypatch):
-    for name, published in PUBLISHED.items():
-        monkeypatch.setitem(PUBLISHED, name, published._replace(counts={}))
+    for corpus in CORPORA.values():
+        for split in list(corpus.counts):
+            monkeypatch.delitem(corpus.counts, split)
 
 
 def archive(data_dir, name, files):
@@ -78,7 +79,7 @@ def test_multi30k_is_built_from_its_files(name, data_dir, any_size):
 def test_a_copy_with_other_counts_is_refused(data_dir):
     splits = dict.fromkeys(["train", "val", "test_2016_flickr"], SPLITS["test"][:3])
     write_folder(data_dir, splits, "{split}.lc.norm.tok.{language}")
-    with pytest.raises(UserError, match="has 3 train pairs, not 29,000"):
+    with pytest.raises(UserError, match="has 3 train examples, not 29,000"):
         load(name="multi30k", data_dir=data_dir)
 
 
@@ -123,23 +124,16 @@ def test_wmt14_is_built_in_shards_from_its_four_archives_or_their_contents(
     for folder in (data_dir, tmp_path / "open"):
         found = contents(load(name="wmt14", data_dir=folder))
         assert found == {"train": train, "valid": valid, "test": test}
-        assert builders.Wmt14.prepared(folder).info.splits["train"].shard_lengths == lengths
+        builder = tfds_data.prepare(CORPORA["wmt14"], folder)
+        assert builder.info.splits["train"].shard_lengths == lengths
 
 
 def test_a_tfds_translation_dataset_is_read_by_language(data_dir):
-    class Phrases(builders.Multi30k):
-        def _info(self):
-            features = tfds.features.Translation(languages=["fr", "en"])
-            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
-
-        def _splits(self):
-            return {
-                name: [{"fr": f"le {split}\nété", "en": f"the {split}"}]
-                for split, name in tfds_data.TFDS_SPLITS.items()
-            }
-
-    config = tfds.download.DownloadConfig(try_download_gcs=False)
-    Phrases(data_dir=data_dir).download_and_prepare(download_config=config)
+    records = {
+        name: [{"fr": f"le {split}\nété", "en": f"the {split}"}]
+        for split, name in zip(SPLITS, ["train", "validation", "test"], strict=True)
+    }
+    write_tfds(data_dir, "phrases", tfds.features.Translation(languages=["fr", "en"]), records)
     found = contents(load(name="tfds:phrases", data_dir=data_dir, source="fr"))
     assert found == {split: [(f"le {split} été", f"the {split}")] for split in SPLITS}
     with pytest.raises(UserError, match=r"no field 'de'.*data\.source"):
