@@ -17,16 +17,7 @@ from adv_core.devices.sharding import Layout
 from adv_core.devices.signals import deferred_interrupts
 from adv_core.display import ProgressDisplay, describe, say
 from adv_core.errors import UserError
-from adv_core.progress import (
-    Progress,
-    add_step,
-    check_end,
-    check_step,
-    diverged,
-    is_diverging,
-    next_multiple,
-    validation_limit,
-)
+from adv_core.progress import Progress, diverged, next_multiple
 from adv_core.state import Batch, ModelState, Objective, Params, TrainState
 from adv_core.step import Dispatch, StepReport, make_dispatch
 from adv_core.workdir.folder import RunFolder
@@ -263,14 +254,14 @@ class Trainer:
             self._log.add(report)
         else:
             say(f"Skipped step {step}: its loss or gradient was not finite.")
-        add_step(self.progress, loss if report.finite else None, phase.loss_limit)
-        check_step(self.progress)
+        self.progress.add_step(loss if report.finite else None, phase.loss_limit)
+        self.progress.check_step()
 
     def _validate(self, phase: Phase, state: TrainState) -> TrainState:
         progress = self.progress
         score, metrics = _validation(phase, state)
-        is_sound = score < validation_limit(progress, phase.loss_limit)
-        progress.add_validation(score, is_sound and not is_diverging(progress))
+        is_sound = score < progress.validation_limit(phase.loss_limit)
+        progress.add_validation(score, is_sound and not progress.is_diverging())
         line = self._log.write(progress.step, phase.unit, metrics)
         best = " (best so far)" if progress.best_step == progress.step else ""
         say(f"{phase.name}: step {progress.step}, {describe(metrics)}{best}")
@@ -286,8 +277,8 @@ class Trainer:
         self._save(state)
 
     def _check_end(self, phase: Phase, state: TrainState) -> None:
-        check_end(self.progress)
-        limit = validation_limit(self.progress, phase.loss_limit, self.cut_short)
+        self.progress.check_end()
+        limit = self.progress.validation_limit(phase.loss_limit, self.cut_short)
         if not math.isfinite(limit):
             return
         score = _validation(phase, state).score

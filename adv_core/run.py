@@ -15,6 +15,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from adv_core.config import SHARED_KEYS, find_task, resolve
+from adv_core.data.folders import listing
 from adv_core.data.sources import Loader
 from adv_core.data.text import read_lines
 from adv_core.devices import hosts
@@ -113,7 +114,7 @@ class Run:
 
     def check_output(self, output: PathLike) -> None:
         """Refuses an output that would destroy something, or become part of the run's corpus."""
-        check_output(output, self._input_files(), self.workdir)
+        check_output(output, self._files_read(), self.workdir)
         path, corpus = Path(output).expanduser().resolve(), Path(self.config.data.path).resolve()
         is_inside = self.config.data.path and path.parent.is_dir() and corpus in path.parents
         if os.fspath(output) == "-" or not is_inside or path.exists():
@@ -138,7 +139,7 @@ class Run:
             raise UserError(f"The output {output} must be a new or empty folder.")
         if corpus and Path(corpus).resolve() in path.resolve().parents:
             raise UserError(f"{output} would be read as part of the run's corpus. Name another.")
-        check_output(path / "file", self._input_files(), self.workdir)
+        check_output(path / "file", self._files_read(), self.workdir)
         path.resolve().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path, prefix=".writing-") as scratch:
             yield Path(scratch)
@@ -157,7 +158,7 @@ class Run:
         try:
             if not folder.ledger.is_free(name):
                 raise UserError("A file of that name is there, and the run did not write it.")
-            if is_among(path, self._input_files()):
+            if is_among(path, self._files_read()):
                 raise UserError("It is an input.")
             if not all(map(is_writable, (folder.path, path.parent, path))):
                 raise UserError("It is read-only.")
@@ -197,14 +198,13 @@ class Run:
             return [Path(self.config.data.path)]
         return self.loader_class(self.config.data).files(self._data_dir)
 
-    def _input_files(self) -> Iterator[Path | int]:
-        if "-" in self.inputs:
-            yield STDIN
-        yield from self._files_read([Path(x).expanduser() for x in self.inputs if x != "-"])
-
-    def _files_read(self, inputs: Sequence[Path]) -> Iterator[Path]:
+    def _files_read(self) -> Iterator[Path | int]:
         """The files of a command's inputs, and those that the run trained on."""
-        yield from inputs
+        for name in self.inputs:
+            path = Path(name).expanduser()
+            yield STDIN if name == "-" else path
+            if path.is_dir():
+                yield from listing(path)
         yield from self._corpus_files() or ()
 
     def __repr__(self) -> str:

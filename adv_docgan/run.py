@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from adv_core.data.folders import listing
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.own_files import EVALUATION, PathLike, is_stream, writing
@@ -247,9 +246,8 @@ class DocumentRun(Run):
     def _read_dataset(self) -> Collection:
         return load_collection(self.config.data, self._data_dir)
 
-    def _files_read(self, inputs: Sequence[Path]) -> Iterator[Path]:
-        inside = [file for path in inputs if path.is_dir() for file in listing(path)]
-        yield from super()._files_read([*inputs, *inside])
+    def _files_read(self) -> Iterator[Path | int]:
+        yield from super()._files_read()
         yield Path(self.config.data.vocabulary).expanduser()
 
     @functools.cached_property

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from adv_core.data.folders import listing
 from adv_core.data.text import as_lines, normalise
 from adv_core.display import say
 from adv_core.errors import UserError
@@ -226,10 +225,6 @@ class LanguageModelRun(SoftmaxRun):
 
     def _measure(self, texts: Texts, measure: evaluation.Measure) -> list[np.ndarray]:
         return self.measure_ids(self._encode(texts), measure)
-
-    def _files_read(self, inputs: Sequence[Path]) -> Iterator[Path]:
-        inside = [file for path in inputs if path.is_dir() for file in listing(path)]
-        return super()._files_read([*inputs, *inside])
 
     def _read_dataset(self) -> Any:
         return sources.load_text(self.config.data, self._data_dir)

@@ -5,12 +5,7 @@ import pytest
 from adv_core import UserError, load_run, train
 from adv_core.errors import DivergenceError
 from adv_core.loop import Check
-from adv_core.progress import (
-    Progress,
-    check_end,
-    check_step,
-    validation_limit,
-)
+from adv_core.progress import Progress
 from adv_lm.language.task import LanguageModelling
 from tests.models import config_of, write_data
 
@@ -50,19 +45,19 @@ def test_a_run_fails_on_its_validation_loss_too(tiny, tmp_path, monkeypatch):
 def test_a_high_validation_loss_is_divergence_only_if_training_has_failed_too():
     def limit(recent_loss, **how):
         progress = Progress(first_loss=5.0, recent_loss=recent_loss)
-        return validation_limit(progress, lambda first: 2 * first, **how)
+        return progress.validation_limit(lambda first: 2 * first, **how)
 
     assert (limit(6.9), limit(7.1)) == (math.inf, 10)
     assert (limit(8.4, is_cut_short=True), limit(8.6, is_cut_short=True)) == (math.inf, 15)
 
 
 def test_a_rough_stretch_is_no_divergence_until_it_lasts_or_ends_the_run():
-    check_step(Progress(step=1000, bad_in_a_row=499))
-    check_end(Progress(step=1000, bad_in_a_row=4))
+    Progress(step=1000, bad_in_a_row=499).check_step()
+    Progress(step=1000, bad_in_a_row=4).check_end()
     with pytest.raises(UserError, match="for 500 steps"):
-        check_step(Progress(step=1000, bad_in_a_row=500))
+        Progress(step=1000, bad_in_a_row=500).check_step()
     with pytest.raises(UserError, match=r"for 5 steps.* at step 300"):
-        check_end(Progress(step=1000, bad_in_a_row=5, best_step=300))
+        Progress(step=1000, bad_in_a_row=5, best_step=300).check_end()
 
 
 @pytest.mark.parametrize(("scores", "best"), [([2.0], 0), ([1.0], 1), ([1.0, 1.0], 1)])
