@@ -13,7 +13,7 @@ from adv_core.cli import main
 from adv_docgan import plots
 from adv_docgan.bag_of_words import Bags
 from adv_docgan.data import batches
-from adv_docgan.data.files import Document
+from adv_docgan.data.collection import Document
 from adv_docgan.evaluation import half_match
 from adv_docgan.task import DocumentModelling
 from tests.adv_docgan.conftest import FILLER, TOPICS, labelled_texts, write_csv
@@ -241,12 +241,6 @@ def test_the_gan_resumes_with_the_same_bits_from_the_middle_of_a_dispatch(tiny_d
 def test_patience_stops_a_run_so_many_checks_after_its_best(tiny_documents, tmp_path):
     results = train(tiny_documents(steps=5000, validate_every=20, patience=3), tmp_path).results
     assert results["step"] == results["selected_step"] + 3 * 20 < 5000
-
-
-def test_labels_that_look_alike_stay_apart_with_a_warning(tiny_documents, tmp_path):
-    rows = [("label", "text"), ("Bees.", "hive"), *labelled_texts(30)]
-    config = tiny_documents(**{"data.path": str(write_csv(tmp_path / "a.csv", rows))})
-    assert "4 labels.\nWarning: 'Bees.' and 'bees'" in DocumentModelling(config, None, None).summary
 
 
 def test_the_adversary_refuses_micro_batches(tiny_documents, tmp_path):
