@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import tempfile
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,55 +12,101 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from adv_core.config import flatten, with_overrides
+from adv_core.data.in_memory import save_examples
 from adv_core.devices import backend, hosts
 from adv_core.display import say
+from adv_core.errors import UserError
 from adv_core.loop import Trainer
 from adv_core.plan import Plan, checked_config, finished_run, is_finished, make_plan
 from adv_core.progress import Progress, diverged
 from adv_core.run import PathLike, Run, optional_path, stored_config
 from adv_core.task import Task
 from adv_core.workdir.folder import RunFolder
+from adv_core.workdir.metrics import OnMetrics
 
 
-def train(config: ConfigDict, workdir: PathLike, *, data_dir: PathLike | None = None) -> Any:
+def train(
+    config: ConfigDict,
+    workdir: PathLike,
+    *,
+    data: Any = None,
+    data_dir: PathLike | None = None,
+    on_metrics: OnMetrics | None = None,
+) -> Any:
     """Runs the config's whole recipe in `workdir`, or resumes it there, and returns the `Run`.
 
     Args:
       config: from `load_config`.
       workdir: the run folder, or gs://BUCKET/FOLDER. A mistake in the config or the data leaves it
         as it was.
+      data: takes the place of the config's corpus. It is an iterable of texts or dicts, a data
+        frame, or a dict of those by split.
       data_dir: the folder of named corpora; by default `$ADVTEXT_DATA`.
+      on_metrics: gets each line of `metrics.jsonl` as it is written, on the first host. If it
+        raises, training goes on.
     """
-    config = checked_config(config)
-    return _train(config, RunFolder(workdir), optional_path(data_dir), strict=True)
+    if on_metrics is not None and not callable(on_metrics):
+        raise UserError(f"on_metrics takes a function, not {on_metrics!r:.40}.")
+    config = checked_config(config)  # a copy
+    if data is not None:
+        config.data.update(path=str(save_examples(data).resolve()), format="", encoding="utf-8")
+        if "layout" in config.data:
+            config.data.layout = "auto"  # another could merge the splits
+    listener = _forgiving(on_metrics) if on_metrics and hosts.is_leader() else None
+    return _train(config, RunFolder(workdir), optional_path(data_dir), listener, strict=True)
 
 
 def resume(workdir: PathLike, overrides: Mapping[str, str], data_dir: PathLike | None) -> Run:
     """`train` under a run's own config, with keys changed as on the command line."""
     folder = RunFolder(workdir)
     config = with_overrides(stored_config(folder), overrides)
-    return _train(checked_config(config), folder, optional_path(data_dir), strict=False)
+    return _train(checked_config(config), folder, optional_path(data_dir), None, strict=False)
 
 
-def _train(config: ConfigDict, folder: RunFolder, data_dir: Path | None, *, strict: bool) -> Run:
+def _forgiving(on_metrics: OnMetrics) -> OnMetrics:
+    """`on_metrics`, with a warning for each kind of error. A tracker's outage must end no run."""
+    reported = set()
+
+    def call(line: dict[str, float]) -> None:
+        try:
+            on_metrics(line)
+        except Exception as error:
+            if type(error) not in reported:
+                reported.add(type(error))
+                say(f"Warning: on_metrics failed, and training goes on.\n{traceback.format_exc()}")
+
+    return call
+
+
+def _train(
+    config: ConfigDict,
+    folder: RunFolder,
+    data_dir: Path | None,
+    on_metrics: OnMetrics | None,
+    *,
+    strict: bool,
+) -> Run:
     # Several commands may read one finished run at once, so that takes no lock.
     if not hosts.on_leader(lambda: is_finished(config, folder)):
         with folder.locked():
             if not hosts.on_leader(lambda: is_finished(config, folder)):
-                return _carry_out(make_plan(config, folder, data_dir), folder, data_dir)
+                plan = make_plan(config, folder, data_dir)
+                return _carry_out(plan, folder, data_dir, on_metrics)
     run = finished_run(config, folder, data_dir, strict=strict)
     say(f"The run in {folder.name} is already finished.")
     return run
 
 
-def _carry_out(plan: Plan, folder: RunFolder, data_dir: Path | None) -> Run:
+def _carry_out(
+    plan: Plan, folder: RunFolder, data_dir: Path | None, on_metrics: OnMetrics | None
+) -> Run:
     config, task = plan.config, plan.task
     folder.begin(config, plan.manifest, {} if plan.has_begun else _vocabulary_files(task))
     discard_derived = functools.partial(folder.discard_derived, task.result_files)
     if "max_eval_batches" in plan.changed:
         discard_derived()
     say(f"{task.summary}\nTraining on {backend.describe_devices()}, in {folder.name}.")
-    trainer = Trainer(config, folder, plan.initial, discard_derived)
+    trainer = Trainer(config, folder, plan.initial, discard_derived, on_metrics)
     with contextlib.closing(trainer):
         task.recipe(trainer.fit)
     return _evaluate(task, trainer, config, folder, data_dir)
