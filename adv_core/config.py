@@ -234,9 +234,17 @@ def resolve(settings: Mapping[str, Any]) -> ConfigDict:
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:
-    """Sets a dotted key from text typed on the command line, in the type that the key has."""
-    check_known([key], flatten(config))
+    """Sets a dotted key from text typed on the command line, in the type that the key has.
+
+    A section called `options` takes new keys too, each as a Python literal or else as text.
+    """
     section, _, name = key.rpartition(".")
+    options = config.get(section) if section.endswith(".options") else None
+    if options is not None and name not in options:
+        with options.unlocked():
+            options[name] = _literal(text)
+        return
+    check_known([key], flatten(config))
     holder = config[section] if section else config
     kind = holder.get_type(name)
     try:
@@ -253,6 +261,13 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, str]) -> ConfigDi
     for key, text in overrides.items():
         override(config, key, text)
     return config
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
 
 
 def _parse(text: str, kind: type) -> Any:

@@ -146,6 +146,13 @@ def test_a_default_radius_gives_way_to_a_loss_also_in_a_copy(make):
     assert flatten(original) == before
 
 
+def test_an_option_that_the_config_does_not_list_can_be_given_as_a_flag():
+    flags = {"loss.name": "plain", "loss.options.size": "0.5"}
+    assert checked_config(with_overrides(load_config("lm"), flags)).loss.options.size == 0.5
+    with pytest.raises(UserError, match="unexpected keyword argument 'sise'"):
+        checked_config(with_overrides(load_config("lm"), flags | {"loss.options.sise": "a"}))
+
+
 def test_a_radius_that_a_config_file_sets_beside_its_loss_is_refused():
     config = language.default_config()
     config.adversary.alpha, config.loss.name = 0.01, "plain"
