@@ -128,8 +128,8 @@ def _sampling(workload: Workload) -> Round:
     model, params = task.model, jax.device_put(workload.params)
 
     def run() -> Outcome:
-        seeds = (batch["seed"] for batch in workload.batches)
-        texts = (sample(model, params, [0], model.max_length, Sampler(), seed) for seed in seeds)
+        randoms = (np.random.default_rng(batch["seed"]) for batch in workload.batches)
+        texts = (sample(model, params, [[0]], model.max_length, Sampler(), [x])[0] for x in randoms)
         ids = [1.0 + token for text in texts for token in text]
         return Outcome(ids, len(ids))
 

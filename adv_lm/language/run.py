@@ -123,7 +123,8 @@ class LanguageModelRun(SoftmaxRun):
         unknown = tokenizer.unknown_words(prompt)
         if unknown:
             say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
-        sampler = Sampler(temperature, top_k, top_p, tokenizer.banned)
+        stops = () if tokenizer.end_id is None else (tokenizer.end_id,)
+        sampler = Sampler(temperature, top_k, top_p, tokenizer.banned, stops)
         random = np.random.default_rng(seed)
         return continue_text(self.model, self.params, tokenizer, prompt, length, sampler, random)
 

@@ -1,12 +1,11 @@
 """Sampling text from a language model, many tokens to a compiled call.
 
-Shape key: N tokens of one call, E endings of a prompt, V vocabulary.
+Shape key: B rows, T time, N tokens of one call, E endings of a prompt, V vocabulary.
 """
 
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,6 +24,9 @@ from adv_lm.language.model import LanguageModel
 from adv_lm.tokenizers.byte_pairs import Ending
 
 _TOKENS_PER_CALL = 32
+_MAX_ROWS = 16
+_MIN_ROOM = 128  # in a cache. Each power of two above it is compiled apart.
+_TO_DRAW = -1  # in place of a token
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +38,14 @@ class Sampler:
       top_k: keep only so many of the likeliest tokens.
       top_p: keep only the fewest likeliest tokens whose probabilities add up to this.
       banned: ids that are never drawn.
+      stops: ids that end a sample, and are no part of it.
     """
 
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
     banned: tuple[int, ...] = ()
+    stops: tuple[int, ...] = ()
 
     @functools.partial(jax.jit, static_argnums=0)
     def draw(self, log_p_V: Array, gumbel_V: Array) -> Array:
@@ -65,7 +69,7 @@ def continue_text(
     sampler: Sampler,
     random: np.random.Generator,
 ) -> str:
-    """Returns a prompt with `length` more tokens, or with those up to the end token.
+    """Returns a prompt with `length` more tokens, or with those before one of the sampler's stops.
 
     Where the prompt may stop within a token, that one is drawn too, among all that could cover it.
     """
@@ -76,37 +80,82 @@ def continue_text(
         ids = [*ending.before, last]
         if last not in ending.exact:
             length -= 1
-    drawn = sample(model, params, [tokenizer.start_id, *ids], length, sampler, random)
-    new_ids = list(itertools.takewhile(lambda token: token != tokenizer.end_id, drawn))
+    (new_ids,) = sample(model, params, [[tokenizer.start_id, *ids]], length, sampler, [random])
     return tokenizer.complete(prompt, ids + new_ids, has_ended=len(new_ids) < length)
 
 
 def sample(
     model: LanguageModel,
     params: Params,
-    prompt: Sequence[int],
+    prompts: Sequence[Sequence[int]],
     length: int,
     sampler: Sampler,
-    seed: int | np.random.Generator,
-) -> Iterator[int]:
-    """The ids of `length` more tokens. The prompt begins with the token that a text is read after.
+    randoms: Sequence[np.random.Generator],
+) -> list[list[int]]:
+    """Returns up to `length` more ids for each prompt, drawn with that prompt's own generator.
 
-    A body with a `max_length` sees what it sees in evaluation: whenever its window is full, it
-    reads the later half again and goes on from there.
+    A prompt begins with the token that a text is read after. Those of like length share a batch.
     """
-    random, tokens, total = np.random.default_rng(seed), list(prompt), len(prompt) + length
-    window = model.max_length or total
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    rows = min(_MAX_ROWS, 1 << (len(prompts) - 1).bit_length())
+    samples: dict[int, list[int]] = {}
+    for first in range(0, len(order), rows):
+        batch = order[first : first + rows]
+        # A row that only fills the batch repeats the first prompt, and has nothing to draw.
+        tokens_BT = np.zeros((rows, len(prompts[batch[-1]]) + length), np.int32)
+        tokens_BT[:, : len(prompts[batch[0]])] = prompts[batch[0]]
+        for row, index in enumerate(batch):
+            tokens_BT[row, : len(prompts[index]) + length] = [*prompts[index], *[_TO_DRAW] * length]
+        _fill_in(model, params, tokens_BT, sampler, [randoms[index] for index in batch])
+        for row, index in enumerate(batch):
+            drawn = tokens_BT[row, len(prompts[index]) :][:length].tolist()
+            samples[index] = list(itertools.takewhile(lambda x: x not in sampler.stops, drawn))
+    return [samples[index] for index in range(len(prompts))]
+
+
+def _fill_in(
+    model: LanguageModel,
+    params: Params,
+    tokens_BT: np.ndarray,
+    sampler: Sampler,
+    randoms: Sequence[np.random.Generator],
+) -> None:
+    """Draws the open places of `tokens_BT`, until each row has stopped or has none left.
+
+    All rows take their steps together, and one whose prompt is longer is given its tokens
+    meanwhile. So no body needs padding or a mask. One with a `max_length` sees what it sees in
+    evaluation: whenever its window is full, it reads the later half again and goes on from there.
+    """
+    is_open_BT, total = tokens_BT == _TO_DRAW, tokens_BT.shape[1]
+    known, window = int(is_open_BT.any(axis=0).argmax()), model.max_length or total
+    is_done_B = ~is_open_BT.any(axis=1)
     for start, _ in spans(total - 1, window, model.overlap):
         end = min(start + window + 1, total)
-        if len(tokens) >= end:
+        if known >= end or is_done_B.all():
             continue
-        state = _state_after(model, params, tokens[start:-1])
-        while len(tokens) < end:
-            count = min(_TOKENS_PER_CALL, end - len(tokens))
-            gumbel_NV = _padded(np.float32(random.gumbel(size=(count, model.vocab_size))))
-            drawn_N, state = _draw(model, sampler, params, state, tokens[-1], gumbel_NV, count)
-            tokens += np.asarray(drawn_N)[:count].tolist()
-            yield from tokens[-count:]
+        state = _state_after(model, params, tokens_BT[:, start : known - 1], room=end - start)
+        while known < end and not is_done_B.all():
+            count = min(_TOKENS_PER_CALL, end - known)
+            new = slice(known, known + count)
+            size = model.vocab_size if sampler.temperature else 1
+            gumbel_BNV = _gumbel(randoms, is_open_BT[:, new], size)
+            given_BN, last_B = _padded(tokens_BT[:, new]), tokens_BT[:, known - 1]
+            drawn_BN, has_stopped_B, state = _draw(
+                model, sampler, params, state, last_B, given_BN, gumbel_BNV, is_done_B, count
+            )
+            tokens_BT[:, new], known = np.asarray(drawn_BN)[:, :count], known + count
+            is_done_B = np.asarray(has_stopped_B) | ~is_open_BT[:, known:].any(axis=1)
+
+
+def _gumbel(
+    randoms: Sequence[np.random.Generator], is_open_BN: np.ndarray, size: int
+) -> np.ndarray:
+    """[B, N, size] noise for the open places alone, so that no sample depends on its batch."""
+    gumbel_BNV = np.zeros((len(is_open_BN), _TOKENS_PER_CALL, size), np.float32)
+    for row, random in enumerate(randoms):
+        places = np.flatnonzero(is_open_BN[row])
+        gumbel_BNV[row, places] = random.gumbel(size=(len(places), size))
+    return gumbel_BNV
 
 
 def _draw_ending(
@@ -150,44 +199,60 @@ def _joint_log_probabilities(
         if len(ids) > shared and start == window_start(len(ids) - 1):
             _, state = after(ids[:-1])
         else:
-            state = _state_after(model, params, ids[start:-1])
-        return _next(model, params, state, ids[-1])
+            known_1T = np.array([ids[start:-1]], np.int32)
+            state = _state_after(model, params, known_1T, room=max(map(len, contexts)))
+        log_p_1V, state = _next(model, params, state, np.array(ids[-1:], np.int32))
+        return log_p_1V[0], state
 
     for ids in contexts:
         own = [np.asarray(after(ids[:index])[0])[ids[index]] for index in range(shared, len(ids))]
         yield sum(own) + np.asarray(after(ids)[0])
 
 
-def _state_after(model: LanguageModel, params: Params, ids: Sequence[int]) -> State:
-    state = _empty_cache(model)
-    for first in range(0, len(ids), _TOKENS_PER_CALL):
-        known = np.array(ids[first : first + _TOKENS_PER_CALL], np.int32)
-        state = _read(model, params, state, _padded(known), len(known))
-    return state
+def _state_after(model: LanguageModel, params: Params, tokens_BT: np.ndarray, room: int) -> State:
+    """The state after these tokens, with room for so many in all. A shared start is read once."""
+
+    def read(state: State, tokens_BT: np.ndarray) -> State:
+        for first in range(0, tokens_BT.shape[1], _TOKENS_PER_CALL):
+            known_BN = tokens_BT[:, first : first + _TOKENS_PER_CALL]
+            state = _read(model, params, state, _padded(known_BN), known_BN.shape[1])
+        return state
+
+    size = min(max(_MIN_ROOM, 1 << (room - 1).bit_length()), model.max_length or 0)
+    shared = int(np.cumprod((tokens_BT == tokens_BT[0]).all(axis=0)).sum())
+    # A call's padding is written to the cache too.
+    state = read(_empty_cache(model, size + _TOKENS_PER_CALL), tokens_BT[:1, :shared])
+    return read(_repeated(state, len(tokens_BT)), tokens_BT[:, shared:])
 
 
-def _padded(x: Any) -> np.ndarray:
-    return np.pad(x, [(0, _TOKENS_PER_CALL - len(x))] + [(0, 0)] * (x.ndim - 1))
+def _padded(tokens_BN: np.ndarray) -> np.ndarray:
+    return np.pad(tokens_BN, [(0, 0), (0, _TOKENS_PER_CALL - tokens_BN.shape[1])])
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _empty_cache(model: LanguageModel) -> State:
-    calls = math.ceil((model.max_length or 0) / _TOKENS_PER_CALL)
-    return model.empty_cache(1, calls * _TOKENS_PER_CALL)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _empty_cache(model: LanguageModel, size: int) -> State:
+    return model.empty_cache(1, size)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _repeated(state: State, rows: int) -> State:
+    return jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), state)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _read(model: LanguageModel, params: Params, state: State, tokens_N: Array, count: int) -> State:
+def _read(
+    model: LanguageModel, params: Params, state: State, tokens_BN: Array, count: int
+) -> State:
     with float32_matmuls():
-        return model.read(params, tokens_N[None], state, count).state
+        return model.read(params, tokens_BN, state, count).state
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _next(model: LanguageModel, params: Params, state: State, token: Array) -> tuple[Array, State]:
-    """Reads one token. Returns [V] log p of the next, and the state."""
+def _next(model: LanguageModel, params: Params, state: State, last_B: Array) -> tuple[Array, State]:
+    """Reads one token in each row. Returns [B, V] log p of the next, and the state."""
     with float32_matmuls():
-        features = model.read(params, token.reshape(1, 1), state)
-        return next_token_log_probabilities(params, features).ravel(), features.state
+        features = model.read(params, last_B[:, None], state)
+        return next_token_log_probabilities(params, features)[:, 0], features.state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
@@ -196,17 +261,30 @@ def _draw(
     sampler: Sampler,
     params: Params,
     state: State,
-    last: int,
-    gumbel_NV: Array,
+    last_B: Array,
+    given_BN: Array,
+    gumbel_BNV: Array,
+    is_done_B: Array,
     count: int,
-) -> tuple[Array, State]:
-    """Reads the `last` token and draws `count` more, the last of which the state has not read."""
+) -> tuple[Array, Array, State]:
+    """Reads the last tokens, and draws the open ones among `count` more, until all rows are done.
 
-    def step(index: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
-        tokens, state = carry
-        log_p_V, state = _next(model, params, state, tokens[index])
-        return tokens.at[index + 1].set(sampler.draw(log_p_V, gumbel_NV[index])), state
+    Returns those tokens, which rows are done, and the state, which has not read the last of them.
+    """
 
-    tokens = jnp.full(1 + len(gumbel_NV), last, jnp.int32)
-    tokens, state = jax.lax.fori_loop(0, count, step, (tokens, state))
-    return tokens[1:], state
+    def goes_on(carry: Any) -> Array:
+        index, _, _, is_done_B, _ = carry
+        return (index < count) & ~is_done_B.all()
+
+    def step(carry: Any) -> Any:
+        index, last_B, tokens_BN, is_done_B, state = carry
+        log_p_BV, state = _next(model, params, state, last_B)
+        drawn_B = jax.vmap(sampler.draw)(log_p_BV, gumbel_BNV[:, index])
+        is_open_B = tokens_BN[:, index] == _TO_DRAW
+        last_B = jnp.where(is_open_B, drawn_B, tokens_BN[:, index])
+        is_done_B |= is_open_B & jnp.isin(drawn_B, np.array(sampler.stops, np.int32))
+        return index + 1, last_B, tokens_BN.at[:, index].set(last_B), is_done_B, state
+
+    start = jnp.int32(0), last_B, given_BN, is_done_B, state
+    _, _, tokens_BN, is_done_B, state = jax.lax.while_loop(goes_on, step, start)
+    return tokens_BN, is_done_B, state

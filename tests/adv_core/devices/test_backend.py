@@ -98,7 +98,8 @@ def test_every_matmul_of_sampling_is_true_float32(on_accelerator):
     model, token = LanguageModel(LSTM, 20, 4, (6,), experts=2), jnp.zeros((1, 1), int)
     state = model.initial_state(1)
     params = jax.eval_shape(model.init, jax.random.key(0), token, state)["params"]
-    arguments = model, sampling.Sampler(), params, state, 0, jnp.zeros((3, 20)), 3
+    rest = token[0], token, jnp.zeros((1, 1, 20)), jnp.array([False]), 1
+    arguments = model, sampling.Sampler(), params, state, *rest
     assert_true_float32(on_accelerator(sampling._draw, *arguments))
 
 

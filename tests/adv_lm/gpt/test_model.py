@@ -92,10 +92,23 @@ def test_evaluation_counts_each_token_once_with_the_same_window(length):
 @pytest.mark.parametrize("prompt_length", [0, 5, 8, 20])
 def test_sampling_from_the_cache_sees_what_evaluation_sees(prompt_length):
     tokens = [0, *TEXT[:prompt_length].tolist()]
-    drawn = list(sample(MODEL, PARAMS, tokens, 20, Sampler(), seed=3))
+    (drawn,) = sample(MODEL, PARAMS, [tokens], 20, Sampler(), [np.random.default_rng(3)])
     for gumbel in np.random.default_rng(3).gumbel(size=(20, 11)):
         tokens.append(np.argmax(reference.next_token(TENSORS, 2, visible(tokens))[-1] + gumbel))
     assert drawn == tokens[-20:]
+
+
+def test_each_prompt_of_a_batch_gets_the_sample_that_it_would_get_alone():
+    prompts = [[0, 5, *TEXT[:length].tolist()] for length in (9, 1, 4, 2, 1)]
+    randoms = [np.random.default_rng(seed) for seed in range(len(prompts))]
+    samples = sample(MODEL, PARAMS, prompts, 12, Sampler(stops=(9,)), randoms)
+    for seed, (prompt, drawn) in enumerate(zip(prompts, samples, strict=True)):
+        tokens = list(prompt)
+        for gumbel in np.random.default_rng(seed).gumbel(size=(12, 11)):
+            tokens.append(np.argmax(reference.next_token(TENSORS, 2, visible(tokens))[-1] + gumbel))
+        new = [*tokens[-12:], 9]
+        assert drawn == new[: new.index(9)]
+    assert min(map(len, samples)) < max(map(len, samples))
 
 
 def test_a_body_with_a_window_but_no_cache_is_refused():
