@@ -30,14 +30,16 @@ class Columns:
     Attributes:
       required: alternative sets of names, the preferred first. Numbers are positions, from 1.
       optional: the names of further columns. One that is absent, or named "", reads as "".
-      advice: the sentence that ends an error about the columns.
+      keys: the config keys that choose other columns.
+      advice: the other cure that an error about the columns offers.
       hint: the sentence that ends a note about an absent optional column, if there is to be one.
       headerless: from the first rows of a table with no header, the columns' positions from 0.
     """
 
     required: Sequence[tuple[str, ...]]
     optional: Sequence[str] = ()
-    advice: str = ""
+    keys: str = ""
+    advice: str = "data.format=lines reads every line as text."
     hint: str = ""
     headerless: Callable[[list[Row]], Positions | None] = lambda rows: None
 
@@ -77,8 +79,10 @@ class Columns:
     def missing_from(self, names: Sequence[str], where: object) -> UserError:
         """Returns the error for a file whose columns are `names`."""
         missing = next((name for name in self.required[0] if not matches(name, names)), "")
-        cause = f"{where} has no column {missing!r}. Its columns are {listed(names)}."
-        return UserError(f"{cause} {self.advice}")
+        return UserError(
+            f"{where} has no column {missing!r}. Its columns are {listed(names)}. Choose with "
+            f"{self.keys}: by name or, if there is no header, by number from 1. {self.advice}"
+        )
 
     def _required_among(self, names: Sequence[str]) -> tuple[str, ...]:
         return next((one for one in self.required if all(matches(n, names) for n in one)), ())

@@ -23,6 +23,15 @@ class Source(NamedTuple, Generic[Examples]):
     read: Callable[[], Examples]
     settings: object = None  # what the examples depend on, beside those files' bytes and the keys
 
+    @staticmethod
+    def of_splits(
+        path: Path, found: Mapping[str, Sequence[Path]], read: Callable[..., Any], data: ConfigDict
+    ) -> "Source[Any]":
+        """Returns the source in which each split is `read(its files, data)`."""
+        files = [file for own in found.values() for file in own]
+        names = {split: [file.name for file in own] for split, own in found.items()}
+        return Source(str(path), files, lambda: {s: read(found[s], data) for s in found}, names)
+
 
 class Loader(abc.ABC, Generic[Examples]):
     """Loads `data.path`, else `data.name`, else a built-in sample. Each task has a subclass.

@@ -47,13 +47,13 @@ def bytes_key(content: bytes) -> int:
 
 
 def hold_out_sample(
-    keys: np.ndarray, missing: Sequence[str], share: Share
+    keys: np.ndarray, may_leave: np.ndarray, missing: Sequence[str], share: Share
 ) -> dict[str, np.ndarray]:
-    """Draws the missing splits, all of one size. Returns [N] masks, for them and for train."""
-    candidates, size = eligible_keys(keys, share, len(missing))
-    drawn = np.random.default_rng(0).choice(len(candidates), (len(missing), size), replace=False)
-    masks = {s: np.isin(keys, candidates[own]) for s, own in zip(missing, drawn, strict=True)}
-    return masks | {"train": ~np.isin(keys, candidates[drawn])}
+    """Draws the missing splits from those that `may_leave`. Returns [N] masks, for train too."""
+    candidates, size = eligible_keys(keys[may_leave], share, len(missing))
+    drawn = np.random.default_rng(0).choice(candidates, (len(missing), size), replace=False)
+    masks = {s: may_leave & np.isin(keys, own) for s, own in zip(missing, drawn, strict=True)}
+    return masks | {"train": ~(may_leave & np.isin(keys, drawn))}
 
 
 def describe_overlap(keys: Mapping[str, np.ndarray], unit: str) -> list[str]:
@@ -64,8 +64,8 @@ def describe_overlap(keys: Mapping[str, np.ndarray], unit: str) -> list[str]:
     """
     names, sentences = {"valid": "validation", "test": "test"}, []
     for split, name in names.items():
-        if shared := int(np.isin(keys[split], keys["train"]).sum()):
-            total = len(keys[split])
+        shared, total = int(np.isin(keys[split], keys["train"]).sum()), len(keys[split])
+        if shared:
             sentences.append(
                 f"Overlap: {shared:,} of the {total:,} {name} {unit} ({shared / total:.1%}) are "
                 "also in the training data."

@@ -16,10 +16,6 @@ MAX_DOCUMENT_LENGTH = 50_000_000  # characters; a long novel has 3 million
 
 # By width, where the classic benchmarks have the text (or a title and a body), and the label.
 _LABEL_THEN_TEXT = {2: (1, 0), 3: (1, 2, 0)}
-_ADVICE = (
-    "Choose with data.text_column and data.label_column: by name or, if there is no header, by "
-    "number, such as 2 and 1."
-)
 _IF_STRAY = "If it holds no documents, move it out. data.format=lines reads each file as one text."
 
 
@@ -104,7 +100,8 @@ def _read_file(file: DocumentFile, data: ConfigDict) -> Iterator[Document]:
     columns = Columns(
         required=alternatives(data.text_column),
         optional=[str(data.label_column)],
-        advice=f"{_ADVICE} {_IF_STRAY}" if file.label else _ADVICE,
+        keys="data.text_column and data.label_column",
+        advice=_IF_STRAY if file.label else Columns.advice,
         hint="" if file.label else "If one holds the labels, name it with data.label_column.",
         headerless=label_then_text,
     )

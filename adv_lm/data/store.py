@@ -62,7 +62,7 @@ class Store:
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Returns the store that `write` left in a folder, memory-mapped."""
-        (path,) = folder.glob("values.*")
+        path = values_file(folder)
         dtype = np.dtype(path.suffix.removeprefix("."))
         ends = np.asarray(np.load(folder / _ENDS, mmap_mode="r"))
         if not path.stat().st_size:  # an empty file cannot be mapped
@@ -90,3 +90,9 @@ class Store:
         for end in self.ends:
             yield self.values[start:end]
             start = end
+
+
+def values_file(folder: Path) -> Path:
+    """Returns the file with the values of the store in a folder."""
+    (path,) = folder.glob("values.*")
+    return path

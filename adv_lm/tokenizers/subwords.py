@@ -6,7 +6,7 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +21,8 @@ WORD_START = "▁"
 
 _FILE = "subwords.model"
 _RESERVED = 3 + 256 + 1  # the special tokens, the bytes and WORD_START
-_MAX_CHARACTERS = 4192 // 4  # SentencePiece skips a sentence of more than 4,192 bytes
+# SentencePiece skips a sentence of over 4 × 1,048 bytes. A part ends at a space, if it has any.
+_SHORT_PART = re.compile(r".{1,1048}(?= |$)|.{1,1048}")
 # Ends a model whose text was lower-cased by `lower`; one without it learned from `str.lower`.
 # It is field 200 of the protocol buffer, which SentencePiece leaves for extensions.
 _PLAIN_I = b"\xc2\x0c\x07plain-i"
@@ -85,7 +86,7 @@ class Subwords(Tokenizer):
         try:
             model = _train(sentences, vocab_size)
         except RuntimeError:  # there are too many characters, or every sentence is too long
-            sentences = [part for sentence in sentences for part in _short_parts(sentence)]
+            sentences = [part for text in sentences for part in _SHORT_PART.findall(tidy(text))]
             try:
                 model = _train(_without_rare_characters(sentences, vocab_size), vocab_size)
             except RuntimeError as error:
@@ -144,18 +145,6 @@ def _train(sentences: Iterable[str], vocab_size: int) -> bytes:
         minloglevel=2,
     )
     return model.getvalue()
-
-
-def _short_parts(text: str) -> Iterator[str]:
-    """Cuts a text into parts that SentencePiece reads, at spaces where it has any."""
-    start, text = 0, tidy(text)
-    while start < len(text):
-        end = start + _MAX_CHARACTERS
-        space = text.rfind(" ", start + 1, end + 1)
-        if end < len(text) and space > 0:
-            end = space
-        yield text[start:end]
-        start = end
 
 
 def _without_rare_characters(sentences: Sequence[str], vocab_size: int) -> Iterable[str]:

@@ -3,7 +3,9 @@
 Stored runs resume on these splits, so the rules must not change.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,8 +28,32 @@ _MIN_USES_OF_A_PHRASE = 10
 _MAX_SHARE_OF_PHRASES = 0.25  # of the text; beyond that, such lines are the examples
 
 
-def holds_records(text: Text) -> bool:
-    """Returns whether the training texts are records, and not one long text or a few."""
+def with_all_splits(text: Text, folder: Path, rule: str, unit: str) -> Text:
+    """Returns a text with all three splits, stored in a folder, and with notes on their overlap.
+
+    Args:
+      text: the splits that the source gives.
+      folder: an empty one.
+      rule: "blocks", or "tail" to take the missing splits from the end.
+      unit: "record", or "line" to read any text as one stream of lines.
+    """
+    if unit == "record" and _holds_records(text):
+        lines = text.by_lines()
+        if len(lines.splits["train"]) == len(text.splits["train"]):
+            text = lines
+        return _split_records(text, folder, rule)
+    text = text.rewrite(folder, split_long_text(text, rule, unit))
+    parts = {
+        split: text.lines(store.values, text.line_edges(store.values))
+        for split, store in text.splits.items()
+    }
+    phrases = _phrases(parts.values())
+    keys = {split: own.keys[~np.isin(own.keys, phrases)] for split, own in parts.items()}
+    return dataclasses.replace(text, notes=splits.describe_overlap(keys, "lines"))
+
+
+def _holds_records(text: Text) -> bool:
+    """Whether the training texts are records, and not one long text or a few."""
     train, is_long = text.splits["train"], _is_long(text)
     is_mostly_long = 2 * train.lengths[is_long].sum() > len(train.values)
     # Beside long texts, the others must be enough to give each held-out split its share.
@@ -40,20 +66,24 @@ def holds_records(text: Text) -> bool:
     return False
 
 
-def split_records(text: Text, rule: str) -> Splits:
-    """Returns all three splits' whole records, less blank ones. Copies stay on one side."""
-    keys = {split: _record_keys(text, split) for split in text.splits}
+def _split_records(text: Text, folder: Path, rule: str) -> Text:
+    """Deals out whole records, less blank ones. Copies stay on one side, and long ones train."""
+    keys = {
+        split: np.fromiter((splits.copy_key(text.decode(one)) for one in store), np.int64)
+        for split, store in text.splits.items()
+    }
     rows = {split: np.flatnonzero(own != _BLANK) for split, own in keys.items()}
-    missing = [split for split in SPLITS if split not in text.splits]
+    missing, train = [split for split in SPLITS if split not in rows], rows["train"]
     if rule == "tail":
         rows = hold_out_tail(rows, _SHARE)
     elif missing:
-        short = rows["train"][~_is_long(text)[rows["train"]]]
-        masks = splits.hold_out_sample(keys["train"][short], missing, _SHARE)
-        rows |= {split: short[masks[split]] for split in missing}
-        rows["train"] = np.setdiff1d(rows["train"], short[~masks["train"]])
-    stores = dict.fromkeys(missing, text.splits["train"]) | text.splits
-    return {split: map(stores[split].__getitem__, rows[split].tolist()) for split in SPLITS}
+        is_short = ~_is_long(text)[train]
+        masks = splits.hold_out_sample(keys["train"][train], is_short, missing, _SHARE)
+        rows |= {split: train[mask] for split, mask in masks.items()}
+    origins = {split: "train" if split in missing else split for split in SPLITS}
+    records: Splits = {s: map(text.splits[o].__getitem__, rows[s]) for s, o in origins.items()}
+    notes = splits.describe_overlap({s: keys[o][rows[s]] for s, o in origins.items()}, "records")
+    return dataclasses.replace(text, has_records=True, notes=notes).rewrite(folder, records)
 
 
 def split_long_text(text: Text, rule: str, unit: str) -> Splits:
@@ -66,27 +96,20 @@ def split_long_text(text: Text, rule: str, unit: str) -> Splits:
     if rule == "tail" or not missing:
         parts = hold_out_tail(given, _SHARE, text.cut)
         return {split: [own] for split, own in parts.items()}
-    lines = text.lines(train, max_length=_SHARE.of(len(train)))
-    own_keys = np.arange(len(lines.keys))
-    masks = hold_out_blocks(lines.lengths, own_keys, missing, _SHARE)
+    edges = text.line_edges(train, max_length=_SHARE.of(len(train)))
+    own_keys = np.arange(len(edges) - 1)
+    masks = hold_out_blocks(np.diff(edges), own_keys, missing, _SHARE)
     if unit == "line":
+        lines = text.lines(train, edges)
         keys = np.where(np.isin(lines.keys, _phrases([lines])), own_keys, lines.keys)
         with_copies = hold_out_blocks(lines.lengths, keys, missing, _SHARE)
         if all(lines.words[mask].any() for mask in with_copies.values()):
             masks = with_copies
-    drawn: Splits = {split: _stretches(train, lines.lengths, mask) for split, mask in masks.items()}
-    return {split: [own] for split, own in given.items()} | drawn
-
-
-def describe_overlap(text: Text) -> list[str]:
-    """Returns a sentence on each held-out split that shares records or lines with training."""
-    if text.has_records:
-        keys = {split: _record_keys(text, split) for split in SPLITS}
-        return splits.describe_overlap(keys, "records")
-    lines = {split: text.lines(own.values, len(own.values)) for split, own in text.splits.items()}
-    phrases = _phrases(list(lines.values()))
-    keys = {split: own.keys[~np.isin(own.keys, phrases)] for split, own in lines.items()}
-    return splits.describe_overlap(keys, "lines")
+    stretches: Splits = {split: [own] for split, own in given.items()}
+    for split, mask in masks.items():
+        changes = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+        stretches[split] = [train[start:end] for start, end in edges[changes].reshape(-1, 2)]
+    return stretches
 
 
 def hold_out_blocks(
@@ -157,19 +180,7 @@ def _is_long(text: Text) -> np.ndarray:
     return train.lengths > max(_LONG[text.unit], 2 * _SHARE.of(len(train.values)))
 
 
-def _record_keys(text: Text, split: str) -> np.ndarray:
-    return np.fromiter((splits.copy_key(text.decode(one)) for one in text.splits[split]), np.int64)
-
-
-def _stretches(values: np.ndarray, lengths: np.ndarray, mask: np.ndarray) -> Iterator[np.ndarray]:
-    """Yields the values of each run of lines that the mask chooses."""
-    edges = np.cumsum(np.insert(lengths, 0, 0))
-    changes = np.flatnonzero(np.diff(mask, prepend=False, append=False))
-    for start, end in edges[changes].reshape(-1, 2):
-        yield values[start:end]
-
-
-def _phrases(parts: Sequence[Lines]) -> np.ndarray:
+def _phrases(parts: Iterable[Lines]) -> np.ndarray:
     """The keys of the lines that recur without being copies: the empty one, and common phrases."""
     lengths, keys, words = map(np.concatenate, zip(*parts, strict=True))
     distinct, firsts, uses = np.unique(keys, return_index=True, return_counts=True)

@@ -26,10 +26,6 @@ Splits = Mapping[str, Texts]
 Check = Callable[[Text], None]
 
 _MARKER = re.compile(rf" ?({re.escape(END_OF_TEXT)}) ?")
-_ADVICE = (
-    "Choose with data.text_column: by name or, if there is no header, by number. "
-    "data.format=lines reads every line as text."
-)
 
 
 def load_text(data: ConfigDict, data_dir: Path | None, check: Check = lambda _: None) -> Text:
@@ -66,16 +62,10 @@ class TextLoader(Loader[Splits]):
         self._check, self._text_class = check, TEXT_CLASSES[data.tokenizer]
 
     def from_path(self, path: Path) -> Source[Splits]:
-        found = find_files(path, self.data.layout)
-        return Source(
-            name=str(path),
-            files=[file for files in found.values() for file in files],
-            read=lambda: {split: read_texts(files, self.data) for split, files in found.items()},
-            settings={split: [file.name for file in files] for split, files in found.items()},
-        )
+        return Source.of_splits(path, find_files(path, self.data.layout), read_texts, self.data)
 
     def sample(self) -> Source[Splits]:
-        lines = sample_lines(is_tokenised=not self._text_class.tokenizer_class.is_lossless)
+        lines = sample_lines(is_tokenised=self.data.tokenizer == "words")
         return Source("The sample text", [], lambda: {"train": [lines]}, settings=lines)
 
     def read_tfds(self, builder: Any) -> Splits:
@@ -92,24 +82,15 @@ class TextLoader(Loader[Splits]):
             yield {"text": text}
 
     def write(self, source: Source[Splits], folder: Path) -> None:
+        is_sample = not (self.data.path or self.name)  # its lines are distinct and shuffled
+        rule = "tail" if is_sample else self.data.hold_out
         with draft_folder(self.kind) as scratch:
             given = self._text_class.write(scratch, source.read())
             _check_words(given, source.name, "")
-            text = self._with_held_out(given, folder)
+            text = held_out.with_all_splits(given, folder, rule, self.data.unit)
         self._check(text)
         _check_words(text, source.name, " Remove its empty lines.")
-        text.save_description(folder, held_out.describe_overlap(text))
-
-    def _with_held_out(self, text: Text, folder: Path) -> Text:
-        is_sample = not (self.data.path or self.name)  # its lines are distinct and shuffled
-        rule = "tail" if is_sample else self.data.hold_out
-        if self.data.unit == "record" and held_out.holds_records(text):
-            lines = text.by_lines()
-            if len(lines.splits["train"]) == len(text.splits["train"]):
-                text = lines
-            records = held_out.split_records(text, rule)
-            return dataclasses.replace(text, has_records=True).rewrite(folder, records)
-        return text.rewrite(folder, held_out.split_long_text(text, rule, self.data.unit))
+        text.save_description(folder)
 
 
 def _check_words(text: Text, name: str, cure: str) -> None:
@@ -153,23 +134,19 @@ def _row_texts(rows: Iterable[str], data: ConfigDict) -> Iterator[Iterable[str]]
 
 def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
     """Yields one text for each line or row of a command's `--input`, as it arrives."""
-    for file in _input_files(path):
+    for file in find_files(path, layout="flat")["train"]:
         for row in _rows(file, data):
             yield row.removesuffix("\n")
 
 
 def read_whole_texts(path: Path, data: ConfigDict) -> Iterator[str]:
     """Yields each text of a command's `--input`, as training would have read it."""
-    return map("\n".join, read_texts(_input_files(path), data))
-
-
-def _input_files(path: Path) -> list[Path]:
-    return find_files(path, layout="flat")["train"]
+    return map("\n".join, read_texts(find_files(path, layout="flat")["train"], data))
 
 
 def _columns(data: ConfigDict) -> Columns:
     label = [""] if data.strip_labels else []  # a nameless column, which takes fastText's labels
-    return Columns(alternatives(data.text_column), label, advice=_ADVICE)
+    return Columns(alternatives(data.text_column), label, keys="data.text_column")
 
 
 def _rows(path: Path, data: ConfigDict) -> Iterator[str]:

@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -37,7 +38,7 @@ _PIECES_PER_LINE, _MIN_PIECE_LENGTH = 50, 20  # for a line that is too long
 _PIECE = re.compile(
     r".{1,65536}\Z|.{1,65536}(?<=\S)(?= )|.{1,65536}(?<=\S)(?=\n)|.{1,65536}", re.DOTALL
 )
-_BYTES_PER_PASS = 1 << 20
+_BYTES_PER_PASS, _PIECES_PER_PASS = 1 << 20, 64
 _MAX_BYTES_OF_A_WORD = 8  # to count the words of a script without spaces
 _SUBWORDS_PER_ROOT_BYTE, _MAX_SUBWORDS = 1.5, 32_768
 _MAX_BYTES_TO_LEARN_FROM = 20_000_000
@@ -74,15 +75,10 @@ class Stream:
 
     def counts(self, vocab_size: int) -> np.ndarray:
         """[V] how often each id occurs."""
-        return count_ids(self, vocab_size)
-
-
-def count_ids(ids: Stream | np.ndarray, size: int) -> np.ndarray:
-    """Returns [size] how often each id occurs."""
-    counts = np.zeros(size, np.int64)
-    for start in range(0, len(ids), _TOKENS_PER_PASS):
-        counts += np.bincount(ids[start : start + _TOKENS_PER_PASS], minlength=size)
-    return counts
+        counts = np.zeros(vocab_size, np.int64)
+        for start in range(0, len(self), _TOKENS_PER_PASS):
+            counts += np.bincount(self[start : start + _TOKENS_PER_PASS], minlength=vocab_size)
+        return counts
 
 
 class Lines(NamedTuple):
@@ -91,19 +87,6 @@ class Lines(NamedTuple):
     lengths: np.ndarray  # [N] in the text's unit, with the line's end
     keys: np.ndarray  # [N] equal for lines of the same words, in any case
     words: np.ndarray  # [N] how many
-
-
-def line_edges(is_end: np.ndarray, max_length: int) -> np.ndarray:
-    """[N + 1] where each line starts, and the last ends. A line that is too long is cut up.
-
-    >>> line_edges(np.array([0, 1, 0, 0, 0, 0, 1]), max_length=3).tolist()
-    [0, 2, 5, 7]
-    """
-    edges = np.union1d(np.flatnonzero(is_end) + 1, [0, len(is_end)])
-    too_long = np.flatnonzero(np.diff(edges) > max_length)
-    step = min(max_length, max(_MIN_PIECE_LENGTH, max_length // _PIECES_PER_LINE))
-    cuts = [np.arange(edges[line], edges[line + 1], step) for line in too_long]
-    return np.unique(np.concatenate([edges, *cuts]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,11 +134,11 @@ class Text(abc.ABC):
         }
         return dataclasses.replace(self, splits=stores)
 
-    def save_description(self, folder: Path, notes: Sequence[str]) -> None:
+    def save_description(self, folder: Path) -> None:
         """Writes all that `open` needs beside the stores."""
-        about: dict[str, Any] = {"has_records": self.has_records, "are_lines": self.are_lines}
-        about |= {"words": self.words, "notes": notes}
-        write_json(folder / _ABOUT, about | {"fingerprint": self._hash()})
+        about = vars(self) | {"fingerprint": self._hash()}
+        del about["splits"]
+        write_json(folder / _ABOUT, about)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -174,13 +157,17 @@ class Text(abc.ABC):
     def examples(self, split: str) -> Iterator[str]:
         """Yields a split's records or, from a long text, its lines."""
         for sequence in self.splits[split]:
-            if self.has_records:
-                yield self.decode(sequence).removesuffix("\n")
-                continue
-            ends = np.flatnonzero(self.is_line_end(sequence))
-            for line in np.split(sequence, ends + 1):
-                if len(line):
-                    yield self.decode(line).removesuffix("\n")
+            edges = [0, len(sequence)] if self.has_records else self.line_edges(sequence)
+            for start, end in itertools.pairwise(edges):
+                yield self.decode(sequence[start:end]).removesuffix("\n")
+
+    def line_edges(self, values: np.ndarray, max_length: int = sys.maxsize) -> np.ndarray:
+        """[N + 1] where each line starts, and the last ends. A line that is too long is cut up."""
+        edges = np.union1d(np.flatnonzero(self.is_line_end(values)) + 1, [0, len(values)])
+        too_long = np.flatnonzero(np.diff(edges) > max_length)
+        step = min(max_length, max(_MIN_PIECE_LENGTH, max_length // _PIECES_PER_LINE))
+        cuts = [self.cut(values, np.arange(edges[n], edges[n + 1], step)) for n in too_long]
+        return np.unique(np.concatenate([edges, *cuts]))
 
     def cut(self, values: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Returns each position, moved back to where the values may be cut."""
@@ -204,8 +191,8 @@ class Text(abc.ABC):
         """Returns whether a split is more than white space."""
 
     @abc.abstractmethod
-    def lines(self, values: np.ndarray, max_length: int) -> Lines:
-        """Returns values as lines. One of over `max_length` is cut into pieces."""
+    def lines(self, values: np.ndarray, edges: np.ndarray) -> Lines:
+        """Returns the lines between `line_edges`."""
 
     @abc.abstractmethod
     def stream(self, split: str, tokenizer: Any) -> Stream:
@@ -270,16 +257,14 @@ class WordText(Text):
 
     def counts(self, split: str) -> dict[str, int]:
         """Returns how often each word occurs in a split, for those that do."""
-        counts = count_ids(self.splits[split].values, len(self.words))
-        return {
-            word: count for word, count in zip(self.words, counts.tolist(), strict=True) if count
-        }
+        size = len(self.words)
+        counts = Stream(self.splits[split].values, np.arange(size)).counts(size).tolist()
+        return {word: count for word, count in zip(self.words, counts, strict=True) if count}
 
     def has_words(self, split: str) -> bool:
         return bool(self.counts(split).keys() - {EOS})
 
-    def lines(self, values: np.ndarray, max_length: int) -> Lines:
-        edges = line_edges(self.is_line_end(values), max_length)
+    def lines(self, values: np.ndarray, edges: np.ndarray) -> Lines:
         caseless: dict[str, int] = {}
         folded = np.array([caseless.setdefault(w.casefold(), len(caseless)) for w in self.words])
         keys = (bytes_key(folded[values[a:b]].tobytes()) for a, b in itertools.pairwise(edges))
@@ -332,27 +317,20 @@ class RawText(Text):
         return values == ord("\n")
 
     def has_words(self, split: str) -> bool:
-        return not all(piece.isspace() for piece in self.pieces(split))
-
-    def pieces(self, split: str) -> Iterator[str]:
-        """Yields a split's text, in pieces that can be tokenised one by one."""
-        return _pieces(self.splits[split].values)
+        return not all(piece.isspace() for piece in _pieces(self.splits[split].values))
 
     def cut(self, content: np.ndarray, positions: np.ndarray) -> np.ndarray:
         for _ in range(3):
             positions = positions - (content[positions] >> 6 == 0b10)
         return positions
 
-    def lines(self, content: np.ndarray, max_length: int) -> Lines:
-        edges = line_edges(self.is_line_end(content), max_length)
-        edges = np.union1d(self.cut(content, edges[:-1]), edges[-1:])
+    def lines(self, content: np.ndarray, edges: np.ndarray) -> Lines:
         view, keys, words = content.data, [], []
         for start, end in itertools.pairwise(edges.tolist()):
             text = str(view[start:end], "utf-8").strip()
             keys.append(copy_key(text))
-            words.append(
-                max(len(text.split()), math.ceil(len(text.encode()) / _MAX_BYTES_OF_A_WORD))
-            )
+            unspaced_words = math.ceil(len(text.encode()) / _MAX_BYTES_OF_A_WORD)
+            words.append(max(len(text.split()), unspaced_words))
         return Lines(np.diff(edges), np.array(keys, np.int64), np.array(words, np.int64))
 
     def stream(self, split: str, tokenizer: BytePairs) -> Stream:
@@ -375,7 +353,7 @@ class RawText(Text):
         suited = min(256 + round(_SUBWORDS_PER_ROOT_BYTE * math.sqrt(size)), _MAX_SUBWORDS)
         vocab_size = data.subwords or min(suited, data.max_vocabulary or suited)
         stride = 1 + size // _MAX_BYTES_TO_LEARN_FROM
-        sample = itertools.islice(self.pieces("train"), 0, None, stride)
+        sample = itertools.islice(_pieces(self.splits["train"].values), 0, None, stride)
         return BytePairs.fit(sample, vocab_size - int(self.has_records), data.min_count)
 
     def frequency_ranks(self, tokenizer: BytePairs) -> np.ndarray:
@@ -387,8 +365,9 @@ class RawText(Text):
         return f"a vocabulary of {size:,}; {per_token:.1f} bytes a token"
 
     def _encode(self, split: str, tokenizer: BytePairs) -> Iterator[list[int]]:
-        pieces = _record_pieces(self.splits[split]) if self.has_records else self.pieces(split)
-        for batch in _batches(pieces):
+        store = self.splits[split]
+        pieces = _record_pieces(store) if self.has_records else _pieces(store.values)
+        while batch := list(itertools.islice(pieces, _PIECES_PER_PASS)):
             for piece, ids in zip(batch, tokenizer.encode_open(batch), strict=True):
                 yield ids if piece else [tokenizer.eos_id]
 
@@ -409,6 +388,7 @@ def _record_pieces(records: Store) -> Iterator[str]:
 
 
 def _pieces(content: np.ndarray) -> Iterator[str]:
+    """Yields a text in pieces that can be tokenised one by one."""
     starts = range(0, len(content), _BYTES_PER_PASS)
     blocks = (content[start : start + _BYTES_PER_PASS].tobytes() for start in starts)
     rest = ""
@@ -417,16 +397,3 @@ def _pieces(content: np.ndarray) -> Iterator[str]:
         yield from whole
     if rest:
         yield rest
-
-
-def _batches(pieces: Iterator[str]) -> Iterator[list[str]]:
-    """Yields lists that are large enough to keep the tokenizer's threads busy."""
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece)
-        if size >= _BYTES_PER_PASS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -5,26 +5,24 @@ import dataclasses
 import itertools
 import json
 import math
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from adv_core.data.cache import cached
+from adv_core.data.cache import cached, draft_folder
 from adv_core.data.splits import Share, copy_key, describe_overlap, hold_out_sample
 from adv_core.data.text import SPLITS, normalise
 from adv_core.errors import UserError
-from adv_core.storage import digest
+from adv_core.storage import digest, write_json
 from adv_lm.data.rows import Examples
-from adv_lm.data.store import Store
+from adv_lm.data.store import Store, values_file
 from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
 
 Pair = tuple[str, str]
 
 _HELD_OUT = Share(0.05, limit=1000)  # for each of validation and test
 _SIDES = ("source", "target")
-_MIN_PAIRS = 3
 _PAIRS_PER_BLOCK, _TEXTS_PER_PASS = 1000, 20_000
 _MAX_PAIRS_FOR_SUBWORDS = 500_000  # SentencePiece holds its text in memory
 _INCOMPLETE = 0  # the key of a pair with an empty side
@@ -67,34 +65,31 @@ class Pairs:
           name: the source, for messages.
           hold_out: "distinct" keeps pairs of one source sentence on one side, and "rows" does not.
         """
-        keys = {split: _write(folder / split, pairs) for split, pairs in splits.items()}
-        for split, own_keys in keys.items():
-            if not len(own_keys):
-                raise UserError(f"{name} has no {split} pairs.")
-        held_out = [split for split in SPLITS if split not in keys]
-        if held_out:
-            total = len(keys["train"])
-            if total < _MIN_PAIRS:
-                raise UserError(f"{name} has only {total} pairs, too few to hold some out.")
-            whole = (folder / "train").rename(folder / "whole")
-            for split, mask in _draw(keys["train"], held_out, hold_out).items():
-                own = itertools.compress(_read(whole), mask)
-                keys[split] = _write(folder / split, own)
-            shutil.rmtree(whole)
+        held_out, keys = [split for split in SPLITS if split not in splits], {}
+        with draft_folder("pairs") as whole:
+            for split, pairs in splits.items():
+                is_divided = split == "train" and held_out
+                keys[split] = _write(whole if is_divided else folder / split, pairs)
+                if not len(keys[split]):
+                    raise UserError(f"{name} has no {split} pairs.")
+            if held_out:
+                keys |= _divide(Store.open(whole), keys["train"], folder, held_out, hold_out)
+        complete = {split: own[own != _INCOMPLETE] for split, own in keys.items()}
         about = {
             "counts": {split: len(own) for split, own in keys.items()},
             "held_out": held_out,
-            "fingerprint": digest(folder / split / "values.uint8" for split in SPLITS),
-            "notes": describe_overlap(
-                {split: own[own != _INCOMPLETE] for split, own in keys.items()}, "source sentences"
-            ),
+            "fingerprint": digest(values_file(folder / split) for split in SPLITS),
+            "notes": describe_overlap(complete, "source sentences"),
         }
-        (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
+        write_json(folder / "about.json", about)
         return cls.load(folder)
 
     def read(self, split: str) -> Iterator[Pair]:
-        """A split's pairs, in order."""
-        return _read(self.folder / split)
+        """Yields a split's pairs, in order."""
+        store = Store.open(self.folder / split)
+        for block in np.split(store.values, store.ends[::_PAIRS_PER_BLOCK]):
+            sides = block.tobytes().decode().replace("\n", "\t").split("\t")[:-1]
+            yield from zip(sides[::2], sides[1::2], strict=True)
 
     def learn_subwords(self, size: int, lowercase: bool) -> Subwords:
         """Fits subwords to both sides of the training pairs, or to an even sample of many."""
@@ -146,15 +141,17 @@ def aligned(
         )
 
 
-def _draw(keys: np.ndarray, missing: list[str], hold_out: str) -> dict[str, np.ndarray]:
-    """A mask for each missing split, and for train. By default only complete pairs are drawn."""
+def _divide(
+    whole: Store, keys: np.ndarray, folder: Path, missing: list[str], hold_out: str
+) -> dict[str, np.ndarray]:
+    """Writes the missing splits and train, and returns their keys. "rows" draws any pair."""
     if hold_out == "rows":
-        return hold_out_sample(np.arange(len(keys)), missing, _HELD_OUT)
-    is_complete = keys != _INCOMPLETE
-    masks = {split: np.full(len(keys), split == "train") for split in (*missing, "train")}
-    for split, mask in hold_out_sample(keys[is_complete], missing, _HELD_OUT).items():
-        masks[split][is_complete] = mask
-    return masks
+        masks = hold_out_sample(np.arange(len(keys)), np.full(len(keys), True), missing, _HELD_OUT)
+    else:
+        masks = hold_out_sample(keys, keys != _INCOMPLETE, missing, _HELD_OUT)
+    for split, mask in masks.items():
+        Store.write(folder / split, np.uint8, ([one] for one in itertools.compress(whole, mask)))
+    return {split: keys[mask] for split, mask in masks.items()}
 
 
 def _write(folder: Path, pairs: Iterable[Pair]) -> np.ndarray:
@@ -168,10 +165,3 @@ def _write(folder: Path, pairs: Iterable[Pair]) -> np.ndarray:
 
     Store.write(folder, np.uint8, itertools.starmap(line, pairs))
     return np.asarray(keys)
-
-
-def _read(folder: Path) -> Iterator[Pair]:
-    store = Store.open(folder)
-    for block in np.split(store.values, store.ends[::_PAIRS_PER_BLOCK]):
-        sides = block.tobytes().decode().replace("\n", "\t").split("\t")[:-1]
-        yield from zip(sides[::2], sides[1::2], strict=True)

@@ -11,7 +11,7 @@ from adv_core.data import folders
 from adv_core.data.columns import Columns, Positions, Row
 from adv_core.data.records import format_of, read_records
 from adv_core.data.sources import Loader, Source
-from adv_core.data.text import read_lines, unpacked_name
+from adv_core.data.text import ending, read_lines, unpacked_name
 from adv_core.data.tfds import read_splits
 from adv_core.errors import UserError
 from adv_lm.nmt.data.corpora import CORPORA, LANGUAGES, sample_pairs
@@ -51,13 +51,7 @@ class PairLoader(Loader[Splits]):
             )
 
     def from_path(self, path: Path) -> Source[Splits]:
-        found = find_files(path, self._languages)
-        return Source(
-            name=str(path),
-            files=[file for files in found.values() for file in files],
-            read=lambda: read_files(found, self.data),
-            settings={split: [file.name for file in files] for split, files in found.items()},
-        )
+        return Source.of_splits(path, find_files(path, self._languages), read_pairs, self.data)
 
     def sample(self) -> Source[Splits]:
         pairs = [pair if self._languages == LANGUAGES else pair[::-1] for pair in sample_pairs()]
@@ -73,13 +67,11 @@ class PairLoader(Loader[Splits]):
     def write(self, source: Source[Splits], folder: Path) -> None:
         splits = source.read()
         if has_plain_spaces(self.data):
-            splits = {split: map(_with_plain_target, pairs) for split, pairs in splits.items()}
+            splits = {
+                split: ((text, plain_spaces(target)) for text, target in pairs)
+                for split, pairs in splits.items()
+            }
         Pairs.write(folder, splits, source.name, self.data.hold_out)
-
-
-def _with_plain_target(pair: Pair) -> Pair:
-    source, target = pair
-    return source, plain_spaces(target)
 
 
 def find_files(path: Path, languages: Languages) -> dict[str, Files]:
@@ -87,79 +79,53 @@ def find_files(path: Path, languages: Languages) -> dict[str, Files]:
     if not path.is_dir():
         return {"train": _with_sibling(path, languages)}
     files = folders.listing(path)
+    likely = [file for file in files if _language(file, languages) or format_of(file)]
     roots = folders.named_splits(path, files)
     if not any("train" in splits for splits in roots.values()):
+        # Then those that are named for no split train: the folder's own, or else its subfolders'.
         named = {file for splits in roots.values() for own in splits.values() for file in own}
-        unnamed = [file for file in files if file not in named]
-        roots.setdefault(path, {})["train"] = _training_files(path, unnamed, languages)
-    _, splits = folders.training_root(path, roots)
-    found = {split: _pair_or_table(own, languages) for split, own in splits.items()}
+        unnamed = [file for file in likely if file not in named]
+        at_the_top = [file for file in unnamed if file.parent == path]
+        roots.setdefault(path, {})["train"] = at_the_top or unnamed
+    root, splits = folders.training_root(path, roots)
+    found = {split: _pair_or_table(own, languages, root, split) for split, own in splits.items()}
     used = {file for own in found.values() for file in own}
-    unused = [file for file in files if file not in used and _may_hold_pairs(file, languages)]
+    unused = [file for file in likely if file not in used]
     folders.note_left_out(unused, path, "as not the train, valid or test files")
     return found
 
 
-def _training_files(folder: Path, unnamed: list[Path], languages: Languages) -> list[Path]:
-    """Of the files that are named for no split, the folder's own, or else its subfolders'."""
-    for files in ([file for file in unnamed if file.parent == folder], unnamed):
-        if any(_may_hold_pairs(file, languages) for file in files):
-            return files
-    raise UserError(
-        f"{folder} has no training files. Name them train.{languages[0]} and "
-        f"train.{languages[1]}, and any others valid.* and test.*. data.source and "
-        "data.target name the two endings."
-    )
+def _pair_or_table(files: list[Path], languages: Languages, folder: Path, split: str) -> Files:
+    """Which of a split's files to read: one for each language, or else a table or its shards."""
+    sides = [[file for file in files if _language(file, languages) == one] for one in languages]
+    if not any(sides):
+        tables = (
+            [file for file in files if re.search(r"\.[ct]sv", file.name.lower())]
+            or [file for file in files if format_of(file)]
+            or [file for file in files if ending(file) == ".txt" and len(files) == 1]
+        )
+        if folders.are_shards(tables):
+            return tuple(tables)
+        sides = [tables]
+    for side in sides:
+        if not side:
+            raise UserError(
+                f"{folder} has no {split} table, and not both {split}.{languages[0]} and "
+                f"{split}.{languages[1]}. data.source and data.target name the two endings."
+            )
+        if len(side) > 1:
+            listed = ", ".join(file.name for file in side)
+            raise UserError(f"{folder} has several files for one split: {listed}. Keep one there.")
+    return tuple(file for (file,) in sides)
 
 
-def _may_hold_pairs(file: Path, languages: Languages) -> bool:
-    return bool(_ending(file, languages) or format_of(file))
-
-
-def read_files(found: Mapping[str, Files], data: ConfigDict) -> dict[str, Iterator[Pair]]:
-    """Each split's pairs, from what `find_files` gave, read under a config's `data` keys."""
-    return {split: _read(files, data) for split, files in found.items()}
-
-
-def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
-    """One sentence for each line or record of a command's `--input`, as it arrives."""
-    chosen = _chosen(data.columns)
-    names = chosen[:1] or (data.source, "source", "src", "text")
-    columns = Columns(
-        required=[(name,) for name in names],
-        advice=(
-            "Choose with data.columns: by name or, if there is no header, by number. "
-            "data.format=lines reads every line as text."
-        ),
-        headerless=lambda rows: (0,) if _first_two(rows) else None,
-    )
-    for (text,), _ in read_records(path, columns, data):
-        yield text.replace("\n", " ")
-
-
-def read_input_pairs(path: Path, data: ConfigDict) -> Iterator[Pair]:
-    """The pairs of a command's `--input`: a table, or one of two files named by language."""
-    return _read(_with_sibling(path, (data.source, data.target)), data)
-
-
-def _read(files: Files, data: ConfigDict) -> Iterator[Pair]:
-    languages = data.source, data.target
-    if len(files) == 2 and all(_ending(file, languages) for file in files):
-        sources, targets = (read_lines(file, data.encoding) for file in files)
-        return aligned(sources, targets, *files)
-    columns = _columns(languages, data.columns)
-    records = (record for file in files for record in read_records(file, columns, data))
-    return ((source, target) for (source, target), _ in records)
-
-
-def _ending(file: Path, languages: Languages) -> str:
+def _language(file: Path, languages: Languages) -> str:
     """The language that a name such as `train.de`, `train_de.txt` or `train.de-en.en.gz` is in."""
     if format_of(file):
         return ""
-    name = unpacked_name(file)
     for pattern in (r"(^|[\W_]){}(\.txt)?$", r"^{}[\W_]"):
-        for language in map(str.lower, languages):
-            if re.search(pattern.format(re.escape(language)), name):
+        for language in languages:
+            if re.search(pattern.format(re.escape(language.lower())), unpacked_name(file)):
                 return language
     return ""
 
@@ -174,48 +140,43 @@ def _with_sibling(file: Path, languages: Languages) -> Files:
     return (file,)
 
 
-def _pair_or_table(files: list[Path], languages: Languages) -> Files:
-    """Which of a split's files to read."""
-    if any(_ending(file, languages) for file in files):
-        sides = [[f for f in files if _ending(f, languages) == one.lower()] for one in languages]
-        return tuple(_the_file(side, files, languages) for side in sides)
-    tables = (
-        [file for file in files if re.search(r"\.[ct]sv", file.name.lower())]
-        or [file for file in files if format_of(file)]
-        or [file for file in files if unpacked_name(file).endswith(".txt") and len(files) == 1]
+def read_pairs(files: Files, data: ConfigDict) -> Iterator[Pair]:
+    """The pairs in one split's files, read under a config's `data` keys."""
+    languages, chosen = (data.source, data.target), _chosen(data.columns)
+    if len(files) == 2 and all(_language(file, languages) for file in files):
+        sources, targets = (read_lines(file, data.encoding) for file in files)
+        return aligned(sources, targets, *files)
+    if len(chosen) not in (0, 2):
+        raise UserError(f"data.columns takes two columns, such as 2,1, not {data.columns!r}.")
+    columns = Columns(
+        required=[chosen] if chosen else [languages, ("source", "target"), ("src", "tgt")],
+        keys="data.columns",
+        advice="Or set data.source and data.target, or give a source, a tab and a target a line.",
+        headerless=lambda rows: None if chosen else _first_two(rows),
     )
-    return tuple(tables) if folders.are_shards(tables) else (_the_file(tables, files, languages),)
+    records = (record for file in files for record in read_records(file, columns, data))
+    return ((source, target) for (source, target), _ in records)
 
 
-def _the_file(matches: list[Path], files: list[Path], languages: Languages) -> Path:
-    if len(matches) == 1:
-        return matches[0]
-    folder, listed = files[0].parent, ", ".join(file.name for file in matches or files)
-    if matches:
-        raise UserError(f"{folder} has several files for one split: {listed}. Keep one there.")
-    raise UserError(
-        f"{folder} has {listed}, but not a file ending in .{languages[0]} and one in "
-        f".{languages[1]}. data.source and data.target name the two endings."
+def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
+    """One sentence for each line or record of a command's `--input`, as it arrives."""
+    names = _chosen(data.columns)[:1] or (data.source, "source", "src", "text")
+    columns = Columns(
+        required=[(name,) for name in names],
+        keys="data.columns",
+        headerless=lambda rows: (0,) if _first_two(rows) else None,
     )
+    for (text,), _ in read_records(path, columns, data):
+        yield text.replace("\n", " ")
+
+
+def read_input_pairs(path: Path, data: ConfigDict) -> Iterator[Pair]:
+    """The pairs of a command's `--input`: a table, or one of two files named by language."""
+    return read_pairs(_with_sibling(path, (data.source, data.target)), data)
 
 
 def _chosen(key: object) -> tuple[str, ...]:
     return tuple(map(str.strip, str(key).split(","))) if key else ()
-
-
-def _columns(languages: Languages, key: str) -> Columns:
-    chosen = _chosen(key)
-    if len(chosen) not in (0, 2):
-        raise UserError(f"data.columns takes a source and a target, such as 2,1, not {key!r}.")
-    return Columns(
-        required=[chosen] if chosen else [languages, ("source", "target"), ("src", "tgt")],
-        advice=(
-            "Give a source, a tab and its translation on each line. Or name the languages with "
-            "data.source and data.target, or the two columns with data.columns: by name or, if "
-            "there is no header, by number, such as 2,1."
-        ),
-        headerless=lambda rows: None if chosen else _first_two(rows),
-    )
 
 
 def _first_two(rows: list[Row]) -> Positions | None:

@@ -20,7 +20,7 @@ from adv_core.data.text import read_lines
 from tests.adv_core.data.formats import COMPRESSORS, TABLES, delimited, encoded, reading, write
 
 TEXT_AND_LABEL = Columns([("body",), ("text",)], ["label"])
-PAIR = Columns([("de", "en"), ("source", "target")], advice="Do this.")
+PAIR = Columns([("de", "en"), ("source", "target")], keys="this", advice="Do that.")
 ANY_PAIR = Columns(PAIR.required, headerless=lambda rows: (0, 1))
 
 
@@ -135,7 +135,7 @@ def test_removed_marks_are_reported_and_a_key_overrides_the_rule(read, capsys):
 
 def test_required_names_come_from_one_set(read):
     assert read("a.csv", "de,target,source\na,b,c\n", PAIR) == [("c", "b")]
-    with pytest.raises(UserError, match=r"no column 'en'\. Its columns are 'de', 'target'\. Do"):
+    with pytest.raises(UserError, match=r"no column 'en'.* 'de', 'target'.*with this.*Do that"):
         read("a.csv", "de,target\na,b\n", PAIR)
 
 

@@ -24,7 +24,9 @@ def test_a_given_split_is_kept_and_the_other_is_cut_from_the_tail():
 
 @given(total=st.integers(3, 50_000), missing=MISSING)
 def test_a_sample_is_the_stored_runs_draw(total, missing):
-    masks = hold_out_sample(np.arange(total), missing, Share(0.05, limit=1000))
+    masks = hold_out_sample(
+        np.arange(total), np.full(total, True), missing, Share(0.05, limit=1000)
+    )
     size = min(1000, max(1, int(total * 0.05)))
     drawn = np.random.default_rng(0).choice(total, (len(missing), size), replace=False)
     assert [np.flatnonzero(masks[name]).tolist() for name in missing] == np.sort(drawn).tolist()
@@ -42,7 +44,7 @@ def test_each_shuffled_share_is_of_what_is_left():
 def drawn_masks(draw, keys):
     missing, share = ["valid", "test"], Share(0.05)
     if draw == "sample":
-        return hold_out_sample(keys, missing, share)
+        return hold_out_sample(keys, np.full(len(keys), True), missing, share)
     if draw == "blocks":
         return hold_out_blocks(np.full(len(keys), 9), keys, missing, share)
     rows = hold_out_shuffled([""] * len(keys), keys, dict.fromkeys(missing, share))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from adv_core import UserError
 from adv_lm.nmt.data.corpora import in_words
-from adv_lm.nmt.data.sources import find_files, read_files, read_input, read_input_pairs
+from adv_lm.nmt.data.sources import find_files, read_input, read_input_pairs, read_pairs
 from tests.adv_core.data.formats import TABLES, delimited, encoded, reading, write
 from tests.adv_lm.nmt.conftest import SPLITS, TABLE, contents, load, table, write_folder
 
@@ -20,8 +20,8 @@ def data(**keys):
 
 def read(path, **keys):
     section = data(**keys)
-    splits = read_files(find_files(path, (section.source, section.target)), section)
-    return {split: list(pairs) for split, pairs in splits.items()}
+    splits = find_files(path, (section.source, section.target))
+    return {split: list(read_pairs(files, section)) for split, files in splits.items()}
 
 
 def tabbed(rows):
@@ -57,7 +57,7 @@ def test_a_third_column_is_left_out_with_a_note(tmp_path, capsys):
 )
 def test_unclear_columns_are_refused_and_the_cure_works(rows, keys, tmp_path):
     path = write(tmp_path / "a.tsv", tabbed(rows))
-    with pytest.raises(UserError, match=r"data\.source.*data\.columns"):
+    with pytest.raises(UserError, match=r"data\.columns.*data\.source"):
         read(path)
     assert read(path, **keys) == {"train": PAIRS}
     assert list(read_input(path, data(**keys))) == [source for source, _ in PAIRS]
@@ -200,9 +200,9 @@ def test_files_of_unequal_length_are_refused_with_both_counts(tmp_path):
     ("names", "message"),
     [
         (["train.fr", "train.en"], "data.source and data.target"),
-        (["train.de", "train.en", "test.en"], "not a file ending in .de"),
+        (["train.de", "train.en", "test.en"], "not both test.de and test.en"),
         (["train.de", "train.en", "train.old.de"], "several files for one split"),
-        (["corpus.fr", "corpus.es"], "no training files"),
+        (["corpus.fr", "corpus.es"], "no train table"),
         (["train.de", "train.en"], "no train pairs"),
     ],
 )
