@@ -1,36 +1,36 @@
-"""The one reader from a file to named columns. The file's name chooses the container."""
+"""The one reader from a file to named columns. Its name chooses the format, and so the library."""
 
+import functools
+import io
 import itertools
+import json
 import re
+import warnings
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from ml_collections import ConfigDict
 
-from adv_core.data import containers
+from adv_core.data import tables, text
+from adv_core.data.cache import note
 from adv_core.data.columns import Columns, Record
-from adv_core.data.delimited import SEPARATORS
-from adv_core.data.tables import TOP_LINES, preview, text_table
-from adv_core.data.text import ending, read_lines
 from adv_core.errors import UserError, suggestion
 
-_CONTAINERS = {
-    "jsonl": containers.json_file,
-    "json": containers.json_file,
-    "parquet": containers.parquet,
-    "xlsx": containers.workbook,
-    "tmx": containers.tmx,
-}
-_SEPARATORS = {"csv": ",;|\t", "tsv": SEPARATORS}  # the likeliest first
-_FORMATS = ("lines", *_SEPARATORS, *_CONTAINERS)
+_SEPARATORS = {"csv": ",;|\t", "tsv": tables.SEPARATORS}  # the likeliest first
 _OTHER_ENDINGS = {"tab": "tsv", "ndjson": "jsonl", "pq": "parquet", "xlsm": "xlsx"}
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\[$')
 _LABELS = re.compile(r"^\s*+(?:__label__\S++\s*+)++|(?<=\S)(?:\s++__label__\S++)++\s*+$")
+_MAX_HELD_BYTES = 2**30  # of what is unpacked whole
+_MAX_SHEET_ROWS = 2**20  # Excel's own limit
+_XML_LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
+_FORMATTING_CODES = ("{*}bpt", "{*}ept", "{*}it", "{*}ph", "{*}ut")
 
 
 def format_of(path: Path) -> str:
     """Returns the format that a file's name says; "" for plain text."""
-    name = ending(path).removeprefix(".")
+    name = text.ending(path).removeprefix(".")
     return name if name in _FORMATS[1:] else _OTHER_ENDINGS.get(name, "")
 
 
@@ -45,10 +45,10 @@ def read_records(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Rec
         raise UserError(f"data.format must be {choices} or empty, not {data.format!r}.{hint}")
     if name in _CONTAINERS:
         return _CONTAINERS[name](path, columns, data)
-    lines = read_lines(path, data.encoding)
+    lines = text.read_lines(path, data.encoding)
     if name in _SEPARATORS or len(columns.required[0]) > 1 or (columns.numbered() and not name):
         # Plain text has several columns only where it has tabs: sentences are full of commas.
-        return text_table(lines, path, columns, data.quoting, _SEPARATORS.get(name, "\t"))
+        return tables.text_table(lines, path, columns, data.quoting, _SEPARATORS.get(name, "\t"))
     return _plain_lines(lines if name else _unless_a_table(lines, path, columns), columns)
 
 
@@ -66,10 +66,10 @@ def _plain_lines(lines: Iterable[str], columns: Columns) -> Iterator[Record]:
 def _unless_a_table(lines: Iterator[str], path: Path, columns: Columns) -> Iterator[str]:
     """Refuses JSON, or a header that names the wanted columns, under the name of plain text."""
     is_first = True
-    for line in itertools.islice(lines, TOP_LINES):
+    for line in itertools.islice(lines, tables.TOP_LINES):
         kinds = ["json"] if is_first and _JSON.match(line) else []
-        for separator in SEPARATORS:
-            (row,) = preview([line], separator)
+        for separator in tables.SEPARATORS:
+            (row,) = tables.preview([line], separator)
             is_header = is_first and (len(row) > 1 or str(path) == "-") and ", " not in line
             if columns.count_named(row) > (0 if is_header else 1):
                 kinds.append("tsv" if separator == "\t" else "csv")
@@ -81,3 +81,182 @@ def _unless_a_table(lines: Iterator[str], path: Path, columns: Columns) -> Itera
         is_first = is_first and not line.strip()
         yield line
     yield from lines
+
+
+def _json_file(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
+    """Yields the records of JSON Lines, or of one array. A bare string is a record's one column."""
+    positions = functools.lru_cache(64)(lambda names: columns.positions(names, where))
+    for count, (unit, number, value) in enumerate(_json_values(path, data.encoding)):
+        where = f"{path}, {unit} {number},"
+        if isinstance(value, str):
+            value = {columns.required[0][0]: value}
+        if not isinstance(value, dict):
+            raise UserError(f"{where} is not a JSON object.")
+        fields = dict(value)
+        for key, nested in value.items():
+            if isinstance(nested, dict):
+                fields = {_column_name(f"{key}.{x}"): nested[x] for x in nested} | fields
+        cells = list(fields.values())
+        yield _record(
+            [None if i is None else cells[i] for i in positions(tuple(fields))], number, path
+        )
+        if not count:
+            columns.note_absent(list(fields), path)
+
+
+def _json_values(path: Path, encoding: str) -> Iterator[tuple[str, int, Any]]:
+    lines, is_first = text.read_lines(path, encoding), True
+    try:
+        for number, line in enumerate(lines, start=1):
+            if is_first and line.lstrip().startswith("["):
+                rest, cure = itertools.chain([line], lines), "Save it as JSON Lines."
+                whole = text.join_lines(rest, text.MAX_LINE_LENGTH, path, cure)
+                for index, value in enumerate(json.loads(whole, strict=False), start=1):
+                    yield "record", index, value
+            elif line.strip():
+                is_first = False
+                yield "line", number, json.loads(line, strict=False)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(
+            f"{path}, from line {number}, is not JSON ({error}). Give one object a line, or one "
+            "array of objects."
+        ) from None
+
+
+def _parquet(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
+    """Yields the rows of a Parquet file. Only the wanted columns are unpacked."""
+    import pyarrow.parquet  # slow to import
+
+    with text.open_bytes(path) as stream:
+        try:
+            file = pyarrow.parquet.ParquetFile(_seekable(stream, path), pre_buffer=False)
+            paths = file.schema_arrow.empty_table().flatten().column_names
+            names = [_column_name(one) for one in paths]
+            columns.note_absent(names, path)
+            wanted = [None if i is None else paths[i] for i in columns.positions(names, path)]
+            numbers = itertools.count(1)
+            for batch in file.iter_batches(64, columns=list(filter(None, wanted))):
+                for row in pyarrow.table(batch).flatten().to_pylist():
+                    cells = map(row.get, wanted)
+                    decoded = (x.decode(data.encoding) if type(x) is bytes else x for x in cells)
+                    yield _record(decoded, next(numbers), path)
+        except (pyarrow.ArrowException, UnicodeError) as error:
+            raise UserError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def _workbook(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
+    """Yields the rows of the first visible sheet. A formula gives its saved value."""
+    rows = _sheet_rows(path)
+    while rows and not any(rows[-1]):
+        rows.pop()
+    ends = (number for row in rows[: tables.TOP_LINES] for number, x in enumerate(row, 1) if x)
+    width = max(ends, default=0)  # a sheet's cells cannot slip, so one past that is only a remark
+    rows = [(row + [""] * width)[:width] for row in rows]
+    top = rows[: tables.TOP_LINES]
+    layout = tables.find_header({"": top}, columns, path)
+    layout = layout or tables.without_header(top, columns, path)
+    return tables.take_columns(enumerate(rows, start=1), layout, path)
+
+
+def _sheet_rows(path: Path) -> list[list[str]]:
+    import openpyxl  # slow to import
+    from openpyxl.utils.escape import unescape
+
+    with text.open_bytes(path) as stream, warnings.catch_warnings(action="ignore"):  # on styles
+        file = _seekable(stream, path)
+        try:
+            members = zipfile.ZipFile(file).infolist()
+            size = sum(member.file_size for member in members)
+            _check_size(size, path)
+            text.check_expansion(sum(member.compress_size for member in members), size, path)
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            sheet, *others = (one for one in book.worksheets if one.sheet_state == "visible")
+            sheet.reset_dimensions()  # some programs write wrong ones
+            rows = itertools.islice(sheet.iter_rows(values_only=True), _MAX_SHEET_ROWS)
+            if others:
+                note(f"Only the first sheet of {path}, {sheet.title!r}, is read.")
+            return [[_text(x if x is None else unescape(str(x))) for x in row] for row in rows]
+        except (zipfile.BadZipFile, SyntaxError, LookupError, ValueError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(f"Cannot read {path} as an Excel workbook: {cause}") from None
+
+
+def _tmx(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
+    """Yields the translation units that have the wanted languages. XML names its own encoding."""
+    lacking, kept = [], 0
+    for line, segments in _translation_units(path):
+        languages, texts = list(segments), list(segments.values())
+        if not columns.count_named(languages):
+            lacking.append(languages)
+            continue
+        yield _record((texts[i or 0] for i in columns.positions(languages, path)), line, path)
+        kept += 1
+    if not kept:
+        raise columns.missing_from(list(dict.fromkeys(itertools.chain(*lacking))), path)
+    if lacking:
+        note(
+            f"{path} lacks a wanted language in {len(lacking):,} of its units, which are left out."
+        )
+
+
+def _translation_units(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    from lxml import etree
+
+    with text.open_bytes(path) as stream:
+        try:
+            for _, unit in etree.iterparse(stream, tag="{*}tu", resolve_entities=False):
+                for entity in unit.iter(etree.Entity):
+                    raise UserError(f"{path} has the entity {entity.text}. Write its text instead.")
+                etree.strip_elements(
+                    unit, etree.Comment, etree.PI, *_FORMATTING_CODES, with_tail=False
+                )
+                segments: dict[str, str] = {}
+                for segment in unit.iterfind("{*}tuv/{*}seg"):
+                    variant = segment.getparent()
+                    language = variant.get(_XML_LANGUAGE) or variant.get("lang", "")
+                    segments.setdefault(language, "".join(segment.itertext()))
+                yield unit.sourceline, segments
+                unit.clear()
+        except etree.XMLSyntaxError as error:
+            raise UserError(f"Cannot read {path} as TMX: {' '.join(error.msg.split())}.") from None
+
+
+def _column_name(nested: str) -> str:
+    """The languages of a hub's `translation` record are columns of their own."""
+    return nested.removeprefix("translation.")
+
+
+def _record(cells: Iterable[object], number: int, path: Path) -> Record:
+    cells = list(cells)
+    if any(isinstance(cell, list | dict) for cell in cells):
+        raise UserError(f"{path}, record {number}, has a list or an object where a text should be.")
+    return Record(tuple(map(_text, cells)), number)
+
+
+def _text(cell: object) -> str:
+    """Escapes can hide decomposed letters, and half of a surrogate pair."""
+    return "" if cell is None else text.normalise(str(cell).encode(errors="replace").decode())
+
+
+def _seekable(stream: IO[bytes], path: Path) -> IO[bytes]:
+    """A format with its index at the end is held in memory, if it is compressed or piped."""
+    if stream.seekable():
+        return stream
+    content = stream.read(_MAX_HELD_BYTES + 1)
+    _check_size(len(content), path)
+    return io.BytesIO(content)
+
+
+def _check_size(size: int, path: Path) -> None:
+    if size > _MAX_HELD_BYTES:
+        raise UserError(f"{path} unpacks to over {_MAX_HELD_BYTES:,} bytes. Save it as CSV.")
+
+
+_CONTAINERS = {
+    "jsonl": _json_file,
+    "json": _json_file,
+    "parquet": _parquet,
+    "xlsx": _workbook,
+    "tmx": _tmx,
+}
+_FORMATS = ("lines", *_SEPARATORS, *_CONTAINERS)

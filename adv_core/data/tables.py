@@ -1,17 +1,29 @@
 """Tables of rows, from delimited text or a sheet: finding the header, and taking the columns."""
 
+import csv
 import itertools
+import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adv_core.data.cache import note
 from adv_core.data.columns import Columns, Positions, Record, Row, listed, matches
-from adv_core.data.delimited import SEPARATORS, parse, read_rows
 from adv_core.errors import UserError
 
+SEPARATORS = "\t,;|"
 TOP_LINES = 21  # a header may have 20 above it
-_PREVIEW_LENGTH = 1_000_000  # characters of each of those
+
+_PREVIEW_LENGTH = 1_000_000  # characters of each of the top lines
+_MAX_FIELD_LENGTH = 100_000_000  # characters
+_QUOTING: dict[str, dict[str, Any]] = {  # by `data.quoting`
+    "doubled": {"skipinitialspace": True},
+    "backslash": {"escapechar": "\\"},
+    "none": {"quoting": csv.QUOTE_NONE},
+}
+_NEEDS_QUOTING = re.compile(r'[",;\t\n]')
+_NO_TEXT = re.compile(r"[-+.,\d\s]*")
 
 
 class Layout(NamedTuple):
@@ -39,12 +51,13 @@ def text_table(
         layout = without_header(rows, columns, path)._replace(separator=separator)
     start = max(layout.line, 1)
     rest = itertools.chain(top[start - 1 :], lines)
-    yield from take_columns(read_rows(rest, layout.separator, quoting, path, start), layout, path)
+    yield from take_columns(_read_rows(rest, layout.separator, quoting, path, start), layout, path)
 
 
 def preview(lines: Iterable[str], separator: str) -> list[Row]:
     """Returns the rows in a table's first lines. It refuses nothing."""
-    return list(parse((line[:_PREVIEW_LENGTH] for line in lines), separator, skipinitialspace=True))
+    starts = (line[:_PREVIEW_LENGTH] for line in lines)
+    return list(_parse(starts, separator, skipinitialspace=True))
 
 
 def find_header(readings: Mapping[str, list[Row]], columns: Columns, path: Path) -> Layout | None:
@@ -84,7 +97,7 @@ def _separator(
         return "\t", [line.split("\t", 1000) for line in filled]
     fitting = {}
     for separator in separators.strip("\t"):
-        rows = [row for row in parse(filled, separator) if _filled(row)]
+        rows = [row for row in _parse(filled, separator) if _filled(row)]
         # Programs write no space after a separator, so one that has it may be a sentence's own.
         is_prose = any(cell.startswith(" ") for row in rows for cell in row[1:])
         widths = set(map(len, rows[:-1] or rows))  # the last may be cut short in a quoted cell
@@ -136,3 +149,76 @@ def take_columns(rows: Iterable[tuple[int, Row]], layout: Layout, path: Path) ->
 
 def _filled(row: Row) -> int:
     return sum(bool(cell.strip()) for cell in row)
+
+
+def _parse(lines: Iterable[str], separator: str, **dialect: Any) -> Any:
+    """Returns the `csv` module's reader."""
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_FIELD_LENGTH))
+    # The module would end a row at a lone \r, which is white space here.
+    ended = (line.replace("\r", " ") + "\n" for line in lines)
+    return csv.reader(ended, delimiter=separator, **dialect)
+
+
+def _read_rows(
+    lines: Iterable[str], separator: str, quoting: str, name: object, number: int
+) -> Iterator[tuple[int, Row]]:
+    """Yields each row with its line's number, counted from `number`. A blank line has no cells."""
+    if quoting == "auto" and separator == "\t":
+        yield from _tab_rows(iter(lines), name, number)
+        return
+    lines, written = itertools.tee(lines)
+    reader = _parse(lines, separator, strict=True, **_QUOTING.get(quoting, _QUOTING["doubled"]))
+    start = number
+    try:
+        for cells in reader:
+            raw = "".join(itertools.islice(written, number + reader.line_num - start))
+            yield start, cells if raw.strip() else []
+            start = number + reader.line_num
+    except csv.Error as error:
+        raise UserError(
+            f"{name}, line {start}: {error}. A quoted field must end in a quotation mark, and one "
+            'inside it is written twice (""). data.quoting=none reads all marks as text.'
+        ) from None
+
+
+def _tab_rows(lines: Iterator[str], name: object, start: int) -> Iterator[tuple[int, Row]]:
+    """Spreadsheets quote a TSV's cells and scripts do not, so the whole file decides."""
+    has_bare_text = False
+    for number, line in enumerate(lines, start):
+        if '"' in line:
+            break
+        has_bare_text = has_bare_text or not _NO_TEXT.fullmatch(line)
+        yield number, line.replace("\r", " ").split("\t") if line.strip() else []
+    else:
+        return
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as rest:  # of a pipe too
+        rest.writelines(f"{one}\n" for one in itertools.chain([line], lines))
+        rest.seek(0)
+        quoting = "none"
+        if _is_a_spreadsheets((one[:-1] for one in rest), has_bare_text):
+            quoting = "doubled"
+            note(f"The quotation marks around {name}'s cells are removed. See data.quoting.")
+        rest.seek(0)
+        yield from _read_rows((one[:-1] for one in rest), "\t", quoting, name, number)
+
+
+def _is_a_spreadsheets(lines: Iterator[str], has_bare_text: bool) -> bool:
+    """Whether no bare cell holds a mark, and text is quoted always or else only where needed."""
+    lines, written = itertools.tee(lines)
+    has_needless_marks = False
+    try:
+        for cells in _parse(lines, "\t", strict=True):
+            raw = "\n".join(itertools.islice(written, 1 + sum(c.count("\n") for c in cells)))
+            position = 0
+            for cell in cells:
+                if raw.startswith('"', position):
+                    position += cell.count('"') + 2
+                    has_needless_marks |= cells != [""] and not _NEEDS_QUOTING.search(cell)
+                elif '"' in cell:
+                    return False
+                else:
+                    has_bare_text = has_bare_text or not _NO_TEXT.fullmatch(cell)
+                position += len(cell) + 1
+    except csv.Error:
+        return False
+    return not (has_bare_text and has_needless_marks)

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from adv_core import UserError
-from adv_core.data import containers, text
+from adv_core.data import records, text
 from adv_core.data.columns import Columns
 from adv_core.data.records import read_records
 from tests.adv_core.data.formats import encoded, reading, write
@@ -26,7 +26,7 @@ def test_a_bomb_is_refused_before_its_first_line(compression, tmp_path, monkeypa
 @pytest.mark.parametrize("name", ["a.xlsx", "a.parquet.gz"])
 def test_what_is_held_whole_is_refused_by_its_unpacked_size(name, tmp_path, monkeypatch):
     path = write(tmp_path / name, encoded(f".{name.split('.')[1]}", ["text"], [["a" * 2000]]))
-    monkeypatch.setattr(containers, "_MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr(records, "_MAX_HELD_BYTES", 1000)
     with pytest.raises(UserError, match="unpacks to over 1,000 bytes"):
         count(path)
 
