@@ -66,15 +66,11 @@ class Columns:
             if len(found) > 1:
                 raise UserError(f"{where} has {len(found)} columns named {name!r}. Keep one.")
             positions.append(found[0] if found else None)
+        absent = [name for name in self.optional if name and not matches(name, names)]
+        unused = [name for index, name in enumerate(names) if name and index not in positions]
+        if self.hint and absent and unused:
+            note(f"{where} has no column {absent[0]!r}. Not read: {listed(unused)}. {self.hint}")
         return positions
-
-    def note_absent(self, names: Sequence[str], where: object) -> None:
-        """Says so if an optional column is absent, and an unused one could be it."""
-        used = self.positions(names, where)
-        unused = [name for index, name in enumerate(names) if name and index not in used]
-        for name in filter(None, self.optional):
-            if self.hint and unused and not matches(name, names):
-                note(f"{where} has no column {name!r}. Not read: {listed(unused)}. {self.hint}")
 
     def missing_from(self, names: Sequence[str], where: object) -> UserError:
         """Returns the error for a file whose columns are `names`."""

@@ -1,7 +1,6 @@
 """Named corpora, and finding their files: in the data folder, in an archive there, or online."""
 
 import contextlib
-import dataclasses
 import os
 import shutil
 import tarfile
@@ -30,31 +29,18 @@ class Download(NamedTuple):
     sha256: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Corpus:
-    """A named corpus: where it comes from, and how it is read.
+class Corpus(NamedTuple):
+    """A named corpus: where its parts come from, and how they are read."""
 
-    Attributes:
-      folder: its folder in the data folder, and the start of the name of an archive of it.
-      files: the name of the file for each part.
-      downloads: what to fetch when the files are nowhere to be found.
-      unpacked: where the parts lie once the published archives are unpacked, if elsewhere.
-      name: its `data.name`, and its TFDS builder's.
-      credit: whose it is, and on what terms.
-      fields: the names of an example's texts.
-      read: from each part's file to the examples.
-      counts: the examples in a true copy's splits. Copies get repacked, so no checksum would do.
-    """
-
-    folder: str
-    files: dict[str, str]
-    downloads: tuple[Download, ...]
-    unpacked: dict[str, str] = dataclasses.field(default_factory=dict)
-    name: str = ""
-    credit: str = ""
-    fields: tuple[str, ...] = ("text",)
-    read: Callable[[dict[str, Path]], Rows] = lambda files: {}
-    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    folder: str  # in the data folder; also the start of the name of an archive of it
+    files: dict[str, str]  # each part's file
+    downloads: tuple[Download, ...]  # for when the files are nowhere to be found
+    unpacked: Mapping[str, str] = {}  # where the published archives unpack them, if elsewhere
+    name: str = ""  # its `data.name`, and its TFDS builder's
+    credit: str = ""  # whose it is, and on what terms
+    fields: tuple[str, ...] = ("text",)  # of an example
+    read: Callable[[dict[str, Path]], Rows] = lambda files: {}  # from each part's file
+    counts: Mapping[str, int] = {}  # a true copy's examples, by split; repacking keeps those
 
 
 def check_count(copy: object, found: int, published: int, unit: str) -> None:

@@ -1,5 +1,6 @@
 """The one reader from a file to named columns. Its name chooses the format, and so the library."""
 
+import dataclasses
 import functools
 import io
 import itertools
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from lxml import etree
 from ml_collections import ConfigDict
 
 from adv_core.data import tables, text
@@ -22,10 +24,11 @@ _SEPARATORS = {"csv": ",;|\t", "tsv": tables.SEPARATORS}  # the likeliest first
 _OTHER_ENDINGS = {"tab": "tsv", "ndjson": "jsonl", "pq": "parquet", "xlsm": "xlsx"}
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\[$')
 _LABELS = re.compile(r"^\s*+(?:__label__\S++\s*+)++|(?<=\S)(?:\s++__label__\S++)++\s*+$")
+_HUB_PAIR = "translation."  # a field whose languages are columns of their own
 _MAX_HELD_BYTES = 2**30  # of what is unpacked whole
 _MAX_SHEET_ROWS = 2**20  # Excel's own limit
 _XML_LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
-_FORMATTING_CODES = ("{*}bpt", "{*}ept", "{*}it", "{*}ph", "{*}ut")
+_NO_TEXT = (etree.Comment, etree.PI, "{*}bpt", "{*}ept", "{*}it", "{*}ph", "{*}ut")  # in TMX
 
 
 def format_of(path: Path) -> str:
@@ -86,7 +89,7 @@ def _unless_a_table(lines: Iterator[str], path: Path, columns: Columns) -> Itera
 def _json_file(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
     """Yields the records of JSON Lines, or of one array. A bare string is a record's one column."""
     positions = functools.lru_cache(64)(lambda names: columns.positions(names, where))
-    for count, (unit, number, value) in enumerate(_json_values(path, data.encoding)):
+    for unit, number, value in _json_values(path, data.encoding):
         where = f"{path}, {unit} {number},"
         if isinstance(value, str):
             value = {columns.required[0][0]: value}
@@ -95,13 +98,11 @@ def _json_file(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Recor
         fields = dict(value)
         for key, nested in value.items():
             if isinstance(nested, dict):
-                fields = {_column_name(f"{key}.{x}"): nested[x] for x in nested} | fields
-        cells = list(fields.values())
-        yield _record(
-            [None if i is None else cells[i] for i in positions(tuple(fields))], number, path
-        )
-        if not count:
-            columns.note_absent(list(fields), path)
+                fields = {f"{key}.{x}".removeprefix(_HUB_PAIR): nested[x] for x in nested} | fields
+        cells, wanted = list(fields.values()), positions(tuple(fields))
+        yield _record([None if i is None else cells[i] for i in wanted], number, path)
+        if columns.hint:  # only the first record's columns get a note
+            columns = dataclasses.replace(columns, hint="")
 
 
 def _json_values(path: Path, encoding: str) -> Iterator[tuple[str, int, Any]]:
@@ -131,14 +132,13 @@ def _parquet(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]
         try:
             file = pyarrow.parquet.ParquetFile(_seekable(stream, path), pre_buffer=False)
             paths = file.schema_arrow.empty_table().flatten().column_names
-            names = [_column_name(one) for one in paths]
-            columns.note_absent(names, path)
+            names = [one.removeprefix(_HUB_PAIR) for one in paths]
             wanted = [None if i is None else paths[i] for i in columns.positions(names, path)]
             numbers = itertools.count(1)
             for batch in file.iter_batches(64, columns=list(filter(None, wanted))):
                 for row in pyarrow.table(batch).flatten().to_pylist():
                     cells = map(row.get, wanted)
-                    decoded = (x.decode(data.encoding) if type(x) is bytes else x for x in cells)
+                    decoded = [x.decode(data.encoding) if type(x) is bytes else x for x in cells]
                     yield _record(decoded, next(numbers), path)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise UserError(f"Cannot read {path} as Parquet: {error}") from None
@@ -186,30 +186,24 @@ def _tmx(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
     lacking, kept = [], 0
     for line, segments in _translation_units(path):
         languages, texts = list(segments), list(segments.values())
-        if not columns.count_named(languages):
+        if columns.count_named(languages):
+            yield _record([texts[i or 0] for i in columns.positions(languages, path)], line, path)
+            kept += 1
+        else:
             lacking.append(languages)
-            continue
-        yield _record((texts[i or 0] for i in columns.positions(languages, path)), line, path)
-        kept += 1
     if not kept:
         raise columns.missing_from(list(dict.fromkeys(itertools.chain(*lacking))), path)
     if lacking:
-        note(
-            f"{path} lacks a wanted language in {len(lacking):,} of its units, which are left out."
-        )
+        note(f"Left out of {path}, for lack of a wanted language: {len(lacking):,} of its units.")
 
 
 def _translation_units(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    from lxml import etree
-
     with text.open_bytes(path) as stream:
         try:
             for _, unit in etree.iterparse(stream, tag="{*}tu", resolve_entities=False):
                 for entity in unit.iter(etree.Entity):
                     raise UserError(f"{path} has the entity {entity.text}. Write its text instead.")
-                etree.strip_elements(
-                    unit, etree.Comment, etree.PI, *_FORMATTING_CODES, with_tail=False
-                )
+                etree.strip_elements(unit, *_NO_TEXT, with_tail=False)
                 segments: dict[str, str] = {}
                 for segment in unit.iterfind("{*}tuv/{*}seg"):
                     variant = segment.getparent()
@@ -221,13 +215,7 @@ def _translation_units(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             raise UserError(f"Cannot read {path} as TMX: {' '.join(error.msg.split())}.") from None
 
 
-def _column_name(nested: str) -> str:
-    """The languages of a hub's `translation` record are columns of their own."""
-    return nested.removeprefix("translation.")
-
-
-def _record(cells: Iterable[object], number: int, path: Path) -> Record:
-    cells = list(cells)
+def _record(cells: list[Any], number: int, path: Path) -> Record:
     if any(isinstance(cell, list | dict) for cell in cells):
         raise UserError(f"{path}, record {number}, has a list or an object where a text should be.")
     return Record(tuple(map(_text, cells)), number)

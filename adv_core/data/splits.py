@@ -38,11 +38,7 @@ def copy_key(text: str) -> int:
     >>> copy_key("Die Straße ,") == copy_key(" DIE  STRASSE,") != copy_key("die Straßen,")
     True
     """
-    return bytes_key("".join(text.casefold().split()).encode(errors="replace"))
-
-
-def bytes_key(content: bytes) -> int:
-    """A 64-bit hash that is the same in every process."""
+    content = "".join(text.casefold().split()).encode(errors="replace")
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
 
 

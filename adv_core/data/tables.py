@@ -74,7 +74,6 @@ def find_header(readings: Mapping[str, list[Row]], columns: Columns, path: Path)
                 layout, most = Layout(index + 1, row, [], separator), count
     if layout is None:
         return None
-    columns.note_absent(layout.names, path)
     return layout._replace(positions=columns.positions(layout.names, path))
 
 

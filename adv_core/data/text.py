@@ -27,7 +27,7 @@ MAX_LINE_LENGTH = 200_000_000  # characters; text8 is one line of half that
 
 _MAX_EXPANSION = 200  # unpacked bytes for each packed one; text has 3 to 10
 _FREE_BYTES = 2**24  # so much may unpack from anything
-_SPACE = re.compile(r"\s")
+_CHUNK = re.compile(r".{1,1000000}\S*", re.DOTALL)
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -138,14 +138,6 @@ def as_lines(texts: str | Iterable[str]) -> list[str]:
     return [normalise(text) for text in ([texts] if isinstance(texts, str) else texts)]
 
 
-def chunks(text: str, length: int = 1 << 20) -> Iterator[str]:
-    """Yields pieces that cut no word, since a list of all its words is 20 times a text's size.
-
-    >>> list(chunks("one two three", length=2))
-    ['one', ' two', ' three']
-    """
-    start = 0
-    while space := _SPACE.search(text, start + length):
-        yield text[start : space.start()]
-        start = space.start()
-    yield text[start:]
+def chunks(text: str) -> Iterator[str]:
+    """Yields pieces that cut no word, since a list of all its words is 20 times a text's size."""
+    return (piece[0] for piece in _CHUNK.finditer(text))

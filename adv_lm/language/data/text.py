@@ -18,7 +18,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from adv_core.data.cache import cached
-from adv_core.data.splits import bytes_key, copy_key
+from adv_core.data.splits import copy_key
 from adv_core.data.text import SPLITS, chunks
 from adv_core.errors import UserError
 from adv_core.storage import write_json
@@ -267,7 +267,7 @@ class WordText(Text):
     def lines(self, values: np.ndarray, edges: np.ndarray) -> Lines:
         caseless: dict[str, int] = {}
         folded = np.array([caseless.setdefault(w.casefold(), len(caseless)) for w in self.words])
-        keys = (bytes_key(folded[values[a:b]].tobytes()) for a, b in itertools.pairwise(edges))
+        keys = (hash(folded[values[a:b]].tobytes()) for a, b in itertools.pairwise(edges))
         return Lines(np.diff(edges), np.fromiter(keys, np.int64), np.diff(edges) - 1)
 
     def stream(self, split: str, tokenizer: Words) -> Stream:

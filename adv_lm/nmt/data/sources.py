@@ -151,7 +151,7 @@ def read_pairs(files: Files, data: ConfigDict) -> Iterator[Pair]:
     columns = Columns(
         required=[chosen] if chosen else [languages, ("source", "target"), ("src", "tgt")],
         keys="data.columns",
-        advice="Or set data.source and data.target, or give a source, a tab and a target a line.",
+        advice="data.source and data.target name the languages. In plain text, a tab parts a pair.",
         headerless=lambda rows: None if chosen else _first_two(rows),
     )
     records = (record for file in files for record in read_records(file, columns, data))

@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 import hashlib
 import http.server
@@ -50,7 +49,7 @@ def served(server, published, *paths):
         )
         for path in paths
     ]
-    return dataclasses.replace(CORPUS, downloads=tuple(downloads))
+    return CORPUS._replace(downloads=tuple(downloads))
 
 
 def test_unpacked_files_are_found_in_the_data_folder_or_its_subfolder(published, monkeypatch):

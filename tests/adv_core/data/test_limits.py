@@ -31,3 +31,10 @@ def test_an_archive_past_the_limit_is_refused_unread(tmp_path, monkeypatch, empt
     with pytest.raises(UserError, match=r"all\.txt in .* would unpack"):
         corpora.locate(corpora.Corpus("tides", {"all": "all.txt"}, ()), tmp_path)
     assert not list(empty_cache.glob("*/*"))
+
+
+def test_a_long_text_comes_in_chunks_that_cut_no_word():
+    words = [f"word{number}" for number in range(300_000)]
+    chunks = list(text.chunks("\n".join(words)))
+    assert len(chunks) == 4
+    assert [word for chunk in chunks for word in chunk.split()] == words
