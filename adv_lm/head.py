@@ -18,4 +18,7 @@ class Head(NamedTuple):
     @classmethod
     def of(cls, params: Params) -> Self:
         """A model's own output vectors if it has them, and else its input embedding."""
-        return cls(params[UNTIED if UNTIED in params else "embedding"], params.get("output_bias"))
+        embedding = params[UNTIED if UNTIED in params else "embedding"]
+        if embedding.dtype.itemsize < 4:  # as a pretrained model's may be
+            embedding = embedding.astype("float32")
+        return cls(embedding, params.get("output_bias"))

@@ -44,7 +44,13 @@ LANGUAGE_MODEL = {
         },
     ),
     3: Step(
-        added={**_LOSS_IN_FORMAT_3, "model.tied": True, "data.layout": "auto"},
+        added={
+            **_LOSS_IN_FORMAT_3,
+            "model.tied": True,
+            "model.key_value_heads": None,
+            "rematerialise": False,
+            "data.layout": "auto",
+        },
         kept={"min_steps": 0, "data.unit": "line", "data.strip_labels": True},
         convert=_without_idle_sampling,
     ),

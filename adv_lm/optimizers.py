@@ -7,9 +7,12 @@ import optax
 
 from adv_core.state import Params
 
+LAYER_STACK = "layer_stack"  # a module whose weights all have the layer as their first axis
+
 # Each row is a token's or a position's own, so Muon's argument does not apply.
 _TABLES = ("embedding", "output_embedding", "positions")
 _MUON_RMS = 0.2  # about that of Adam's updates, so that the two share one learning rate
+_LAST_AXES = optax.contrib.MuonDimensionNumbers(-2, -1)
 
 
 def build_optimizer(
@@ -31,17 +34,27 @@ def build_optimizer(
     mask = None if decays_vectors else _matrices
     update = optax.adamw(schedule, b2=b2, weight_decay=weight_decay, mask=mask)
     if name == "muon":
-        muon = optax.contrib.muon(schedule, weight_decay=weight_decay, consistent_rms=_MUON_RMS)
+        muon = optax.contrib.muon(
+            schedule,
+            weight_decay=weight_decay,
+            consistent_rms=_MUON_RMS,
+            muon_weight_dimension_numbers=lambda params: jax.tree.map(lambda _: _LAST_AXES, params),
+        )
         update = optax.partition({"muon": muon, "adamw": update}, _labels)
     return optax.chain(*links, update) if links else update
 
 
+def _axes(path: tuple[Any, ...], x: jax.Array) -> int:
+    """The number of axes that a weight has in one layer."""
+    return x.ndim - (jax.tree_util.DictKey(LAYER_STACK) in path)
+
+
 def _matrices(params: Params) -> Params:
-    return jax.tree.map(lambda x: x.ndim > 1, params)
+    return jax.tree.map_with_path(lambda path, x: _axes(path, x) > 1, params)
 
 
 def _labels(params: Params) -> Params:
     def label(path: tuple[Any, ...], x: jax.Array) -> str:
-        return "muon" if x.ndim == 2 and path[-1].key not in _TABLES else "adamw"
+        return "muon" if _axes(path, x) == 2 and path[-1].key not in _TABLES else "adamw"
 
     return jax.tree.map_with_path(label, params)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core.devices.backend import has_cudnn_attention
 from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_lm.language.body import Body
-from adv_lm.transformer.attention import Past, empty_past
+from adv_lm.transformer.attention import Past, empty_past, within_records
 from adv_lm.transformer.blocks import Architecture, Block
 from adv_lm.transformer.layers import layer_norm
 
@@ -26,19 +26,6 @@ class Cache(NamedTuple):
 
     length: Array  # [B], the same in every row
     past: list[Past]  # for each layer
-
-
-def within_records(is_start_BT: Array) -> tuple[Array, Array]:
-    """Returns each token's position in its record, and the causal mask that keeps records apart.
-
-    >>> positions, mask = within_records(jnp.array([[False, False, True, False]]))
-    >>> positions.tolist(), mask[0, 3].tolist()
-    ([[0, 1, 0, 1]], [False, False, True, True])
-    """
-    times_T = jnp.arange(is_start_BT.shape[1])
-    starts_BT = lax.cummax(jnp.where(is_start_BT, times_T, 0), axis=1)
-    mask_BTT = (starts_BT[..., None] <= times_T) & (times_T <= times_T[:, None])
-    return times_T - starts_BT, mask_BTT
 
 
 class Transformer(Body):
@@ -131,23 +118,10 @@ class Transformer(Body):
 
     @staticmethod
     def check_config(config: ConfigDict) -> None:
-        model = config.model
-        if model.options:
+        if config.model.options:
             raise UserError(
                 "model.options is for a body of your own. A transformer takes model.layers, "
                 "model.heads and model.feed_forward."
-            )
-        if model.pretrained or config.init_from:  # which bring their own sizes
-            return
-        if model.embedding_size % model.heads:
-            raise UserError(
-                f"model.embedding_size ({model.embedding_size}) must be a multiple of "
-                f"model.heads ({model.heads})."
-            )
-        if (model.context or 0) > config.window.length:
-            raise UserError(
-                f"model.context={model.context} has positions that window.length="
-                f"{config.window.length} would never train. Raise window.length instead."
             )
 
     @staticmethod

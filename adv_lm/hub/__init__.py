@@ -1,1 +1,1 @@
-"""Pretrained models of GPT-2's design, in the format of Hugging Face's `transformers`."""
+"""Pretrained models of GPT-2's or Llama's design, in the format of `transformers`."""

@@ -12,8 +12,8 @@ from adv_core.config import flatten
 from adv_core.errors import UserError
 from adv_core.state import Params
 from adv_core.storage import write_json
-from adv_lm.hub import layout, tokenizer_files
-from adv_lm.hub.source import GENERATION, SETTINGS, WEIGHTS
+from adv_lm.hub import tokenizer_files
+from adv_lm.hub.source import FAMILIES, GENERATION, SETTINGS, WEIGHTS
 from adv_lm.hub.tokenizer_files import OTHER_SPECIAL, ROLES, Extras
 from adv_lm.tokenizers import byte_pairs
 
@@ -24,20 +24,21 @@ _TOKENIZER = {
     "model_input_names": ["input_ids", "attention_mask"],
     "clean_up_tokenization_spaces": False,
 }
+_FAMILIES = {family.body: family for family in FAMILIES}
 _PAD, _BYTE_FF = "<|pad|>", "ÿ"
 
 
 def check_exportable(config: ConfigDict) -> None:
-    """Refuses a model that GPT-2's format cannot hold."""
+    """Refuses a model that no format of `transformers` can hold."""
     for key, wanted, holds in (
-        ("model.body", "transformer", config.model.body == "transformer"),
+        ("model.body", " or ".join(_FAMILIES), config.model.body in _FAMILIES),
         ("model.experts", "1", config.model.experts == 1),
         ("data.tokenizer", "subwords or bytes", config.data.tokenizer != "words"),
     ):
         if not holds:
             raise UserError(
-                f"--format=transformers needs a model of GPT-2's design, with {key}={wanted}. This "
-                f"run has {config[key]}."
+                f"--format=transformers needs a model with {key}={wanted}. This run has "
+                f"{config[key]}."
             )
 
 
@@ -51,7 +52,10 @@ def write_model(
     """Writes the settings, the tokenizer and the weights into an empty folder."""
     import safetensors.numpy
 
-    extras, context = extras or Extras({}, []), len(params["positions"])
+    extras, family = extras or Extras({}, []), _FAMILIES[config.model.body]
+    settings = family.their_settings(flatten(config), extras.model or {})
+    settings |= {"vocab_size": len(tokenizer), "tie_word_embeddings": config.model.tied}
+    context = settings.get("max_position_embeddings") or config.model.context
     backend, named = _tokenizer_with_roles(tokenizer, extras.tokenizer)
     backend.save(str(folder / byte_pairs.FILE))
     write_json(
@@ -60,7 +64,7 @@ def write_model(
 
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
     ids["pad_token_id"] = backend.token_to_id(named.get("pad_token", ""))
-    write_json(folder / SETTINGS, layout.their_settings(flatten(config), len(tokenizer)) | ids)
+    write_json(folder / SETTINGS, settings | ids)
 
     added = backend.get_added_tokens_decoder()
     stops = [x for x in dict.fromkeys([tokenizer.end_id, *extras.stop_ids]) if x in added]
@@ -70,7 +74,7 @@ def write_model(
         generation["eos_token_id"] = stops
     write_json(folder / GENERATION, generation)
 
-    tensors = layout.their_tensors(params, config.model.layers)
+    tensors = family.their_tensors(params, config.model.layers)
     safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     shutil.copymode(folder / SETTINGS, folder / WEIGHTS)  # the library makes it private
 

@@ -32,10 +32,12 @@ class Extras(NamedTuple):
     Attributes:
       tokenizer: keys of `tokenizer_config.json`, such as the pad token and the chat template.
       stop_ids: the tokens at which `transformers` stops generating.
+      model: keys of `config.json` that a run's own config does not hold.
     """
 
     tokenizer: dict[str, Any]
     stop_ids: list[int]
+    model: dict[str, Any] | None = None
 
     @classmethod
     def load(cls, folder: Path) -> "Extras | None":
@@ -60,7 +62,7 @@ def read_tokenizer(folder: Path, model: dict[str, Any]) -> byte_pairs.BytePairs:
     else:
         old = tokenizers.ByteLevelBPETokenizer(*(str(folder / file) for file in OLD_DEFINITION))
         backend = tokenizers.Tokenizer.from_str(old.to_str())
-    rows, settings = model.get("vocab_size", 50_257), read_settings(folder)
+    rows, settings = model["vocab_size"], read_settings(folder)
     named = [settings[role] for role in ROLES if role in settings] + settings[OTHER_SPECIAL]
     tokens = _added_tokens(folder, backend)
     # `vocab.json` cannot mark its special tokens, so they are known by their look.

@@ -30,6 +30,7 @@ from adv_lm.adversary_config import (
 )
 
 SHORTEST_WINDOW = 5
+TRANSFORMERS = ("transformer", "llama")  # the built-in bodies that have a window
 
 _SIZES: Rule = (
     lambda sizes: len(sizes) > 0 and all(isinstance(n, int) and n > 0 for n in sizes),
@@ -38,7 +39,11 @@ _SIZES: Rule = (
 
 
 def _is_transformer(config: ConfigDict) -> bool:
-    return config.model.body == "transformer"
+    return config.model.body in TRANSFORMERS
+
+
+def _is_not_llama(config: ConfigDict) -> bool:
+    return config.model.body != "llama"
 
 
 def _is_pretrained(config: ConfigDict) -> bool:
@@ -62,6 +67,7 @@ KEYS = Keys(
             reached=lambda progress: len(progress.checks),
         ),
         "min_steps": Key(0, NOT_NEGATIVE),
+        "rematerialise": Key(False, resuming="inert", ignored_if=_is_not_llama),
         "data.tokenizer": Key("words", one_of("words", "subwords", "bytes"), inherited=True),
         "data.subwords": Key(None, between(256, 1_000_000), int, inherited=True),
         "data.text_column": Key("text", resuming="reading"),
@@ -85,6 +91,10 @@ KEYS = Keys(
         "model.tied": Key(True, inherited=True, ignored_if=_is_pretrained),
         "model.layers": Key(4, POSITIVE, inherited=True, ignored_if=_is_pretrained),
         "model.heads": Key(4, POSITIVE, inherited=True, ignored_if=_is_pretrained),
+        "model.key_value_heads": Key(
+            None, POSITIVE, int, inherited=True, ignored_if=_is_pretrained
+        ),
+        "model.rope": Key({}, inherited=True),  # the fields of `adv_lm.transformer.rotary.Rotary`
         "model.feed_forward": Key(None, POSITIVE, int, inherited=True, ignored_if=_is_pretrained),
         "model.context": Key(None, at_least(SHORTEST_WINDOW), int, inherited=True),
         "model.pretrained": Key("", inherited=True),
@@ -163,7 +173,7 @@ def _shrink(config: ConfigDict) -> None:
     config.model.embedding_size = 16
     last = 16 if tied else 20
     config.model.layer_sizes = (24, last) if inner else (last,)
-    if config.model.body == "transformer":
+    if _is_transformer(config):
         config.model.update(layers=2, heads=2)
     config.model.experts = min(config.model.experts, 3)
     config.update(epochs=3, min_steps=0, max_eval_batches=10, log_every=1, checkpoint_every=50)
@@ -174,7 +184,7 @@ def _shrink(config: ConfigDict) -> None:
     config.optimizer.warmup_steps = min(config.optimizer.warmup_steps, 5)
     if config.optimizer.name != "sgd" and not config.model.pretrained:
         # So that it learns something in its few steps.
-        config.optimizer.learning_rate = 0.02 if config.model.body == "transformer" else 0.06
+        config.optimizer.learning_rate = 0.02 if _is_transformer(config) else 0.06
     config.averaging.update(epoch=1, interval=1)
     config.finetune.rounds = min(config.finetune.rounds, 1)
     if config.sampled_softmax.share:
@@ -187,23 +197,42 @@ def check_config(config: ConfigDict) -> None:
     check_values(config, KEYS.rules())
     check_loss(config)
     data, model = config.data, config.model
-    needed = {"model.body": "transformer", "model.experts": 1, "data.tokenizer": "subwords"}
-    for key, value in needed.items():
-        if model.pretrained and config[key] != value:
+    needed = {"model.body": TRANSFORMERS, "model.experts": (1,), "data.tokenizer": ("subwords",)}
+    for key, values in needed.items():
+        if model.pretrained and config[key] not in values:
             raise UserError(
-                f"model.pretrained needs {key}={value}, not {config[key]}. Use --config=gpt2."
+                f"model.pretrained needs {key}={values[0]}, not {config[key]}. Use --config=gpt2 "
+                "or llama."
             )
     for key in ("data.subwords", "data.max_vocabulary", "data.min_count"):
         if model.pretrained and not config.init_from and config[key] != KEYS[key].default:
             raise UserError(f"{key} has no effect, since model.pretrained brings its tokenizer.")
     for key in ("model.layers", "model.heads", "model.feed_forward", "model.context"):
-        if model.body != "transformer" and config[key] != KEYS[key].default:
+        if not _is_transformer(config) and config[key] != KEYS[key].default:
             cure = "model.layer_sizes" if model.body == "lstm" else "model.options"
             raise UserError(f"{key} is for model.body=transformer. This body takes {cure}.")
+    if not (model.pretrained or config.init_from):  # which bring their own body and sizes
+        _check_untrained(config)
     if data.subwords and data.tokenizer != "subwords":
         raise UserError("data.subwords needs data.tokenizer=subwords.")
     if data.tokenizer != "words" and (data.max_vocabulary or 256) < 256:
         raise UserError(
             f"data.max_vocabulary={data.max_vocabulary} cannot hold the 256 bytes of "
             f"data.tokenizer={data.tokenizer}. Raise it, or set data.tokenizer=words."
+        )
+
+
+def _check_untrained(config: ConfigDict) -> None:
+    model = config.model
+    if _is_not_llama(config) and (model.key_value_heads or model.rope):
+        raise UserError("model.key_value_heads and model.rope are for model.body=llama.")
+    if _is_transformer(config) and model.embedding_size % model.heads:
+        raise UserError(
+            f"model.embedding_size ({model.embedding_size}) must be a multiple of "
+            f"model.heads ({model.heads})."
+        )
+    if (model.context or 0) > config.window.length:
+        raise UserError(
+            f"model.context={model.context} has positions that window.length="
+            f"{config.window.length} would never train. Raise window.length instead."
         )

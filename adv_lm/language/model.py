@@ -45,6 +45,7 @@ class LanguageModel(nn.Module):
       experts: K; 1 is the plain softmax.
       options: the values of the body's own fields, by name.
       record_start: the token that every record is read after, if the text is one of records.
+      record_end: the token that ends a record, if that is another. It is read as the next's start.
       dropout: the rates used in training.
       input_noise: σ of the Gaussian noise added to input embeddings in training.
       dtype: the type of matmuls' operands. Weights, states and sums stay float32.
@@ -62,10 +63,15 @@ class LanguageModel(nn.Module):
     dtype: DTypeLike = jnp.float32
     record_start: int | None = None
     tied: bool = True
+    record_end: int | None = None
 
     @classmethod
     def from_config(
-        cls, config: ConfigDict, vocab_size: int, record_start: int | None = None
+        cls,
+        config: ConfigDict,
+        vocab_size: int,
+        record_start: int | None = None,
+        record_end: int | None = None,
     ) -> Self:
         """The config's model as it is evaluated: in float32, with no dropout or noise."""
         model, body = config.model, find_body(config.model.body)
@@ -84,6 +90,7 @@ class LanguageModel(nn.Module):
             options=tuple(sorted(options.items())),
             tied=model.tied,
             record_start=record_start,
+            record_end=None if record_end == record_start else record_end,
         )
 
     @nn.nowrap
@@ -117,7 +124,7 @@ class LanguageModel(nn.Module):
         """[B, T] a number for each stretch of a row that the body reads by itself."""
         if self.record_start is None or not self.body.separates_records:
             return jnp.zeros_like(tokens_BT, jnp.int32)
-        return jnp.cumsum(tokens_BT == self.record_start, axis=1)
+        return jnp.cumsum(self._with_starts(tokens_BT) == self.record_start, axis=1)
 
     @nn.nowrap
     def initial_params(self, key: Array) -> Params:
@@ -150,7 +157,9 @@ class LanguageModel(nn.Module):
         if self.body.has_output_bias:
             self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
 
-        x = embedding_VD[tokens_BT]
+        if not jax.tree.leaves(state):  # a prompt is read as it is
+            tokens_BT = self._with_starts(tokens_BT)
+        x = embedding_VD[tokens_BT].astype(jnp.float32)
         if noise is not None:
             x *= noise.shared_mask("word", rates.word, (self.vocab_size, 1))[tokens_BT]
             if self.input_noise:
@@ -183,6 +192,12 @@ class LanguageModel(nn.Module):
         hidden_BTKD = hidden.reshape(*x.shape[:2], *latent_shape)
         hidden_BTKD = locked_dropout(hidden_BTKD, noise, "latent", rates.latent)
         return Features(hidden_BTKD, project(dropped, prior, self.dtype), x, dropped, new_state)
+
+    @nn.nowrap
+    def _with_starts(self, tokens_BT: Array) -> Array:
+        if self.record_start is None or self.record_end is None:
+            return tokens_BT
+        return jnp.where(tokens_BT == self.record_end, self.record_start, tokens_BT)
 
     @nn.nowrap
     def _make_body(self, parent: nn.Module | None) -> Body:

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 _BodyClass = TypeVar("_BodyClass", bound="type[Body]")
 
-BUILT_IN = {"lstm": "adv_lm.lstm.body:LSTM", "transformer": "adv_lm.gpt.body:Transformer"}
+BUILT_IN = {
+    "lstm": "adv_lm.lstm.body:LSTM",
+    "transformer": "adv_lm.gpt.body:Transformer",
+    "llama": "adv_lm.llama.body:Llama",
+}
 
 _registered: dict[str, tuple["type[Body]", str | None]] = {}  # the class, and its source's hash
 

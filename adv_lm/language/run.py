@@ -45,7 +45,9 @@ class LanguageModelRun(SoftmaxRun):
     def model(self) -> LanguageModel:
         """The Flax module."""
         tokenizer = self.vocabulary
-        model = LanguageModel.from_config(self.config, len(tokenizer), tokenizer.record_start)
+        model = LanguageModel.from_config(
+            self.config, len(tokenizer), tokenizer.record_start, tokenizer.end_id
+        )
         checks.check_weights_fit(model, self.params, self.folder.name)
         if self.config.model.body not in BUILT_IN:
             manifest = self.folder.manifest()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
@@ -20,11 +21,11 @@ from adv_core.progress import Progress, is_nonmonotone, is_out_of_patience
 from adv_core.state import Batch, ModelState, Objective, Params
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
-from adv_lm.hub.source import WEIGHTS, Pretrained
+from adv_lm.hub.source import INDEX, WEIGHTS, Pretrained
 from adv_lm.hub.tokenizer_files import Extras
 from adv_lm.language import checks, sampled_softmax
 from adv_lm.language.body import Dropout
-from adv_lm.language.config import KEYS, SHORTEST_WINDOW, check_config, default_config
+from adv_lm.language.config import KEYS, SHORTEST_WINDOW, TRANSFORMERS, check_config, default_config
 from adv_lm.language.data.sources import load_text
 from adv_lm.language.data.text import Stream, Text, TextTokenizer, load_tokenizer
 from adv_lm.language.data.windows import TrainingWindows
@@ -65,12 +66,14 @@ class LanguageModelling(SoftmaxTask):
         self.tokenizer = tokenizer.for_corpus(text.has_records, text.are_lines)
         self._added_tokens = len(self.tokenizer) - len(tokenizer)
         self.model = LanguageModel.from_config(
-            config, len(self.tokenizer), self.tokenizer.record_start
+            config, len(self.tokenizer), self.tokenizer.record_start, self.tokenizer.end_id
         )
         if config.model.body not in BUILT_IN:
             self._check_own_body(vocabulary_from)
         self._train = train = text.stream("train", self.tokenizer).head(data.max_train_tokens)
         self._check_length(len(train), "tokens")
+        if text.has_records and self._extras and "chat_template" in self._extras.tokenizer:
+            self._check_no_turns(train)
         self._valid = text.stream("valid", self.tokenizer)
         limit = self.model.max_length
         self.windows = TrainingWindows(
@@ -108,7 +111,8 @@ class LanguageModelling(SoftmaxTask):
     @staticmethod
     def check_config(config: ConfigDict) -> None:
         check_config(config)
-        if config.init_from and (Path(config.init_from).expanduser() / WEIGHTS).is_file():
+        parent = Path(config.init_from).expanduser()
+        if config.init_from and any((parent / name).is_file() for name in (WEIGHTS, INDEX)):
             raise UserError("init_from holds a `transformers` model. Give it as model.pretrained.")
         find_body(config.model.body).check_config(config)
 
@@ -116,11 +120,14 @@ class LanguageModelling(SoftmaxTask):
     def starting_settings(config: ConfigDict) -> dict[str, Any]:
         model = config.model
         if not model.pretrained:  # a child run with another window needs the number of positions
-            is_implied = model.body == "transformer" and not model.context
+            is_implied = model.body in TRANSFORMERS and not model.context
             return {"model.context": config.window.length} if is_implied else {}
         sizes = Pretrained(model.pretrained).settings()
         if model.context and model.context <= sizes["model.context"]:
             del sizes["model.context"]
+        elif sizes["model.body"] == "llama":  # whose many positions would not fit a window
+            wanted = model.context or config.window.length
+            sizes["model.context"] = min(wanted, sizes["model.context"])
         return sizes
 
     def save_vocabulary(self, folder: Path) -> None:
@@ -133,12 +140,10 @@ class LanguageModelling(SoftmaxTask):
         return self.model.initial_params(key), ModelState(rows=state)
 
     def adapt_weights(self, params: Params) -> Params:
-        """Gives an end token that the weights lack the mean of the other tokens' vectors."""
-        if not self._added_tokens:
-            return params
-        tables = {name: params[name] for name in _TABLES if name in params}
-        means = {name: table.mean(axis=0, keepdims=True) for name, table in tables.items()}
-        return params | {name: np.concatenate([tables[name], means[name]]) for name in tables}
+        """Returns the weights in float32, with a row for any added token."""
+        if self._added_tokens:
+            params = _with_mean_rows(params)
+        return jax.tree.map(lambda x: np.asarray(x, np.float32), params)
 
     def recipe(self, fit: Callable[[Phase], None]) -> None:
         config, finetune = self._config, self._config.finetune
@@ -285,6 +290,15 @@ class LanguageModelling(SoftmaxTask):
         checks.check_causal(self.model)
         checks.check_cache(self.model)
 
+    def _check_no_turns(self, train: Stream) -> None:
+        """Refuses records that spell out chats, whose turns would each be read alone."""
+        end = self.tokenizer.eos_id
+        if train.counts(len(self.tokenizer))[end] > len(self.dataset.splits["train"]):
+            raise UserError(
+                f"A record holds {self.tokenizer[end]}, which ends a record, so a chat's turns "
+                "would not see each other. Give the records as plain text, without that token."
+            )
+
     def _check_text(self, text: Text) -> None:
         self._check_length(len(text.splits["train"].values), text.unit)
 
@@ -303,6 +317,15 @@ class LanguageModelling(SoftmaxTask):
         if self.dataset.has_records:
             sizes += f", in {sum(map(len, self.dataset.splits.values())):,} records"
         return f"{sizes}; {self.dataset.describe_vocabulary(valid, len(self.tokenizer))}."
+
+
+def _with_mean_rows(params: Params) -> Params:
+    """Gives an end token that the weights lack the mean of the other tokens' vectors."""
+    tables = {name: np.asarray(params[name]) for name in _TABLES if name in params}
+    for name, table in tables.items():
+        mean = table.mean(axis=0, keepdims=True, dtype=np.float32)
+        tables[name] = np.concatenate([table, mean.astype(table.dtype)])
+    return params | tables
 
 
 def _headline(metrics: Mapping[str, Mapping[str, Any]], prefix: str) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """A lossless tokenizer: bytes, and any pairs of them that byte-pair encoding has merged.
 
-One class wraps any byte-level `tokenizer.json`: that of `bytes`, of a language model's `subwords`,
-or of a pretrained model.
+One class wraps any `tokenizer.json` that spells text: that of `bytes`, of a language model's
+`subwords`, or of a pretrained model, whether byte-level or in SentencePiece's style.
 """
 
 import bisect
 import functools
+import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -25,6 +26,8 @@ FILE = "tokenizer.json"
 # scripts need, and a line's end on its own.
 _PARTS = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\n|[^\S\n]{1,32}(?!\S)|\s"
 _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # all but a tab and a line's end
+_SPACES = re.compile(" |▁".encode())
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def _alphabet() -> dict[str, int]:
@@ -54,6 +57,7 @@ class BytePairs(Tokenizer):
     Attributes:
       definition: the content of `tokenizer.json`.
       spellings: each token's bytes, by id.
+      adds_space: whether it puts a space before a text, as SentencePiece does.
       start_id: what a text is read after, such as `<|endoftext|>`; by default a line's end.
       end_id: the token that ends a text, if there is one.
       has_records: whether its texts are records. `eos_id` is then `end_id`, and else a line's end.
@@ -74,10 +78,12 @@ class BytePairs(Tokenizer):
         self._backend, self.definition = backend, backend.to_str()
         added = {index: x.content for index, x in backend.get_added_tokens_decoder().items()}
         tokens = {index: token for token, index in backend.get_vocab().items()}
+        spell = _spell_bytes if _is_byte_level(self.definition) else _spell_piece
         self.spellings = [
-            added[index].encode() if index in added else _spell(tokens[index])
+            added[index].encode() if index in added else spell(tokens[index])
             for index in range(len(tokens))
         ]
+        self.adds_space = self._bytes(backend.encode("a", add_special_tokens=False).ids) == b" a"
         texts = (spelling.decode(errors="surrogateescape") for spelling in self.spellings)
         self.tokens = ["".join(map(_visible, text)) for text in texts]
         line_end = self.spellings.index(b"\n")
@@ -133,15 +139,17 @@ class BytePairs(Tokenizer):
         if end_id is None:
             backend.add_special_tokens([END_OF_TEXT])
             end_id = backend.token_to_id(END_OF_TEXT)
-        # In training, a record follows the end of the one before it.
-        start_id = end_id if has_records else self.start_id
+        start_id: int | None = self.start_id
+        if has_records and start_id not in backend.get_added_tokens_decoder():
+            start_id = end_id  # for want of a start token, it follows the record before it
         return type(self)(backend, start_id, end_id, has_records, are_lines)
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
         """[V] each token's length in bytes. A record's end counts as a line's end does."""
         sizes = np.array([len(spelling) for spelling in self.spellings])
-        sizes[self.eos_id] = 1
+        if self.has_records:  # an added space is no byte of the record, and so stands for its end
+            sizes[self.eos_id] = 0 if self.adds_space else 1
         return sizes
 
     @property
@@ -153,7 +161,9 @@ class BytePairs(Tokenizer):
         return tuple(i for i, text in texts if i in special or _CONTROLS.search(text))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, closed by `eos_id`."""
+        """Each text's ids, closed by `eos_id`, or by a token that ends with that line's end."""
+        if not self.has_records:  # a pretrained model may know ".\n" only as one token
+            return self.encode_open([f"{text}\n" for text in texts])
         return [[*ids, self.eos_id] for ids in self.encode_open(texts)]
 
     def encode_open(self, texts: Sequence[str]) -> list[list[int]]:
@@ -164,10 +174,10 @@ class BytePairs(Tokenizer):
             raise UserError(f"The text is not valid Unicode: {error.reason}.") from None
         encoded = [x.ids for x in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         for text, content, ids in zip(texts, wanted, encoded, strict=True):
-            if self._bytes(ids) != content:  # only another program's tokenizer can fail this
+            if not self._is_spelled(content, ids):  # only another program's tokenizer can fail
                 raise UserError(
                     f"The model's tokenizer drops or changes characters of {text[:40]!r}. Only a "
-                    "lossless one, such as GPT-2's, can be used."
+                    "text that it spells exactly can be used."
                 )
         return encoded
 
@@ -178,11 +188,13 @@ class BytePairs(Tokenizer):
         start of the next word's token. The text's own tokens are the first way.
         """
         (ids,) = self.encode_open([text])
-        tails = {tuple(ids[:-1]): self.spellings[ids[-1]]}
+        tails, whole = {tuple(ids[:-1]): self.spellings[ids[-1]]}, self._bytes(ids)
         for cut in range(max(0, len(text) - self.sizes.max()), len(text)):
             tail = text[cut:].encode()
             if self._starting_with(tail):
-                tails.setdefault(tuple(self.encode_open([text[:cut]])[0]), tail)
+                (before,) = self.encode_open([text[:cut]])
+                if self._bytes(before) + tail == whole:  # an added space may be missing
+                    tails.setdefault(tuple(before), tail)
         return [self._ending(before, tail) for before, tail in tails.items()]
 
     def unknown_words(self, text: str) -> list[str]:
@@ -191,12 +203,20 @@ class BytePairs(Tokenizer):
 
     def complete(self, prompt: str, ids: Sequence[int], has_ended: bool) -> str:
         """The text of a prompt's ids and more, less any control character that two tokens spell."""
-        rest = self._bytes(ids).removeprefix(prompt.encode())
-        return prompt + _CONTROLS.sub("", rest.decode(errors="ignore"))
+        rest = self.decode(ids).removeprefix(self.decode(self.encode_open([prompt])[0]))
+        return prompt + _CONTROLS.sub("", rest)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text, less any bytes that make no whole character."""
-        return self._bytes(ids).decode(errors="ignore")
+        """The text, less an added space and any bytes that make no whole character."""
+        text = self._bytes(ids).decode(errors="ignore")
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def _is_spelled(self, content: bytes, ids: Sequence[int]) -> bool:
+        spelled = self._bytes(ids)
+        if not self.adds_space:
+            return spelled == content
+        # It may add one after each special token too, and it reads ▁ as a space.
+        return _SPACES.sub(b"", spelled) == _SPACES.sub(b"", content)
 
     def _ending(self, before: tuple[int, ...], tail: bytes) -> Ending:
         last = self._starting_with(tail)
@@ -217,8 +237,18 @@ class BytePairs(Tokenizer):
         return b"".join(map(self.spellings.__getitem__, ids))
 
 
-def _spell(token: str) -> bytes:
+def _is_byte_level(definition: str) -> bool:
+    parts = json.loads(definition)
+    return '"ByteLevel"' in json.dumps([parts["pre_tokenizer"], parts["decoder"]])
+
+
+def _spell_bytes(token: str) -> bytes:
     return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+
+
+def _spell_piece(token: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(token)
+    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
 
 
 def _visible(character: str) -> str:

@@ -29,6 +29,46 @@ def empty_past(rows: int, length: int, width: int, heads: int) -> Past:
     return values_BNLH.mT, values_BNLH
 
 
+def within_records(is_start_BT: Array) -> tuple[Array, Array]:
+    """Returns each token's position in its record, and the causal mask that keeps records apart.
+
+    >>> positions, mask = within_records(jnp.array([[False, False, True, False]]))
+    >>> positions.tolist(), mask[0, 3].tolist()
+    ([[0, 1, 0, 1]], [False, False, True, True])
+    """
+    times_T = jnp.arange(is_start_BT.shape[1])
+    starts_BT = lax.cummax(jnp.where(is_start_BT, times_T, 0), axis=1)
+    mask_BTT = (starts_BT[..., None] <= times_T) & (times_T <= times_T[:, None])
+    return times_T - starts_BT, mask_BTT
+
+
+def attend(
+    query_BTNH: Array,
+    key: Array,
+    value: Array,
+    mask_BTL: Array | None,
+    dtype: DTypeLike,
+    implementation: Literal["xla", "cudnn"],
+) -> Array:
+    """Returns [B, T, N, H] attention, by the device's fastest path. No mask means causal.
+
+    Keys and values may have fewer heads than N. Each then serves a group of consecutive queries.
+    """
+    inputs = query_BTNH, key, value
+    general = functools.partial(jax.nn.dot_product_attention, implementation=implementation)
+    with jax.default_matmul_precision(matmul_precision(dtype).name.lower()):
+        if is_cpu() and dtype == jnp.float32 and implementation == "xla":
+            if key.shape[2] == query_BTNH.shape[2]:
+                return cpu_attention(*inputs, mask_BTL)
+            groups = query_BTNH.reshape(*query_BTNH.shape[:2], key.shape[2], -1, key.shape[3])
+            each = jax.vmap(cpu_attention, in_axes=(3, None, None, None), out_axes=3)
+            return each(groups, key, value, mask_BTL).reshape(query_BTNH.shape)
+        if mask_BTL is None:
+            return general(*inputs, is_causal=True)
+        with without_mask_gradient():
+            return general(*inputs, mask=mask_BTL[:, None])
+
+
 def cpu_attention(
     query_BTNH: Array, key_BLNH: Array, value_BLNH: Array, mask_BTL: Array | None = None
 ) -> Array:
@@ -79,16 +119,8 @@ class Attention(nn.Module):
 
     def __call__(self, x: Array, keys_and_values: KeysAndValues, mask_BTL: Array | None) -> Array:
         """Attends from x to the keys and values that the mask allows. No mask means causal."""
-        inputs = self._split(self.query(x)), *keys_and_values
-        attend = functools.partial(jax.nn.dot_product_attention, implementation=self.implementation)
-        with jax.default_matmul_precision(matmul_precision(self.dtype).name.lower()):
-            if is_cpu() and self.dtype == jnp.float32 and self.implementation == "xla":
-                y = cpu_attention(*inputs, mask_BTL)
-            elif mask_BTL is not None:
-                with without_mask_gradient():
-                    y = attend(*inputs, mask=mask_BTL[:, None])
-            else:
-                y = attend(*inputs, is_causal=True)
+        query = self._split(self.query(x))
+        y = attend(query, *keys_and_values, mask_BTL, self.dtype, self.implementation)
         return self.output(y.reshape(x.shape))
 
     def extend(

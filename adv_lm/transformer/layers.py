@@ -24,12 +24,13 @@ class Dense(nn.Module):
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
         if is_cpu() and self.dtype == x.dtype == jnp.float32:
-            y = cpu_matmul(x, kernel)
+            y = cpu_matmul(x, kernel.astype(jnp.float32))
         else:  # with a result in `dtype`, the gradients' matmuls have operands in `dtype` too
             y = matmul(x, kernel, self.dtype, self.dtype)
         if not self.use_bias:
             return y
-        return add_bias(y, self.param("bias", nn.initializers.zeros, (self.size,)))
+        bias = self.param("bias", nn.initializers.zeros, (self.size,))
+        return add_bias(y, bias.astype(jnp.float32))
 
 
 @jax.custom_vjp

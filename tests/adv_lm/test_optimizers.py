@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from adv_core import train
-from adv_lm.optimizers import build_optimizer
+from adv_lm.optimizers import LAYER_STACK, build_optimizer
 from tests.models import config_of, write_data
 from tests.support import assert_close, assert_same_run, logged
 
@@ -26,6 +26,15 @@ def test_muon_orthogonalises_the_hidden_matrices_and_leaves_the_rest_to_adamw():
     expected["kernel"] = 0.2 * 1024**0.5 * left * values @ right
     expected = jax.tree.map(lambda x, w: -rate * (x + decay * w), expected, params)
     assert_close(updates, expected, 1e-3)
+
+
+def test_a_stack_of_layers_is_updated_as_each_layer_would_be_alone():
+    random, shapes = np.random.default_rng(0), {"scale": (2, 6), "kernel": (2, 6, 4)}
+    stack = {name: np.float32(random.normal(size=shape)) for name, shape in shapes.items()}
+    optimizer = build_optimizer("muon", lambda _: 0.01, 0.5, b2=0.99, decays_vectors=False)
+    params = {LAYER_STACK: stack, "alone": {name: x[1] for name, x in stack.items()}}
+    updates, _ = jax.jit(optimizer.update)(params, optimizer.init(params), params)
+    assert_close({name: x[1] for name, x in updates[LAYER_STACK].items()}, updates["alone"])
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from adv_core import UserError
 from adv_core.state import Batch, ModelState
 from adv_lm.adversary import Adversary
 from adv_lm.gpt.body import Transformer
-from adv_lm.hub import layout
+from adv_lm.hub.gpt2 import GPT2
 from adv_lm.language import checks, dynamic, evaluation
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import evaluate
@@ -22,7 +22,7 @@ def example(words=11, width=8, layers=2, heads=2, context=8, scale=0.4):
     options = {"layers": layers, "heads": heads, "feed_forward": 4 * width, "context": context}
     model = LanguageModel(Transformer, words, width, (), options=tuple(options.items()))
     tensors = reference.random_tensors(words, width, layers, context, scale)
-    return model, layout.our_params(tensors, layers), tensors
+    return model, GPT2.our_params(tensors, layers), tensors
 
 
 MODEL, PARAMS, TENSORS = example()
@@ -64,7 +64,7 @@ def test_loss_and_gradients_match_float64_at_the_size_of_the_gpt_config(dtype, t
         return cross_entropy(h, tensors["wte.weight"], targets, 0, bias).sum()
 
     assert value == pytest.approx(formula(tensors), rel=tolerance / 10)
-    gradient = layout.their_tensors(jax.device_get(gradient), 2)
+    gradient = GPT2.their_tensors(jax.device_get(gradient), 2)
     for part in ("wte", "wpe", "ln_", "c_attn", "attn.c_proj", "mlp"):  # by the complex step
         ours = {name: gradient[f"transformer.{name}"] for name in tensors if part in name}
         steps = {name: np.sign(x) * random.random(x.shape) for name, x in ours.items()}

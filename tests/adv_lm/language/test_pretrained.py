@@ -114,13 +114,13 @@ def test_older_tokenizer_files_a_padded_embedding_and_half_precision_are_read(fo
         rounded = {name: x.astype(dtype) for name, x in tensors.items()}
         safetensors.numpy.save_file(rounded, other / "model.safetensors")
         embedding = Pretrained(str(other)).params(2)["embedding"]
-        np.testing.assert_array_equal(embedding, np.float32(rounded["wte.weight"]), strict=True)
+        np.testing.assert_array_equal(embedding, rounded["wte.weight"], strict=True)
 
 
 @pytest.mark.parametrize(
     ("settings", "files", "message"),
     [
-        ({"model_type": "llama"}, {}, "architecture 'llama'"),
+        ({"model_type": "gemma"}, {}, "architecture 'gemma'"),
         ({"activation_function": "relu"}, {}, "activation_function='relu'"),
         ({"tie_word_embeddings": False}, {}, "no tensor 'lm_head"),
         ({"n_head": 3}, {}, "no multiple"),

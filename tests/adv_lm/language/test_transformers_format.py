@@ -12,7 +12,8 @@ import safetensors.numpy
 import tokenizers
 
 from adv_core import load_config, load_run, train
-from adv_lm.hub import export, layout
+from adv_lm.hub import export
+from adv_lm.hub.gpt2 import GPT2
 from adv_lm.hub.source import Pretrained
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from tests.adv_lm.gpt import reference
@@ -60,7 +61,7 @@ def read(folder, stem):
 
 
 def exported(folder, tokenizer, extras=None, context=32):
-    params = layout.our_params(reference.random_tensors(len(tokenizer), 8, 2, context), 2)
+    params = GPT2.our_params(reference.random_tensors(len(tokenizer), 8, 2, context), 2)
     config = load_config("gpt")
     config.model.update(embedding_size=8, layers=2, heads=2, context=context)
     folder.mkdir()

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from adv_core import UserError
 from adv_lm.tokenizers.byte_pairs import BytePairs
+from tests.adv_lm.llama.reference import sentencepiece
 from tests.support import sentences
 
 TEXTS = [*sentences(50), "नमस्ते दुनिया\n" * 9, "你好，世界。" * 9]
@@ -50,7 +51,30 @@ def test_what_would_drive_a_terminal_is_banned_and_half_a_character_is_dropped()
 def test_a_tokenizer_that_changes_the_text_is_refused():
     backend = tokenizers.Tokenizer.from_str(PAIRS.definition)
     backend.normalizer = tokenizers.normalizers.Lowercase()
-    with pytest.raises(UserError, match="changes characters of 'The'"):
+    with pytest.raises(UserError, match="changes characters of 'The"):
         BytePairs(backend).encode(["the", "The"])
     with pytest.raises(UserError, match="not valid Unicode"):
         PAIRS.encode(["\ud800"])
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_a_tokenizer_in_sentencepieces_style_spells_a_text_after_its_added_space(is_legacy):
+    backend, text = sentencepiece(is_legacy), "our  guide counts\n日本 the ti"
+    pieces = BytePairs(backend, start_id=1, end_id=2).for_corpus(has_records=True)
+    (ids,) = pieces.encode([text])
+    assert [pieces.start_id, *ids] == [*backend.encode(text).ids, 2]
+    assert pieces.decode(ids[:-1]) == text == pieces.complete("", ids[:-1], has_ended=True)
+    assert pieces.sizes[ids].sum() == len(f"{text}\n".encode())
+    for prompt in (text, "t", " t", "a</s>t"):
+        endings = pieces.endings(prompt)
+        assert len(endings[0].last) > 1
+        for before, last, _ in endings:
+            assert pieces.complete(prompt, [*before, *last[-1:]], False).count(prompt) == 1
+
+
+def test_a_lines_end_joins_the_token_before_it_where_the_tokenizer_would_join_them():
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({"a": 0, ".": 1, "Ċ": 2, ".Ċ": 3}, [(".", "Ċ")])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
+    assert BytePairs(backend).encode(["a.", "a"]) == [[0, 3], [0, 2]]

@@ -1,0 +1,1 @@
+"""The Llama-family body of a language model."""

@@ -1,0 +1,247 @@
+"""A decoder of Llama's design (Touvron et al. 2023), which Mistral and Qwen share.
+
+The layers run under one `scan`, so each of their weights is a stack with the layer as first axis.
+The program is then one layer long, and only that layer's weights are cast at a time.
+
+Shape key: B batch, T time, S cached positions, L layers, D width, N query heads, K key and value
+heads, H width of a head.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from ml_collections import ConfigDict
+
+from adv_core.config import flatten
+from adv_core.devices.backend import has_cudnn_attention
+from adv_core.errors import UserError
+from adv_core.noise import Noise
+from adv_lm.language.body import Body
+from adv_lm.optimizers import LAYER_STACK
+from adv_lm.transformer.attention import attend, within_records
+from adv_lm.transformer.layers import Dense, dropout
+from adv_lm.transformer.rotary import Rotary, rotate
+
+_INITIAL_STD = 0.02
+_PRODUCT = "product"  # marks a dense layer's output, which is dear to compute again
+
+
+class Cache(NamedTuple):
+    """The keys and values of the tokens that have been read."""
+
+    length: Array  # [B], the same in every row
+    keys: Array  # [B, L, S, K, H]
+    values: Array  # [B, L, S, K, H]
+
+
+class Llama(Body):
+    """Pre-norm blocks with RMS norm, rotary positions, grouped queries and a gated MLP.
+
+    Attributes:
+      layers: L.
+      heads: N.
+      key_value_heads: K, each of which serves N / K query heads.
+      head_size: H.
+      feed_forward: the MLP's inner width.
+      context: the most tokens that it reads at once.
+      rotary: the positions' frequencies.
+      norm_epsilon: what RMS norm adds to the mean square.
+      biases: the names of the dense layers that have one. Qwen2 has query, key and value.
+      query_key_norm: whether each head's queries and keys are normalised, as in Qwen3.
+      sliding_window: the tokens that a query sees, its own among them, as in Mistral; 0 for all.
+      rematerialise: whether training keeps only each layer's input, and not its products too.
+    """
+
+    layers: int
+    heads: int
+    key_value_heads: int
+    head_size: int
+    feed_forward: int
+    context: int
+    rotary: Rotary = dataclasses.field(default_factory=Rotary)
+    norm_epsilon: float = 1e-5
+    biases: tuple[str, ...] = ()
+    query_key_norm: bool = False
+    sliding_window: int = 0
+    rematerialise: bool = False
+
+    has_output_bias = False
+    separates_records = True
+
+    @nn.compact
+    def __call__(
+        self,
+        inputs_BTD: Array,
+        state: Cache | tuple[()],
+        length: Array,
+        noise: Noise | None,
+        is_start_BT: Array | None = None,
+    ) -> tuple[Array, Cache | tuple[()]]:
+        positions_BT, mask_BTS = self._positions_and_mask(inputs_BTD.shape[1], state, is_start_BT)
+        waves = self.rotary.waves(positions_BT, self.head_size)
+
+        kept = () if self.rematerialise else (_PRODUCT,)
+        policy = jax.checkpoint_policies.save_only_these_names(*kept)
+        stack = nn.scan(
+            nn.remat(Block, policy=policy, prevent_cse=False),
+            variable_axes={True: 0},
+            split_rngs={"params": True},
+            in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
+        )(self.clone(), name=LAYER_STACK)
+        (x, state), _ = stack((inputs_BTD, state), jnp.arange(self.layers), waves, mask_BTS, noise)
+
+        if state:
+            state = state._replace(length=state.length + length)
+        return _rms_norm(self, "norm", x), state
+
+    @nn.nowrap
+    def _positions_and_mask(
+        self, steps: int, cache: Cache | tuple[()], is_start_BT: Array | None
+    ) -> tuple[Array, Array | None]:
+        """Returns each token's position, and the keys that it sees. No mask means causal."""
+        times_T = keys_S = jnp.arange(steps)
+        positions_BT, mask_BTS = times_T[None], None
+        if cache:
+            times_T, keys_S = cache.length[0] + times_T, jnp.arange(cache.keys.shape[2])
+            positions_BT, mask_BTS = times_T[None], keys_S <= times_T[None, :, None]
+        elif is_start_BT is not None:
+            positions_BT, mask_BTS = within_records(is_start_BT)
+        if 0 < self.sliding_window < len(keys_S):
+            ages_1TS = times_T[None, :, None] - keys_S
+            is_near_1TS = (ages_1TS >= 0) & (ages_1TS < self.sliding_window)
+            mask_BTS = is_near_1TS if mask_BTS is None else mask_BTS & is_near_1TS
+        return positions_BT, mask_BTS
+
+    @nn.nowrap
+    def max_length(self) -> int:
+        return self.context
+
+    @nn.nowrap
+    def empty_cache(self, rows: int, length: int) -> Cache:
+        shape = rows, self.layers, length, self.key_value_heads, self.head_size
+        return Cache(jnp.zeros(rows, jnp.int32), jnp.zeros(shape), jnp.zeros(shape))
+
+    @nn.nowrap
+    def activation_bytes(self, length: int) -> int:
+        width, heads = self.embedding_size, self.heads + 2 * self.key_value_heads
+        products = heads * self.head_size + width + 2 * self.feed_forward
+        kept = 4 * width + (0 if self.rematerialise else jnp.dtype(self.dtype).itemsize * products)
+        has_cudnn = has_cudnn_attention(self.dtype, self.head_size, length)
+        logits = 0 if has_cudnn else self.heads * length
+        return self.layers * kept + 4 * 3 * (products + logits)  # and one layer at work
+
+    @staticmethod
+    def options(config: ConfigDict) -> dict[str, Any]:
+        model = config.model
+        return {
+            "layers": model.layers,
+            "heads": model.heads,
+            "key_value_heads": model.key_value_heads or model.heads,
+            "head_size": model.embedding_size // model.heads,
+            "feed_forward": model.feed_forward or 4 * model.embedding_size,
+            "context": model.context or config.window.length,
+            "rotary": Rotary.checked(flatten(model.rope), "model.rope"),
+            "rematerialise": config.rematerialise,
+        } | flatten(model.options)
+
+    @staticmethod
+    def check_config(config: ConfigDict) -> None:
+        if config.model.pretrained or config.init_from:  # which bring their own sizes
+            return
+        sizes = Llama.options(config)
+        if sizes["heads"] % sizes["key_value_heads"]:
+            raise UserError(
+                f"model.heads ({sizes['heads']}) must be a multiple of model.key_value_heads "
+                f"({sizes['key_value_heads']})."
+            )
+        if sizes["head_size"] % 2:
+            raise UserError(
+                "Rotary positions need an even model.embedding_size / model.heads, not "
+                f"{sizes['head_size']}."
+            )
+
+    @staticmethod
+    def multiplies_per_token(config: ConfigDict) -> int:
+        width, sizes = config.model.embedding_size, Llama.options(config)
+        projections = 2 * (sizes["heads"] + sizes["key_value_heads"]) * width
+        attention = 2 * sizes["heads"] * min(config.window.length, sizes["context"])
+        mlp = 3 * width * sizes["feed_forward"]
+        return sizes["layers"] * (sizes["head_size"] * (projections + attention) + mlp)
+
+
+class Block(nn.Module):
+    """One layer of a `Llama`: self-attention and then the MLP, each added to its input."""
+
+    spec: Llama
+
+    @nn.compact
+    def __call__(
+        self,
+        carry: tuple[Array, Cache | tuple[()]],
+        layer: Array,
+        waves: tuple[Array, Array],
+        mask_BTS: Array | None,
+        noise: Noise | None,
+    ) -> tuple[tuple[Array, Cache | tuple[()]], None]:
+        spec, (x, cache) = self.spec, carry
+        if noise is not None:
+            noise = Noise(jax.random.fold_in(noise.key, layer), noise.rows)
+
+        y = _rms_norm(spec, "attention_norm", x)
+        y, cache = self._attention(y, cache, layer, waves, mask_BTS)
+        x += dropout(y, noise, "attention", spec.dropout.hidden)
+
+        y = _rms_norm(spec, "mlp_norm", x)
+        gate, up = (self._dense(name, y, spec.feed_forward) for name in ("gate", "up"))
+        y = self._dense("down", nn.silu(gate) * up, spec.embedding_size)
+        x += dropout(y, noise, "mlp", spec.dropout.hidden)
+        return (x, cache), None
+
+    @nn.nowrap
+    def _attention(
+        self,
+        x: Array,
+        cache: Cache | tuple[()],
+        layer: Array,
+        waves: tuple[Array, Array],
+        mask_BTS: Array | None,
+    ) -> tuple[Array, Cache | tuple[()]]:
+        spec, (rows, steps, width) = self.spec, x.shape
+
+        def project(name: str, heads: int) -> Array:
+            return self._dense(name, x, heads * spec.head_size).reshape(rows, steps, heads, -1)
+
+        query = project("query", spec.heads)
+        key, value = project("key", spec.key_value_heads), project("value", spec.key_value_heads)
+        if spec.query_key_norm:
+            query, key = _rms_norm(spec, "query_norm", query), _rms_norm(spec, "key_norm", key)
+        query, key = rotate(query, waves), rotate(key, waves)
+        if cache:
+            corner = 0, layer, cache.length[0], 0, 0
+            cache = cache._replace(
+                keys=lax.dynamic_update_slice(cache.keys, key[:, None], corner),
+                values=lax.dynamic_update_slice(cache.values, value[:, None], corner),
+            )
+            key, value = cache.keys[:, layer], cache.values[:, layer]
+
+        has_cudnn = has_cudnn_attention(spec.dtype, spec.head_size, steps, mask_BTS is not None)
+        inputs = query.astype(spec.dtype), key.astype(spec.dtype), value
+        y = attend(*inputs, mask_BTS, spec.dtype, "cudnn" if has_cudnn else "xla")
+        return self._dense("output", y.reshape(rows, steps, -1), width), cache
+
+    @nn.nowrap
+    def _dense(self, name: str, x: Array, size: int) -> Array:
+        spec, std = self.spec, _INITIAL_STD
+        if name in ("output", "down"):  # so that the sum over layers starts at one size
+            std /= (2 * spec.layers) ** 0.5
+        dense = Dense(size, spec.dtype, nn.initializers.normal(std), name in spec.biases, name=name)
+        return checkpoint_name(dense(x), _PRODUCT)
+
+
+def _rms_norm(spec: Llama, name: str, x: Array) -> Array:
+    return nn.RMSNorm(spec.norm_epsilon, dtype=jnp.float32, name=name)(x)
