@@ -128,7 +128,7 @@ def radius_switch(config: ConfigDict) -> str:
     keys = _radius_keys(config)
     if keys:
         return f"{keys[0]}=0,{config[keys[0]]}"
-    is_gpt = config.model.get("body") == "transformer"
+    is_gpt = config.model.get("body") in ("transformer", "llama")
     return "adversary.margin=0,0.05" if is_gpt else "adversary.alpha=0,0.005"
 
 
