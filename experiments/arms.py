@@ -15,7 +15,6 @@ class Arm(NamedTuple):
     bzip2: bool = False  # whether to record the bits that bzip2 adds for the held-out text
     blind: bool = False  # whether the test results stay out of the record
     log: bool = False  # whether to record the lines of metrics.jsonl
-    against: str = ""  # an earlier arm, whose seed 0 the paired bootstrap sets against this one's
 
 
 COLLECTIONS = {
@@ -90,12 +89,6 @@ STUDIES = {
         "docnade": _news20("docnade", seeds=1),
         "docnade_tree": _news20("docnade_tree"),
         "weighted": _news20("best:autoencoder"),
-        **{
-            f"weighted_{negatives}": _news20("best:autoencoder", f"adversary.negatives={negatives}")
-            for negatives in ("generator", "shuffled", "random")
-        },
-        "binary_shuffled": _news20("adm", "adversary.negatives=shuffled", seeds=1),
-        "binary_random": _news20("adm", "adversary.negatives=random", seeds=1),
     },
     "collections": {
         **{name: Arm("adm", data, rivals=True) for name, data in COLLECTIONS.items()},
@@ -106,8 +99,7 @@ STUDIES = {
         "best": Arm("news20_best", baselines=True),
     },
     "translation": {
-        "adversary": Arm("multi30k_tiny", f"{_PLAIN_MULTI30K} adversary.alpha=0.005", seeds=1),
-        "baseline": Arm("multi30k_tiny", _PLAIN_MULTI30K, against="adversary"),
+        "baseline": Arm("multi30k_tiny", _PLAIN_MULTI30K),
         "short": Arm("multi30k_tiny", "steps=6000", seeds=2),
         "r_drop": Arm("multi30k_tiny"),
     },

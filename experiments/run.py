@@ -64,11 +64,9 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
         line["gib"] = round(usage.ru_maxrss / 2**20, 2)
     results = json.loads((workdir / "results.json").read_bytes())
     if arm.baselines and seed == 0:
-        scores = _evaluate(workdir, "--baselines")
+        command = [*_ADVTEXT, "evaluate", "--baselines", f"--workdir={workdir}"]
+        scores = json.loads(subprocess.check_output(command))
         results |= {key: scores[key] for key in ("tfidf_precision", "lsa_precision")}
-    if arm.against and seed == 0:
-        other_run = workdir.with_name(f"{arm.against}-{seed}")
-        results["against"] = _evaluate(workdir, f"--against={other_run}")["against"]
     with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks
         if arm.rivals:
             is_first = seed == 0 and arm.config == "adm"
@@ -80,11 +78,6 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
     if arm.blind:
         results = {key: value for key, value in results.items() if not key.startswith("test_")}
     return line | results
-
-
-def _evaluate(workdir: Path, flag: str) -> dict[str, Any]:
-    command = [*_ADVTEXT, "evaluate", flag, f"--workdir={workdir}"]
-    return json.loads(subprocess.check_output(command))
 
 
 def _bzip2(workdir: Path) -> dict[str, float]:
@@ -110,7 +103,8 @@ def main() -> None:
     parser.add_argument("--machine", default=platform.machine(), help="the hardware to record")
     options = parser.parse_args()
     arms = STUDIES[options.study]
-    if unknown := set(options.arms) - set(arms):
+    unknown = set(options.arms) - set(arms)
+    if unknown:
         parser.error(f"no arm {', '.join(unknown)}; there are {', '.join(arms)}")
     for name in options.arms or arms:
         arm = arms[name]
