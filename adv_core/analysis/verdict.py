@@ -8,7 +8,7 @@ from typing import Any
 from scipy import stats
 from tabulate import tabulate
 
-from adv_core.analysis.measures import Mismatches, obstacles
+from adv_core.analysis.measures import obstacles
 from adv_core.analysis.page import Table
 from adv_core.analysis.reporter import Reporter
 from adv_core.config import flatten
@@ -54,35 +54,27 @@ def answer(comparison: Mapping[str, Any], reporter: Reporter) -> list[str | Tabl
     if key:
         sign = -1 if reporter.higher_is_better else 1
         others.sort(key=lambda arm: sign * arm[1][key]["difference"])
-        is_adversary = comparison.get("varies_adversary", False)
-        sentences = [
-            _sentence(
-                "the adversary" if is_adversary else f"setting {name} in place of {baseline}",
-                reporter.plain_name(key),
-                first[key],
-                figures[key],
-                is_gain=sign * figures[key]["difference"] < 0,
-            )
-            for name, figures in others
-        ]
-    sentences += _unfit_headlines(arms, found, reporter)
+        sentences = []
+        for name, figures in others:
+            subject = f"setting {name} in place of {baseline}"
+            if comparison.get("varies_adversary"):
+                subject = "the adversary"
+            metric, is_gain = reporter.plain_name(key), sign * figures[key]["difference"] < 0
+            sentences.append(_sentence(subject, metric, first[key], figures[key], is_gain))
     caveats = _caveats(comparison)
     unlike = [key for key in shared if key not in keys]
     if unlike:
         caveats += f" Metrics are left out where the arms differ in {obstacles(unlike, found)}."
-    tables = [
-        Table(
-            ["metric", baseline, name, "difference", "95% interval", ""],
-            [
-                [reporter.plain_name(key), *_cells(first[key], figures[key])]
-                for key in keys
-                if key in reporter.headline
-                or len({*first[key]["values"], *figures[key]["values"]}) > 1
-            ],
-        )
-        for name, figures in others
-    ]
-    return ["\n".join([*sentences, *notes]), caveats, *(table for table in tables if table.rows)]
+    parts: list[str | Table] = ["\n".join([*sentences, *notes]), caveats]
+    for name, figures in others:
+        rows = []
+        for key in keys:
+            values = {*first[key]["values"], *figures[key]["values"]}
+            if key in reporter.headline or len(values) > 1:
+                rows.append([reporter.plain_name(key), *_cells(first[key], figures[key])])
+        if rows:
+            parts.append(Table(["metric", baseline, name, "difference", "95% interval", ""], rows))
+    return parts
 
 
 def as_plain_text(parts: Sequence[str | Table]) -> str:
@@ -111,24 +103,6 @@ def _sentence(
         return f"{unclear}: {facts}, and {smallest} is {number((high - low) / 2)}."
     verdict = f"{subject[0].upper()}{subject[1:]} {'helps' if is_gain else 'hurts'}"
     return f"{verdict}: {facts}, so these {seeds} seeds settle it."
-
-
-def _unfit_headlines(
-    arms: Mapping[str, Mapping[str, Any]], found: Mismatches, reporter: Reporter
-) -> Iterator[str]:
-    """Says why each headline before the one with the verdict has none, if any arm has it."""
-    for key in reporter.headline:
-        lacking = [name for name, figures in arms.items() if key not in figures]
-        causes = obstacles([key], found)
-        opening = f"There is no verdict on {reporter.plain_name(key)}, since"
-        if len(lacking) == len(arms):
-            continue
-        if lacking:
-            yield f"{opening} it is not measured for {' and '.join(lacking)}."
-        elif causes:
-            yield f"{opening} the arms differ in {causes}."
-        else:
-            return
 
 
 def _divergences(comparison: Mapping[str, Any]) -> Iterator[str]:

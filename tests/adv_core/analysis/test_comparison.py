@@ -112,7 +112,7 @@ def test_words_get_no_verdict_against_subwords_even_in_an_earlier_releases_file(
     flags = ["--config=lm:tiny", f"--config.data.path={data}", "--config.max_steps=0", "--seeds=1"]
     main(["compare", *flags, "--vary=data.tokenizer=subwords,words", f"--workdir={workdir}"])
     out, stored, page = outcome(workdir, capsys)
-    assert "on validation perplexity, since the arms differ in the validation tokens" in out
+    assert re.search("left out where the arms differ in .*the validation tokens", out)
     assert "difference" not in stored["arms"]["data.tokenizer=words"]["figures"]["valid_perplexity"]
     assert page.texts.count("valid_perplexity") == 2  # each in a table of its own
 

@@ -122,15 +122,12 @@ def test_only_what_is_one_measure_gets_a_verdict_or_a_row():
     assert "perplexity" not in text
 
 
-def test_without_a_common_measure_the_answer_says_why_of_each_score():
+def test_without_a_common_measure_the_answer_says_why():
     arms = arms_with("valid_perplexity")
     arms["v=300"]["valid_bits_per_byte"] = [1.0, 1.0]
     text = text_of("lstm", arms, [("*_perplexity", "the tokens")])
-    assert text.splitlines()[:3] == [
-        "We cannot tell which arm is better: no validation score is the same measure in every arm.",
-        "There is no verdict on validation bits per byte, since it is not measured for v=256.",
-        "There is no verdict on validation perplexity, since the arms differ in the tokens.",
-    ]
+    assert text.startswith("We cannot tell which arm is better: no validation score is the same")
+    assert "Metrics are left out where the arms differ in the tokens." in text
     assert "difference" not in text
 
 
