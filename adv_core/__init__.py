@@ -7,25 +7,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from adv_core.analysis.comparison import compare
-    from adv_core.config import load_config
-    from adv_core.errors import UserError
-    from adv_core.run import Run, load_run
-    from adv_core.state import Objective, TrainState
-    from adv_core.task import Task
-    from adv_core.training import train
-
-__all__ = [
-    "Objective",
-    "Run",
-    "Task",
-    "TrainState",
-    "UserError",
-    "compare",
-    "load_config",
-    "load_run",
-    "train",
-]
+    from adv_core.analysis.comparison import compare as compare
+    from adv_core.config import load_config as load_config
+    from adv_core.errors import UserError as UserError
+    from adv_core.run import Run as Run
+    from adv_core.run import load_run as load_run
+    from adv_core.state import Objective as Objective
+    from adv_core.state import TrainState as TrainState
+    from adv_core.task import Task as Task
+    from adv_core.training import train as train
 
 # Imported on first use, so that `advtext --help` does not wait for JAX.
 _HOMES = {
@@ -39,6 +29,7 @@ _HOMES = {
     "load_run": "run",
     "train": "training",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -44,7 +44,8 @@ def perform(invocation: Invocation) -> Any:
 @acknowledged_interrupts()
 def _train(invocation: Invocation, config: ConfigDict | None) -> dict[str, Any]:
     _, flags, overrides = invocation
-    config = config and with_overrides(config, overrides)
+    if config is not None:
+        config = with_overrides(config, overrides)
     workdir = flags.get("workdir") or _default_workdir(flags.get("config", ""))
 
     from adv_core.training import resume, train
@@ -146,7 +147,9 @@ def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
 
     command, flags, overrides = invocation
     _keep_compiled_programs()
-    step = flags.pop("step", None) if STEP in command.flags else None  # a task may have its own
+    step = None
+    if STEP in command.flags:  # a task may have a --step of its own
+        step = flags.pop("step", None)
     run = load_run(flags["workdir"], data_dir=flags.get("data_dir"), step=step)
     described = f"{run.folder.name} holds a run of {describe_task(run.config.task)}"
     if not hasattr(run, command.name):
@@ -188,7 +191,8 @@ def _answer_lines(
         return []
     method([], **keywords)  # so that a bad flag is refused before a line is waited for
     with printing():
-        for batch in batches_as_they_come(lines) if is_input_live else [list(lines)]:
+        batches = batches_as_they_come(lines) if is_input_live else [list(lines)]
+        for batch in batches:
             if "first_line" in inspect.signature(method).parameters:
                 keywords["first_line"] = first_line
             print(as_text(method(batch, **keywords)), end="", flush=True)

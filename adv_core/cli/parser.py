@@ -39,7 +39,9 @@ def parse(arguments: Sequence[str]) -> Invocation:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(_overview())
         sys.exit(0)
-    name, *rest = ["train", *arguments] if arguments[0].startswith("-") else arguments
+    if arguments[0].startswith("-"):
+        arguments = ["train", *arguments]
+    name, *rest = arguments
     command = _find(name)
     parser = _Parser(
         f"advtext {name}",
@@ -84,14 +86,16 @@ def _find(name: str) -> Command:
         names = [*own, *(command.name for command in declared)]
         hint = suggestion(name, names) or " See `advtext --help`."
         raise UserError(f"There is no command {name}.{hint}")
-    required = set.intersection(*({f.name for f in c.flags if f.required} for c in named))
-    flags = {
-        f.name: dataclasses.replace(f, required=f.name in required) for c in named for f in c.flags
-    }
+    flags = {flag.name: flag for command in named for flag in command.flags}
+    for command in named:  # a flag is required only if every task requires it
+        for optional in set(flags) - {flag.name for flag in command.flags if flag.required}:
+            flags[optional] = dataclasses.replace(flags[optional], required=False)
+    if named[0].line_by_line:
+        flags[LINES_OUTPUT.name] = LINES_OUTPUT
     return dataclasses.replace(
         named[0],
         summary="; or ".join(dict.fromkeys(command.summary for command in named)),
-        flags=[*RUN_FLAGS, *flags.values(), *([LINES_OUTPUT] if named[0].line_by_line else [])],
+        flags=[*RUN_FLAGS, *flags.values()],
         input_keys=[key for command in named for key in command.input_keys],
     )
 
