@@ -137,7 +137,9 @@ class Comparison:
             say(str(error))
             job.folder.ledger.write(_DIVERGED, job.mark)
             self._diverged.add(name)
-        self._inputs.add_run(job.config, job.folder.manifest(), job.folder.name)
+        manifest = job.folder.manifest()
+        assert manifest is not None  # training has begun
+        self._inputs.add_run(job.config, manifest, job.folder.name)
         return run
 
     def finish(self) -> dict[str, Any]:

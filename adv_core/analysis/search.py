@@ -31,7 +31,7 @@ def choose(
         causes = obstacles(shared, found) or "what is measured"
         raise UserError(f"The search cannot rank its runs, since they differ in {causes}.")
     best_of = max if reporter.higher_is_better else min
-    trials = {}
+    trials: dict[str, dict[str, Any]] = {}
     for index, arm in enumerate(arms):
         scores = {name: metrics[name][metric] for name in arm if name in metrics}
         if not scores:
