@@ -7,10 +7,11 @@ Shape key: N documents, W words, V terms.
 import dataclasses
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -28,14 +29,6 @@ _HASH_BYTES = 3  # so that each hash fits thousands of strings of eight letters
 _NGRAM_WEIGHT = 0.7  # against a word that is as rare; a word has several n-grams
 _MAX_CHOOSING_DOCUMENTS = 20_000  # with n-grams, of which a larger sample would have millions
 _DOCUMENTS_PER_CHUNK = 4096
-
-
-class Terms(NamedTuple):
-    """A vocabulary's three kinds of term."""
-
-    words: Sequence[str]
-    ngrams: Sequence[str] = ()
-    hashes: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +61,6 @@ class Bags:
         for start in range(0, max(1, len(self)), _DOCUMENTS_PER_CHUNK):
             yield self[start : start + _DOCUMENTS_PER_CHUNK].terms()
 
-    def found_in(self) -> np.ndarray:
-        """[V] the number of documents that have each term."""
-        return np.sum([np.bincount(x.indices, minlength=x.shape[1]) for x in self.chunks()], axis=0)
-
 
 @dataclasses.dataclass(frozen=True)
 class BagOfWords:
@@ -81,24 +70,17 @@ class BagOfWords:
     """
 
     words: tuple[str, ...]
-    weights: np.ndarray
+    weights: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))  # until `fit`
     ngrams: tuple[str, ...] = ()
     hashes: tuple[str, ...] = ()
 
-    @classmethod
-    def fit(
-        cls,
-        terms: Terms,
-        collection: Collection,
-        rows: np.ndarray,
-        idf_power: float,
-    ) -> "BagOfWords":
-        """Measures idf = ln((1 + N) / documents with the term) on these rows."""
-        bag = cls(tuple(terms.words), np.zeros(0), tuple(terms.ngrams), tuple(terms.hashes))
-        found_in = bag.read(collection)[rows].found_in()
+    def fit(self, collection: Collection, rows: np.ndarray, idf_power: float) -> Self:
+        """Returns it with weights, from idf = ln((1 + N) / documents with the term) in the rows."""
+        chunks = self.read(collection)[rows].chunks()
+        found_in = sum(np.bincount(chunk.indices, minlength=chunk.shape[1]) for chunk in chunks)
         weights = np.log((1 + len(rows)) / np.maximum(found_in, 1)) ** idf_power
-        weights[len(bag.words) : len(bag.words) + len(bag.ngrams)] *= _NGRAM_WEIGHT
-        return dataclasses.replace(bag, weights=weights.astype(np.float32))
+        weights[len(self.words) : len(self.words) + len(self.ngrams)] *= _NGRAM_WEIGHT
+        return dataclasses.replace(self, weights=weights.astype(np.float32))
 
     @classmethod
     def load(cls, folder: Path) -> "BagOfWords":
@@ -127,28 +109,25 @@ class BagOfWords:
 
     def read(self, collection: Collection) -> Bags:
         """A collection's documents. Its words that the vocabulary has keep the vocabulary's ids."""
-        others = [word for word in collection.words if word not in self._word_ids]
-        words = [*self.words, *others]
+        own, _, _ = self._ids
+        words = [*self.words, *(word for word in collection.words if word not in own)]
         spelling = self.spell(words)
         known = np.flatnonzero(np.diff(spelling.indptr))
         return Bags(_select(collection, [words[index] for index in known]), spelling[known])
 
     def spell(self, words: Sequence[str]) -> sparse.csr_array:
         """[W, V] how often each word has each term."""
-        size, ids = len(self.ngrams[0]) if self.ngrams else 0, self._ngram_ids
+        word_ids, ngram_ids, hash_ids = self._ids
+        size = len(self.ngrams[0]) if self.ngrams else 0
         columns, starts = list[int](), [0]
         for word in words:
-            if word in self._word_ids:
-                columns.append(self._word_ids[word])
-            elif self.hashes and is_plain(word) and _hash(word) in self._hash_ids:
-                columns.append(self._hash_ids[_hash(word)])
-            columns += [ids[ngram] for ngram in ngrams_of(word, size) if ngram in ids]
+            if word in word_ids:
+                columns.append(word_ids[word])
+            elif hash_ids and is_plain(word) and _hash(word) in hash_ids:
+                columns.append(hash_ids[_hash(word)])
+            columns += [ngram_ids[ngram] for ngram in ngrams_of(word, size) if ngram in ngram_ids]
             starts.append(len(columns))
-        parts = (
-            np.ones(len(columns), np.int32),
-            np.array(columns, np.int32),
-            np.array(starts, np.int32),
-        )
+        parts = tuple(np.array(part, np.int32) for part in ([1] * len(columns), columns, starts))
         terms = len(self.words) + len(self.ngrams) + len(self.hashes)
         return sparse.csr_array(parts, shape=(len(words), terms))
 
@@ -175,20 +154,13 @@ class BagOfWords:
         return inputs
 
     @functools.cached_property
-    def _word_ids(self) -> dict[str, int]:
-        return {word: index for index, word in enumerate(self.words)}
-
-    @functools.cached_property
-    def _ngram_ids(self) -> dict[str, int]:
-        return {ngram: index for index, ngram in enumerate(self.ngrams, start=len(self.words))}
-
-    @functools.cached_property
-    def _hash_ids(self) -> dict[str, int]:
-        start = len(self.words) + len(self.ngrams)
-        return {code: index for index, code in enumerate(self.hashes, start)}
+    def _ids(self) -> list[dict[str, int]]:
+        """The ids of the words, of the n-grams and of the hashes."""
+        ids, kinds = itertools.count(), (self.words, self.ngrams, self.hashes)
+        return [{term: next(ids) for term in terms} for terms in kinds]
 
 
-def choose_vocabulary(collection: Collection, rows: np.ndarray, data: ConfigDict) -> Terms:
+def choose_vocabulary(collection: Collection, rows: np.ndarray, data: ConfigDict) -> BagOfWords:
     """Returns the terms with the largest sum of squared "tfidf" weights over these rows.
 
     Those are the terms that most sway a cosine. The first word is always kept. A word of only one
@@ -199,14 +171,15 @@ def choose_vocabulary(collection: Collection, rows: np.ndarray, data: ConfigDict
         rows = rows[:: math.ceil(len(rows) / _MAX_CHOOSING_DOCUMENTS)]
     seen = _words_of(collection, rows, min_documents=1)
     words = sorted(_english(seen) if data.word_rule == "english" else seen)
-    shared = _words_of(collection, collection.distinct(rows), min_documents=2) & set(words)
+    _, first_copies = np.unique(collection.copy_keys()[rows], return_index=True)
+    shared = _words_of(collection, rows[first_copies], min_documents=2) & set(words)
     if not shared:
         raise UserError(
             "No word is in two different training documents, so nothing relates them. Give more "
             "text, or a list of words as data.vocabulary."
         )
     ngrams = sorted({ngram for word in shared for ngram in ngrams_of(word, data.ngram_size)})
-    bag = BagOfWords.fit(Terms(words, ngrams), collection, rows, data.idf_power)
+    bag = BagOfWords(tuple(words), ngrams=tuple(ngrams)).fit(collection, rows, data.idf_power)
     inputs = bag.inputs(bag.read(collection)[rows], "tfidf")
     is_rare = [word not in shared for word in words] + [False] * len(ngrams)
     ranked = np.lexsort((-(inputs * inputs).sum(axis=0), is_rare))
@@ -214,10 +187,10 @@ def choose_vocabulary(collection: Collection, rows: np.ndarray, data: ConfigDict
     chosen = [*ranked[first_word], *np.delete(ranked, first_word)][: data.max_vocabulary]
     chosen_words = [words[index] for index in chosen if index < len(words)]
     rare = filter(is_plain, set(chosen_words) - shared) if data.hash_rare_words else ()
-    return Terms(
-        words=[word for word in chosen_words if word in shared],
-        ngrams=[ngrams[index - len(words)] for index in chosen if index >= len(words)],
-        hashes=sorted(set(map(_hash, rare))),
+    return BagOfWords(
+        words=tuple(word for word in chosen_words if word in shared),
+        ngrams=tuple(ngrams[index - len(words)] for index in chosen if index >= len(words)),
+        hashes=tuple(sorted(set(map(_hash, rare)))),
     )
 
 

@@ -11,8 +11,7 @@ from adv_core.data.text import normalise
 from adv_core.state import Params
 from adv_docgan.bag_of_words import BagOfWords, Bags
 from adv_docgan.config import model_kind
-from adv_docgan.data.collection import Collection
-from adv_docgan.data.files import Document
+from adv_docgan.data.collection import Collection, Document
 from adv_docgan.models import Autoencoder, DocNADE, Projection
 
 Texts = str | Iterable[str | Document]

@@ -11,7 +11,6 @@ from ml_collections import ConfigDict
 from adv_core.errors import UserError
 from adv_docgan.bag_of_words import Bags
 from adv_docgan.data.collection import Collection
-from adv_docgan.data.splits import split_rows
 from adv_docgan.retrieval import mean_reciprocal_rank, precision_at_fractions
 
 FRACTIONS = (0.0001, 0.0002, 0.0005, 0.002, 0.01, 0.05, 0.2)
@@ -34,7 +33,7 @@ class Corpus:
     @classmethod
     def of(cls, collection: Collection, config: ConfigDict) -> "Corpus":
         """Splits a collection as a config says."""
-        rows = split_rows(collection, config.data)
+        rows = collection.split_rows(config.data)
         if not len(rows["train"]):
             raise UserError(f"{config.data.path or config.data.name} has no training documents.")
         batches = config.max_eval_batches

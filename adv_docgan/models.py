@@ -37,8 +37,8 @@ class Autoencoder(nn.Module):
 
     @nn.compact
     def __call__(self, documents_BV: Array) -> Array:
-        code_BH = self.activate(_Dense(self.size, self.dtype, name="encoder")(documents_BV))
-        return _Dense(self.vocab_size, self.dtype, name="decoder")(code_BH)
+        code_BH = self.activate(_dense(self.size, self.dtype, name="encoder")(documents_BV))
+        return _dense(self.vocab_size, self.dtype, name="decoder")(code_BH)
 
 
 class Projection(nn.Module):
@@ -75,12 +75,12 @@ class Generator(nn.Module):
     def __call__(self, x: Array, is_real_B: Array) -> Array:
         for index, size in enumerate(_GENERATOR_LAYERS):
             # Rounding here flips ReLUs, which puts a batch's gradient 10% off, to save little work.
-            x = _Dense(size, jnp.float32, name=f"layer_{index}")(x)
+            x = _dense(size, jnp.float32, name=f"layer_{index}")(x)
             x -= batch_mean(x, is_real_B, self.sharded)
             x *= jax.lax.rsqrt(batch_mean(x**2, is_real_B, self.sharded) + _NORM_EPSILON)
             x *= self.param(f"scale_{index}", nn.initializers.ones, (size,))
             x = jax.nn.relu(x + self.param(f"shift_{index}", nn.initializers.zeros, (size,)))
-        return _Dense(self.vocab_size, self.dtype, name="output")(x)
+        return _dense(self.vocab_size, self.dtype, name="output")(x)
 
 
 class DocNADE(nn.Module):
@@ -115,9 +115,7 @@ class DocNADE(nn.Module):
         states_BLH = self.activate(encoder["bias"] + earlier_BLH)
         if self.tree:
             return _tree_losses(self.param("tree", layer, self.vocab_size), states_BLH, words_BL)
-        decoder = _Dense(
-            self.vocab_size, self.dtype, nn.initializers.glorot_uniform(), name="decoder"
-        )
+        decoder = _dense(self.vocab_size, self.dtype, "decoder", nn.initializers.glorot_uniform())
         logits_NV = decoder(states_BLH.reshape(-1, self.size))
         chosen_N = jnp.take_along_axis(logits_NV, words_BL.reshape(-1, 1), axis=1)[:, 0]
         return (jax.nn.logsumexp(logits_NV, axis=1) - chosen_N).reshape(words_BL.shape)
@@ -146,15 +144,10 @@ def _tree_losses(nodes: dict[str, Array], states_BLH: Array, words_BL: Array) ->
     return -jnp.sum(jax.nn.log_sigmoid(turns_BLP * logits_BLP), axis=-1, where=parents_BLP > 0)
 
 
-class _Dense(nn.Module):
-    """`nn.Dense`, but with a float32 result whatever the type of the matmul's operands."""
+def _dense(size: int, dtype: DTypeLike, name: str, kernel_init: Any = _HE_NORMAL) -> nn.Dense:
+    """A layer that multiplies in `dtype`, with a float32 result."""
 
-    size: int
-    dtype: DTypeLike
-    kernel_init: nn.initializers.Initializer = _HE_NORMAL
+    def product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+        return matmul(x, kernel, dtype)
 
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
-        bias = self.param("bias", nn.initializers.zeros, (self.size,))
-        return matmul(x, kernel, self.dtype) + bias
+    return nn.Dense(size, kernel_init=kernel_init, dot_general=product, name=name)

@@ -76,6 +76,7 @@ def _topics(run: Any) -> list[str | Table]:
         shown += f"\n({typical['label']})" if typical["label"] else ""
         rows.append([topic["unit"], f"{topic['share']:.1%}", " ".join(topic["words"]), shown])
     table = Table(["topic", "share", "words", "most typical document"], rows)
-    if (coherence := run.results.get("topic_coherence")) is None:
+    coherence = run.results.get("topic_coherence")
+    if coherence is None:
         return [table]
     return [f"The topics' mean coherence (NPMI, from −1 to 1) is {coherence:.3f}.", table]

@@ -21,8 +21,8 @@ from adv_core.state import Params
 from adv_core.storage import damaged
 from adv_docgan import evaluation, topics
 from adv_docgan.bag_of_words import BagOfWords, Bags
-from adv_docgan.data.collection import Collection
-from adv_docgan.data.files import Document, read_documents
+from adv_docgan.data.collection import Collection, Document
+from adv_docgan.data.files import read_documents
 from adv_docgan.data.sources import DocumentLoader, load_collection
 from adv_docgan.encoder import Encoder, Texts
 from adv_docgan.evaluation import Corpus, half_match, precision
@@ -115,9 +115,8 @@ class DocumentRun(Run):
         coherence = [None] * len(ranked)
         if self.has_dataset():
             counts = self._bags[self.corpus.rows["train"]].words
-            coherence = (
-                topics.coherence(ranked[:, : topics.COHERENCE_WORDS], counts).round(4).tolist()
-            )
+            first_words = ranked[:, : topics.COHERENCE_WORDS]
+            coherence = topics.coherence(first_words, counts).round(4).tolist()
         found = []
         for unit, share in topics.listed_shares(index.vectors, index.topics).items():
             rows = topics.typical_documents(index.vectors, index.topics, unit, _TYPICAL_DOCUMENTS)
@@ -142,26 +141,32 @@ class DocumentRun(Run):
           split: "valid" or "test"; by default test, or valid for a corpus that has no test split.
           baselines: also score TF-IDF and LSA, fitted to the run's corpus.
         """
-        if texts is not None:
-            if split:
-                raise UserError("--split is for the run's corpus, not for --input.")
-            queries = self.encoder.collect(texts)
+        if texts is None:
+            corpus = self.corpus
+            split = split or ("test" if len(corpus.rows["test"]) else "valid")
+            if split not in ("valid", "test") or not len(corpus.rows[split]):
+                raise UserError(f"The run has no {split} queries. Use --split=valid.")
+            rows, searched = corpus.queries(split), corpus.database(split)
+            bags, labels = self._bags[rows], corpus.labels[rows]
+            database = self.corpus_vectors[searched], corpus.labels[searched]
+            extra = {"partial": len(rows) < len(corpus.rows[split])}
+        elif split:
+            raise UserError("--split is for the run's corpus, not for --input.")
+        else:
+            split, queries, index = "input", self.encoder.collect(texts), self._kept_index
             bags, labels = self.encoder.bag.read(queries), np.array(queries.labels, object)
-            index = self._kept_index
-            rows, known = index.in_database, np.array(index.labels, object)
-            metrics = self._metrics("input", bags, labels, index.vectors[rows], known[rows])
-            return metrics | (self._baselines(bags, labels, "test") if baselines else {})
-        corpus = self.corpus
-        split = split or ("test" if len(corpus.rows["test"]) else "valid")
-        if split not in ("valid", "test") or not len(corpus.rows[split]):
-            raise UserError(f"The run has no {split} queries. Use --split=valid.")
-        rows = corpus.queries(split)
-        bags, labels = self._bags[rows], corpus.labels[rows]
-        database = corpus.database(split)
-        vectors = self.corpus_vectors[database]
-        metrics = self._metrics(split, bags, labels, vectors, corpus.labels[database])
-        metrics |= self._baselines(bags, labels, split) if baselines else {}
-        return metrics | {"partial": len(rows) < len(corpus.rows[split])}
+            searched, extra = index.in_database, {}
+            database = index.vectors[searched], np.array(index.labels, object)[searched]
+        if not bags.words.nnz:
+            raise UserError(f"No word of the {split} documents is in the run's vocabulary.")
+        metrics: dict[str, Any] = {"split": split, "step": self.step, "queries": len(labels)}
+        curve = precision(self._vectors(bags), labels, *database)
+        if curve:
+            metrics["precision"] = curve
+        metrics["half_match"] = half_match(bags, self._vectors)
+        if baselines:
+            metrics |= self._baselines(bags, labels, "valid" if split == "valid" else "test")
+        return metrics | extra
 
     def check_vocabulary(self) -> None:
         if len(self.encoder.bag.weights) != len(self.params["model"]["encoder"]["kernel"]):
@@ -196,7 +201,8 @@ class DocumentRun(Run):
         if not isinstance(self.model, Projection):
             return None
         name = f"{EVALUATION}/axes_{self.step}.npz"
-        if arrays := self.kept_arrays(name):
+        arrays = self.kept_arrays(name)
+        if arrays:
             return Axes(**arrays)
         vectors, _ = self._vectors_and_origin(self.params)
         rows = self.corpus.database("test")
@@ -207,11 +213,9 @@ class DocumentRun(Run):
 
     def _topic_words(self) -> np.ndarray:
         """[H, K] each axis's words; without `axes`, by the size of their encoder weights."""
-        return (
-            self.axes.words
-            if self.axes
-            else np.argsort(-np.abs(self._word_vectors).T, kind="stable")
-        )
+        if self.axes:
+            return self.axes.words
+        return np.argsort(-np.abs(self._word_vectors).T, kind="stable")
 
     def _document(self, row: int) -> dict[str, Any]:
         index = self.index
@@ -227,12 +231,12 @@ class DocumentRun(Run):
     def _check_vectors_output(self, output: PathLike) -> Path | None:
         """Refuses an output that `embed` must not write, and says where the sources go."""
         path = Path(output).expanduser()
-        if path.suffix != ".npy" and not is_stream(output):
+        ids_path = path.with_suffix(".ids.txt") if path.suffix == ".npy" else None
+        if not ids_path and not is_stream(output):
             raise UserError(f"--output must end in .npy, not {path.name}.")
         self.check_output(output)
-        if path.suffix != ".npy":
-            return None
-        self.check_output(ids_path := path.with_suffix(".ids.txt"))
+        if ids_path:
+            self.check_output(ids_path)
         return ids_path
 
     @property
@@ -295,21 +299,6 @@ class DocumentRun(Run):
             sources=collection.sources,
             labels=collection.labels,
         )
-
-    def _metrics(
-        self,
-        split: str,
-        bags: Bags,
-        labels: np.ndarray,
-        database: np.ndarray,
-        database_labels: np.ndarray,
-    ) -> dict[str, Any]:
-        if not bags.words.nnz:
-            raise UserError(f"No word of the {split} documents is in the run's vocabulary.")
-        curve = precision(self._vectors(bags), labels, database, database_labels)
-        metrics = {"split": split, "step": self.step, "queries": len(labels)}
-        metrics |= {"precision": curve} if curve else {}
-        return metrics | {"half_match": half_match(bags, self._vectors)}
 
     def _baselines(self, bags: Bags, labels: np.ndarray, split: str) -> dict[str, Any]:
         corpus, model, rows = self.corpus, self.config.model, self.corpus.database(split)

@@ -23,7 +23,7 @@ from adv_core.state import ModelState, Objective, Params
 from adv_core.storage import digest
 from adv_core.task import Task
 from adv_docgan import migrations
-from adv_docgan.bag_of_words import BagOfWords, Terms, choose_vocabulary
+from adv_docgan.bag_of_words import BagOfWords, choose_vocabulary
 from adv_docgan.config import KEYS, autoencoder_settings, check_config, default_config
 from adv_docgan.data.batches import BagBatches, PackedBatches, ViewBatches
 from adv_docgan.data.sources import given_words, load_collection
@@ -56,7 +56,6 @@ class DocumentModelling(Task):
         self._config, data = config, config.data
         self.dataset = collection = load_collection(data, data_dir)
         self._corpus = Corpus.of(collection, config)
-        train, valid, test = self._corpus.rows.values()
         words = None
         if data.vocabulary and not config.init_from:
             try:
@@ -65,11 +64,13 @@ class DocumentModelling(Task):
             except UserError:
                 if not vocabulary_from:  # a run that has begun has its own copy of the words
                     raise
+        train, valid, test = self._corpus.rows.values()
         if vocabulary_from:
             bag = BagOfWords.load(vocabulary_from)
+        elif words is None:
+            bag = choose_vocabulary(collection, train, data).fit(collection, train, data.idf_power)
         else:
-            terms = choose_vocabulary(collection, train, data) if words is None else Terms(words)
-            bag = BagOfWords.fit(terms, collection, train, data.idf_power)
+            bag = BagOfWords(tuple(words)).fit(collection, train, data.idf_power)
         self._encoder = Encoder.of(config, bag)
         self._bags = bag.read(collection)
         for split, rows in self._corpus.rows.items():
@@ -81,17 +82,13 @@ class DocumentModelling(Task):
         self.data_fingerprint = collection.fingerprint
         labels = len(set(collection.labels) - {""})
         ngrams = f" and {len(bag.ngrams):,} n-grams" if bag.ngrams else ""
-        self.summary = (
+        sizes = (
             f"{len(train):,} training, {len(valid):,} validation and {len(test):,} test documents; "
             f"{len(bag.words):,} words{ngrams}; {labels or 'no'} labels."
         )
         keys = collection.copy_keys()
         keys_by_split = {split: keys[rows] for split, rows in self._corpus.rows.items()}
-        self.summary = "\n".join([self.summary, *describe_overlap(keys_by_split, "documents")])
-        for group in collection.lookalike_labels()[:5]:
-            self.summary += (
-                f"\nWarning: {' and '.join(map(repr, group))} count as different labels."
-            )
+        self.summary = "\n".join([sizes, *describe_overlap(keys_by_split, "documents")])
 
     @staticmethod
     def adversary_switch(config: ConfigDict) -> str:

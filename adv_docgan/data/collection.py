@@ -1,25 +1,37 @@
-"""Documents as sparse counts of all their words, before any vocabulary is chosen."""
+"""Documents as sparse counts of all their words, before a vocabulary is chosen, and their split."""
 
 import array
 import dataclasses
 import functools
 import hashlib
 import json
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 from scipy import sparse
 
-from adv_core.data.splits import copy_key
-from adv_core.data.text import chunks
+from adv_core.data.splits import Share, copy_key, eligible_keys
+from adv_core.data.text import SPLITS, chunks
 from adv_core.errors import UserError
-from adv_docgan.data.files import MAX_DOCUMENT_LENGTH, Document
 from adv_docgan.data.words import fold, tokenise
 
+MAX_DOCUMENT_LENGTH = 50_000_000  # characters; a long novel has 3 million
+
 _SNIPPET_LENGTH = 200
+_TEST, _VALID = Share(0.2, limit=5000, round_up=True), Share(0.1, limit=1000, round_up=True)
+
+
+class Document(NamedTuple):
+    """A text, with its label ("" for none), where it came from, and its split if it has one."""
+
+    text: str
+    label: str = ""
+    source: str = ""
+    split: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +67,8 @@ class Collection:
             starts.append(len(columns))
             labels.append(document.label)
             sources.append(document.source)
-            snippets.append(
-                " ".join(document.text.split(maxsplit=_SNIPPET_LENGTH))[:_SNIPPET_LENGTH]
-            )
+            first_words = document.text.split(maxsplit=_SNIPPET_LENGTH)
+            snippets.append(" ".join(first_words)[:_SNIPPET_LENGTH])
             splits.append(document.split)
         parts = np.asarray(counts, np.int32), np.asarray(columns, np.int32), np.asarray(starts)
         matrix = sparse.csr_array(parts, shape=(len(labels), len(ids)))
@@ -84,18 +95,24 @@ class Collection:
         word_keys = np.array([copy_key(word) for word in self.words], np.int64)
         return self.counts.astype(np.int64) @ word_keys  # it wraps around, as a hash may
 
-    def distinct(self, rows: np.ndarray) -> np.ndarray:
-        """Returns the first copy of each document among these rows."""
-        _, firsts = np.unique(self.copy_keys()[rows], return_index=True)
-        return rows[np.sort(firsts)]
+    def split_rows(self, data: ConfigDict) -> dict[str, np.ndarray]:
+        """Returns each split's rows, in order.
 
-    def lookalike_labels(self) -> list[list[str]]:
-        """Groups of labels that differ only in case, letter width or a final full stop."""
-        groups: dict[str, list[str]] = {}
-        for label in sorted(set(self.labels) - {""}):
-            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-            groups.setdefault(plain, []).append(label)
-        return [group for group in groups.values() if len(group) > 1]
+        A missing split takes its share of the shuffled training documents, the test split first.
+        Without labels to test with, no test split is held out.
+        """
+        shares = {"test": _TEST, "valid": _VALID} if any(self.labels) else {"valid": _VALID}
+        keys = self.copy_keys() if data.hold_out == "distinct" else np.arange(len(self))
+        order = np.random.default_rng(0).permutation(len(self))
+        names = np.array([name or "train" for name in self.splits])[order]
+        rows = {split: order[names == split] for split in SPLITS}
+        for split, share in shares.items():
+            train = rows["train"]
+            if len(train) and not len(rows[split]):
+                candidates, size = eligible_keys(keys[train], share, 1)
+                is_drawn = np.isin(keys[train], candidates[:size])
+                rows[split], rows["train"] = train[is_drawn], train[~is_drawn]
+        return {split: np.sort(chosen[: data.max_documents]) for split, chosen in rows.items()}
 
     @functools.cached_property
     def fingerprint(self) -> str:

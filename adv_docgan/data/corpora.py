@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from adv_core.data.corpora import Corpus, Download, Rows, open_archive
 from adv_core.data.folders import listing
-from adv_docgan.data.files import Document
+from adv_docgan.data.collection import Document
 
 _FOLDERS = {split: f"20news-bydate-{split}" for split in ("train", "test")}
 GLOVERS_WORDS = Corpus(

@@ -11,21 +11,11 @@ from adv_core.data import folders
 from adv_core.data.columns import Columns, Positions, Row, alternatives
 from adv_core.data.records import format_of, read_records
 from adv_core.data.text import join_lines, normalise, read_lines
-
-MAX_DOCUMENT_LENGTH = 50_000_000  # characters; a long novel has 3 million
+from adv_docgan.data.collection import MAX_DOCUMENT_LENGTH, Document
 
 # By width, where the classic benchmarks have the text (or a title and a body), and the label.
 _LABEL_THEN_TEXT = {2: (1, 0), 3: (1, 2, 0)}
 _IF_STRAY = "If it holds no documents, move it out. data.format=lines reads each file as one text."
-
-
-class Document(NamedTuple):
-    """A text, with its label ("" for none), where it came from, and its split if it has one."""
-
-    text: str
-    label: str = ""
-    source: str = ""
-    split: str = ""
 
 
 class DocumentFile(NamedTuple):

@@ -12,10 +12,8 @@ from adv_core.data.text import read_lines
 from adv_core.data.tfds import read_splits
 from adv_core.errors import UserError
 from adv_docgan.data import corpora
-from adv_docgan.data.collection import Collection
-from adv_docgan.data.corpora import sample_documents, sample_files
-from adv_docgan.data.files import Document, find_files, read_files
-from adv_docgan.data.splits import split_rows
+from adv_docgan.data.collection import Collection, Document
+from adv_docgan.data.files import find_files, read_files
 from adv_docgan.data.words import fold, lower
 
 Documents = Iterable[Document]
@@ -38,12 +36,11 @@ def given_words(data: ConfigDict, data_dir: Path | None) -> list[str]:
         lines = read_lines(data.vocabulary, data.encoding)
     if data.fold_unicode:
         lines = map(fold, lines)
-    words = list(
-        dict.fromkeys(lower(line.strip(), data.word_rule) for line in lines if line.strip())
-    )
-    if several := [word for word in words if len(word.split()) > 1]:
-        raise UserError(f"{data.vocabulary} must have one word a line, not {several[0]!r}.")
-    return words
+    words = [lower(line.strip(), data.word_rule) for line in lines if line.strip()]
+    for word in words:
+        if len(word.split()) > 1:
+            raise UserError(f"{data.vocabulary} must have one word a line, not {word!r}.")
+    return list(dict.fromkeys(words))
 
 
 class DocumentLoader(Loader[Documents]):
@@ -63,7 +60,7 @@ class DocumentLoader(Loader[Documents]):
         )
 
     def sample(self) -> Source[Documents]:
-        return Source("The sample", sample_files(), sample_documents)
+        return Source("The sample", corpora.sample_files(), corpora.sample_documents)
 
     def read_tfds(self, builder: Any) -> Documents:
         data, is_news = self.data, self.name == "news20"
@@ -81,7 +78,7 @@ class DocumentLoader(Loader[Documents]):
 
     def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
         collection = Collection.load(self.load(data_dir))
-        rows = set(split_rows(collection, self.data)[split].tolist())
+        rows = set(collection.split_rows(self.data)[split].tolist())
         # The cache holds only counts, so the texts are read again.
         for row, document in enumerate(self.find(data_dir).read()):
             if row in rows:

@@ -80,9 +80,13 @@ def _split_records(text: Text, folder: Path, rule: str) -> Text:
         is_short = ~_is_long(text)[train]
         masks = splits.hold_out_sample(keys["train"][train], is_short, missing, _SHARE)
         rows |= {split: train[mask] for split, mask in masks.items()}
-    origins = {split: "train" if split in missing else split for split in SPLITS}
-    records: Splits = {s: map(text.splits[o].__getitem__, rows[s]) for s, o in origins.items()}
-    notes = splits.describe_overlap({s: keys[o][rows[s]] for s, o in origins.items()}, "records")
+    records: Splits = {}
+    kept_keys = {}
+    for split in SPLITS:
+        origin = "train" if split in missing else split
+        records[split] = map(text.splits[origin].__getitem__, rows[split].tolist())
+        kept_keys[split] = keys[origin][rows[split]]
+    notes = splits.describe_overlap(kept_keys, "records")
     return dataclasses.replace(text, has_records=True, notes=notes).rewrite(folder, records)
 
 

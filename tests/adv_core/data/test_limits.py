@@ -7,7 +7,7 @@ import pytest
 from adv_core import UserError
 from adv_core.data import corpora, text
 from adv_docgan.data import collection
-from adv_docgan.data.files import Document
+from adv_docgan.data.collection import Document
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):

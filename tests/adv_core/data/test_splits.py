@@ -10,7 +10,8 @@ from adv_core.data.splits import (
     Share,
     hold_out_sample,
 )
-from adv_docgan.data.splits import hold_out_shuffled
+from adv_docgan.config import default_config
+from adv_docgan.data.collection import Collection, Document
 from adv_lm.language.data.held_out import hold_out_blocks, hold_out_tail
 
 MISSING = st.sampled_from([["valid"], ["test"], ["valid", "test"]])
@@ -33,11 +34,15 @@ def test_a_sample_is_the_stored_runs_draw(total, missing):
     assert (sum(masks.values()) == 1).all()
 
 
+def shuffled_rows(keys):
+    documents = (Document(f"w{key}", "label") for key in keys)
+    return Collection.from_documents(documents, "any").split_rows(default_config().data)
+
+
 def test_each_shuffled_share_is_of_what_is_left():
-    shares = {"test": Share(0.2, round_up=True), "valid": Share(0.1, round_up=True)}
-    rows = hold_out_shuffled([""] * 101, np.arange(101), shares)
+    rows = shuffled_rows(range(101))
     order = np.random.default_rng(0).permutation(101)
-    expected = [part.tolist() for part in np.split(order, [21, 29])]
+    expected = [sorted(part) for part in np.split(order, [21, 29])]
     assert [rows[name].tolist() for name in ("test", "valid", "train")] == expected
 
 
@@ -47,7 +52,7 @@ def drawn_masks(draw, keys):
         return hold_out_sample(keys, np.full(len(keys), True), missing, share)
     if draw == "blocks":
         return hold_out_blocks(np.full(len(keys), 9), keys, missing, share)
-    rows = hold_out_shuffled([""] * len(keys), keys, dict.fromkeys(missing, share))
+    rows = shuffled_rows(keys)
     return {split: np.isin(np.arange(len(keys)), own) for split, own in rows.items()}
 
 

@@ -8,12 +8,10 @@ from hypothesis import strategies as st
 from sklearn.feature_extraction.text import CountVectorizer
 
 from adv_core import UserError, load_config, load_run, train
-from adv_docgan.bag_of_words import BagOfWords, Terms, choose_vocabulary
+from adv_docgan.bag_of_words import BagOfWords, choose_vocabulary
 from adv_docgan.data import corpora
-from adv_docgan.data.collection import Collection
-from adv_docgan.data.files import Document
+from adv_docgan.data.collection import Collection, Document
 from adv_docgan.data.sources import DocumentLoader, given_words, load_collection
-from adv_docgan.data.splits import split_rows
 from adv_docgan.data.words import fold, tokenise
 from tests.adv_core.data.formats import write_tfds
 from tests.adv_docgan.conftest import labelled_texts, write_csv
@@ -83,7 +81,7 @@ def test_folders_named_for_splits_are_not_taken_for_labels(small_news):
 @given(size=st.integers(10, 500), labelled=st.booleans())
 def test_every_document_is_in_exactly_one_split(size, labelled):
     documents = [Document(f"w{number}", "a" if labelled else "") for number in range(size)]
-    rows = split_rows(Collection.from_documents(documents, "any"), data())
+    rows = Collection.from_documents(documents, "any").split_rows(data())
     assert sorted(np.concatenate(list(rows.values()))) == list(range(size))
     assert len(rows["train"]) > len(rows["valid"]) > 0
     assert (len(rows["test"]) > 0) == labelled
@@ -93,7 +91,7 @@ def test_a_splits_examples_are_its_documents_as_read_and_in_order(tmp_path):
     rows = [("", "Two\nLines " * 50), *ROWS]
     section = data(path=str(write_csv(tmp_path / "a.csv", [("label", "text"), *rows])))
     expected = [{"text": rows[0][1]}, *({"text": text, "label": label} for label, text in ROWS)]
-    for split, own in split_rows(load_collection(section, None), section).items():
+    for split, own in load_collection(section, None).split_rows(section).items():
         assert list(DocumentLoader(section).examples(None, split)) == [expected[n] for n in own]
 
 
@@ -112,9 +110,9 @@ def test_the_vocabulary_and_its_weights_come_from_training_documents_only():
     collection = collect(["the gale gale gale frost 12", "the frost 12", "?", "unseen gale"])
     train = np.arange(3)
     english = data(idf_power=2.0, word_rule="english", ngram_size=0)
-    assert choose_vocabulary(collection, train, english).words == ["frost"]
+    assert choose_vocabulary(collection, train, english).words == ("frost",)
     assert set(choose_vocabulary(collection, train, data()).words) == {"the", "frost", "12"}
-    bag = BagOfWords.fit(Terms(["gale", "frost", "absent"]), collection, train, 2.0)
+    bag = BagOfWords(("gale", "frost", "absent")).fit(collection, train, 2.0)
     counts = bag.read(collection).terms()
     weights = np.log1p([3, 1, 0]) * np.log([4 / 1, 4 / 2, 4]) ** 2
     np.testing.assert_allclose(
@@ -129,16 +127,14 @@ def test_the_vocabulary_and_its_weights_come_from_training_documents_only():
 def test_the_words_kept_are_those_with_most_weight_rather_than_the_commonest():
     texts = [*["notice gale"] * 3, *["notice frost"] * 2, *["notice haze haze"] * 4]
     collection = collect(f"{text} {number}" for number, text in enumerate(texts))
-    assert choose_vocabulary(collection, np.arange(9), data(max_vocabulary=2))[0] == [
-        "haze",
-        "gale",
-    ]
+    chosen = choose_vocabulary(collection, np.arange(9), data(max_vocabulary=2))
+    assert chosen.words == ("haze", "gale")
 
 
 def test_no_list_decides_which_words_count():
     collection = collect(["It is not up", "do not top it up", "雨 和 风", "风 和 大"])
     expected = {"it", "not", "up", "和", "风"}
-    assert set(choose_vocabulary(collection, np.arange(4), data())[0]) == expected
+    assert set(choose_vocabulary(collection, np.arange(4), data()).words) == expected
 
 
 @pytest.mark.parametrize(
@@ -158,8 +154,9 @@ def test_a_script_without_spaces_is_read_as_characters_and_their_pairs(text, wor
 def test_terms_are_counted_as_scikit_learn_counts_words_and_ngrams():
     texts = ["banana card cards", "cards to me", "a banana card", "", "carded bandana"]
     collection, train = collect(texts), np.arange(4)
-    words, ngrams, _ = choose_vocabulary(collection, train, data(ngram_size=4))
-    bag = BagOfWords.fit(Terms(words, ngrams), collection, train, 1.0)
+    chosen = choose_vocabulary(collection, train, data(ngram_size=4))
+    words, ngrams = chosen.words, chosen.ngrams
+    bag = BagOfWords(words, ngrams=ngrams)
     spaced = [ngram.replace("<", " ").replace(">", " ") for ngram in ngrams]
     expected = [
         CountVectorizer(vocabulary=words, token_pattern=r"\w+").transform(texts).toarray(),
@@ -170,15 +167,15 @@ def test_terms_are_counted_as_scikit_learn_counts_words_and_ngrams():
     assert {"<car", "ards", "ana>"} <= set(ngrams)
     assert not {"carded", "rded"} & {*words, *ngrams}
     np.testing.assert_array_equal(bag.read(collection).terms().toarray(), np.hstack(expected))
-    assert len(choose_vocabulary(collection, train, data(ngram_size=4, max_vocabulary=1))[0]) == 1
+    assert len(choose_vocabulary(collection, train, data(max_vocabulary=1)).words) == 1
 
 
 def test_a_word_of_one_document_and_its_copies_is_at_most_a_hash_and_only_if_it_is_letters():
     secret = "gale swordfish 4111111111111111 ada@mail.example hunter2"
     collection = collect([secret, secret.upper(), "gale 4111111111111112 swordfishes"])
     terms = choose_vocabulary(collection, np.arange(3), data())
-    assert (terms.words, sorted(terms.ngrams)) == (["gale"], ["<gal", "ale>", "gale"])
-    bag = BagOfWords.fit(terms, collection, np.arange(3), 1.0)
+    assert (terms.words, sorted(terms.ngrams)) == (("gale",), ["<gal", "ale>", "gale"])
+    bag = terms.fit(collection, np.arange(3), 1.0)
     blank = bag.read(collect([*secret.split(), "swordtail"])).is_blank()
     assert blank.tolist() == [False, False, True, True, True, True]
     assert not choose_vocabulary(collection, np.arange(3), data(hash_rare_words=False)).hashes
@@ -217,7 +214,7 @@ def test_copies_up_to_case_and_spacing_stay_on_one_side():
         *(f" {t}".replace(" ", "\t ") for t in texts),
     ]
     collection = Collection.from_documents((Document(text, "a") for text in copies), "any")
-    rows = split_rows(collection, data())
+    rows = collection.split_rows(data())
     assert [len(set(own % 50)) for own in rows.values()] == [36, 4, 10]
     assert [len(own) for own in rows.values()] == [108, 12, 30]
 
@@ -265,7 +262,7 @@ def test_a_tfds_datasets_class_labels_are_read_by_name(tmp_path):
 
 def test_the_real_newsgroups_have_the_published_counts(real_data):
     collection = load_collection(data(name="news20"), real_data)
-    assert [len(rows) for rows in split_rows(collection, data()).values()] == [
+    assert [len(rows) for rows in collection.split_rows(data()).values()] == [
         10314,
         1000,
         7532,
