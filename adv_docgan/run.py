@@ -22,8 +22,7 @@ from adv_core.storage import damaged
 from adv_docgan import evaluation, topics
 from adv_docgan.bag_of_words import BagOfWords, Bags
 from adv_docgan.data.collection import Collection, Document
-from adv_docgan.data.files import read_documents
-from adv_docgan.data.sources import DocumentLoader, load_collection
+from adv_docgan.data.sources import DocumentLoader, load_collection, read_documents
 from adv_docgan.encoder import Encoder, Texts
 from adv_docgan.evaluation import Corpus, half_match, precision
 from adv_docgan.migrations import migrate_index

@@ -1,19 +1,22 @@
 """Documents: how they are read from each kind of source, and how they are stored."""
 
+import collections
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from ml_collections import ConfigDict
 
+from adv_core.data import folders
+from adv_core.data.columns import Columns, Positions, Row, alternatives
 from adv_core.data.corpora import locate
+from adv_core.data.records import format_of, read_records
 from adv_core.data.sources import Loader, Source
-from adv_core.data.text import read_lines
+from adv_core.data.text import join_lines, normalise, read_lines
 from adv_core.data.tfds import read_splits
 from adv_core.errors import UserError
 from adv_docgan.data import corpora
-from adv_docgan.data.collection import Collection, Document
-from adv_docgan.data.files import find_files, read_files
+from adv_docgan.data.collection import MAX_DOCUMENT_LENGTH, Collection, Document
 from adv_docgan.data.words import fold, lower
 
 Documents = Iterable[Document]
@@ -21,6 +24,9 @@ Documents = Iterable[Document]
 CACHE_KIND = "documents"
 
 _MIN_DOCUMENTS = 10
+# By width, where the classic benchmarks have the text (or a title and a body), and the label.
+_LABEL_THEN_TEXT = {2: (1, 0), 3: (1, 2, 0)}
+_IF_STRAY = "If it holds no documents, move it out. data.format=lines reads each file as one text."
 
 
 def load_collection(data: ConfigDict, data_dir: Path | None) -> Collection:
@@ -98,3 +104,90 @@ class DocumentLoader(Loader[Documents]):
         if label_column not in ("", "label") and not any(collection.labels):
             raise UserError(f"{name} has no labels in data.label_column={label_column!r}.")
         collection.save(folder)
+
+
+class DocumentFile(NamedTuple):
+    """A file to read. A text file with a label, even "", is one document. Others hold many."""
+
+    path: Path
+    name: str  # its path inside the corpus
+    split: str = ""
+    label: str | None = None
+
+
+def read_documents(path: Path, data: ConfigDict) -> Iterator[Document]:
+    """Every document at `path`, in order, read under a config's `data` keys."""
+    return read_files(find_files(path, data.layout), data)
+
+
+def find_files(path: Path, layout: str) -> list[DocumentFile]:
+    """Returns the files that hold the documents at `path`, in order."""
+    if not path.is_dir():
+        return [DocumentFile(path, path.name)]
+    root, splits = folders.find_splits(path, layout)
+    if "" in splits:
+        return _without_splits(root, splits[""], layout)
+    named = [(file, split) for split in splits for file in splits[split]]
+    if all(file.parent == root for file, _ in named):
+        return [DocumentFile(file, file.name, split) for file, split in named]
+    return sorted(_labelled(file, root, split) for file, split in named)
+
+
+def _without_splits(folder: Path, files: list[Path], layout: str) -> list[DocumentFile]:
+    """The files as `LABEL/FILE`, if most of them lie in several subfolders."""
+    nested = [_labelled(file, folder) for file in files if file.parent != folder]
+    kinds = {file.path.suffix.lower() for file in nested}
+    loose = [file for file in files if file.parent == folder and file.suffix.lower() in kinds]
+    are_labels = len({file.label for file in nested}) > 1 and len(nested) > len(loose)
+    if layout == "labels" or (layout == "auto" and are_labels):
+        folders.note_left_out(loose, folder, "outside the labels' folders")
+        return nested
+    return [
+        DocumentFile(file, file.relative_to(folder).as_posix(), label="")
+        for file in folders.texts_or_tables(files, folder)
+    ]
+
+
+def _labelled(file: Path, folder: Path, split: str = "") -> DocumentFile:
+    """A file as `LABEL/FILE` or, given its split, as `SPLIT/LABEL/FILE` or `SPLIT/FILE`."""
+    name = file.relative_to(folder)
+    labels = name.parent.parts[1:] if split else name.parent.parts
+    return DocumentFile(file, name.as_posix(), split, normalise(labels[0]) if labels else "")
+
+
+def read_files(files: Iterable[DocumentFile], data: ConfigDict) -> Iterator[Document]:
+    """The documents in what `find_files` gave."""
+    for file in files:
+        if file.label is None or (data.format or format_of(file.path)) not in ("", "lines"):
+            yield from _read_file(file, data)
+        else:
+            lines = read_lines(file.path, data.encoding)
+            text = join_lines(lines, MAX_DOCUMENT_LENGTH, file.path, "Split it into several.")
+            yield Document(text, file.label, file.name, file.split)
+
+
+def _read_file(file: DocumentFile, data: ConfigDict) -> Iterator[Document]:
+    """A file's records. Those without a label of their own take their folder's."""
+    first_row: Row = []  # stays empty if the file has a header
+
+    def label_then_text(rows: list[Row]) -> Positions | None:
+        first_row.extend(rows[0])
+        has_usual_order = file.split and not file.label and data.text_column == "text"
+        return _LABEL_THEN_TEXT.get(len(first_row)) if has_usual_order else None
+
+    columns = Columns(
+        required=alternatives(data.text_column),
+        optional=[str(data.label_column)],
+        keys="data.text_column and data.label_column",
+        advice=_IF_STRAY if file.label else Columns.advice,
+        hint="" if file.label else "If one holds the labels, name it with data.label_column.",
+        headerless=label_then_text,
+    )
+    counts = collections.Counter[str]()
+    for (*texts, label), line in read_records(file.path, columns, data):
+        counts[label.strip()] += 1
+        label = (label.strip() if data.label_column else "") or file.label or ""
+        yield Document("\n".join(texts), label, f"{file.name}:{line}", file.split)
+    # A label recurs, which a header's name, an id and a text do not.
+    if first_row and file.split == "train" and counts[first_row[0].strip()] < 2:
+        raise columns.missing_from(first_row, file.path)

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adv_core import UserError, load_config
-from adv_docgan.data import files
-from adv_docgan.data.files import read_documents
-from adv_docgan.data.sources import load_collection
+from adv_docgan.data import sources
+from adv_docgan.data.sources import find_files, load_collection, read_documents
 from tests.adv_core.data.formats import TABLES, encoded, write
 from tests.adv_docgan.conftest import labelled_texts, write_csv
 
@@ -264,7 +263,7 @@ def test_a_hubs_configurations_are_no_labels(tmp_path):
         write(tmp_path / f"{name}.csv", table())
     with pytest.raises(UserError, match="just the splits"):
         read(tmp_path)
-    assert [file.split for file in files.find_files(tmp_path / "en", "auto")] == ["train", "test"]
+    assert [file.split for file in find_files(tmp_path / "en", "auto")] == ["train", "test"]
 
 
 def test_numbered_columns_are_taken_from_text_with_tabs(tmp_path):
@@ -306,11 +305,11 @@ def test_a_download_from_a_hub_is_read_with_its_shards(tmp_path):
     for name, rows in parts.items():
         write(tmp_path / "data" / f"{name}.parquet", encoded(".parquet", ["label", "text"], rows))
     assert read(tmp_path) == ROWS
-    assert [file.split for file in files.find_files(tmp_path, "auto")] == ["train", "train", "test"]
+    assert [file.split for file in find_files(tmp_path, "auto")] == ["train", "train", "test"]
 
 
 def test_a_file_that_is_too_long_for_one_document_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_DOCUMENT_LENGTH", 10)
+    monkeypatch.setattr(sources, "MAX_DOCUMENT_LENGTH", 10)
     write(tmp_path / "a.txt", "four\n" * 3)
     with pytest.raises(UserError, match="over 10 characters"):
         read(tmp_path)
