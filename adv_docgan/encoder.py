@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from scipy import sparse
 
 from adv_core.data.text import normalise
+from adv_core.progress import diverged
 from adv_core.state import Params
 from adv_docgan.bag_of_words import BagOfWords, Bags
 from adv_docgan.config import model_kind
@@ -77,7 +78,7 @@ class Encoder:
         """Returns `vectors`, and their [H] origin: the training documents' mean, or zero."""
         codes = self.codes(params, bags)
         if not np.isfinite(codes).all():
-            raise FloatingPointError("its document vectors are not finite")
+            raise diverged("its document vectors are not finite")
         origin = np.zeros(codes.shape[1], np.float32)
         if self.centre:
             known = training_rows[~bags.is_blank()[training_rows]]

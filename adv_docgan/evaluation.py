@@ -17,6 +17,7 @@ FRACTIONS = (0.0001, 0.0002, 0.0005, 0.002, 0.01, 0.05, 0.2)
 SELECTION_FRACTION = 0.0002
 
 Encode = Callable[[Bags], Any]  # to [N, D] vectors, dense or sparse
+Labelled = tuple[Any, np.ndarray]  # such vectors and their [N] labels, which are "" for none
 
 _MAX_CANDIDATES = 1000  # for a half to be ranked among; as many as a drawn validation split has
 
@@ -54,30 +55,22 @@ class Corpus:
         self, vectors: Any, split: str, fractions: Sequence[float] = FRACTIONS
     ) -> dict[str, float] | None:
         """`precision` for a split, from the vectors of all documents."""
-        queries, database = self.queries(split), self.database(split)
-        return precision(
-            vectors[queries],
-            self.labels[queries],
-            vectors[database],
-            self.labels[database],
-            fractions,
-        )
+        sides = self.queries(split), self.database(split)
+        queries, database = ((vectors[rows], self.labels[rows]) for rows in sides)
+        return precision(queries, database, fractions)
 
 
 def precision(
-    queries: Any,
-    query_labels: np.ndarray,
-    database: Any,
-    database_labels: np.ndarray,
-    fractions: Sequence[float] = FRACTIONS,
+    queries: Labelled, database: Labelled, fractions: Sequence[float] = FRACTIONS
 ) -> dict[str, float] | None:
     """Precision by fraction among the documents that have a label; None if either side has none."""
-    asked, known = np.flatnonzero(query_labels != ""), np.flatnonzero(database_labels != "")
-    if not (len(asked) and len(known)):
-        return None
-    values = precision_at_fractions(
-        queries[asked], query_labels[asked], database[known], database_labels[known], fractions
-    )
+    sides = []
+    for vectors, labels in (queries, database):
+        rows = np.flatnonzero(labels != "")
+        if not len(rows):
+            return None
+        sides.append((vectors[rows], labels[rows]))
+    values = precision_at_fractions(*sides[0], *sides[1], fractions)
     return dict(zip(map(str, fractions), values.tolist(), strict=True))
 
 

@@ -15,7 +15,6 @@ from ml_collections import ConfigDict
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.own_files import EVALUATION, PathLike, is_stream, writing
-from adv_core.progress import diverged
 from adv_core.run import Run
 from adv_core.state import Params
 from adv_core.storage import damaged
@@ -159,7 +158,7 @@ class DocumentRun(Run):
         if not bags.words.nnz:
             raise UserError(f"No word of the {split} documents is in the run's vocabulary.")
         metrics: dict[str, Any] = {"split": split, "step": self.step, "queries": len(labels)}
-        curve = precision(self._vectors(bags), labels, *database)
+        curve = precision((self._vectors(bags), labels), database)
         if curve:
             metrics["precision"] = curve
         metrics["half_match"] = half_match(bags, self._vectors)
@@ -283,10 +282,7 @@ class DocumentRun(Run):
         return index
 
     def _vectors_and_origin(self, params: Params) -> tuple[np.ndarray, np.ndarray]:
-        try:
-            return self.encoder.vectors_and_origin(params, self._bags, self.corpus.rows["train"])
-        except FloatingPointError as error:
-            raise diverged(str(error)) from None
+        return self.encoder.vectors_and_origin(params, self._bags, self.corpus.rows["train"])
 
     def _index_of(self, vectors: np.ndarray, origin: np.ndarray) -> Index:
         collection = self.corpus.collection
@@ -301,15 +297,12 @@ class DocumentRun(Run):
 
     def _baselines(self, bags: Bags, labels: np.ndarray, split: str) -> dict[str, Any]:
         corpus, model, rows = self.corpus, self.config.model, self.corpus.database(split)
-        fitted = evaluation.baselines(
-            self._bags[corpus.rows["train"]], model.size, model.centre, self.config.seed
-        )
-        return {
-            f"{name}_precision": precision(
-                encode(bags), labels, encode(self._bags[rows]), corpus.labels[rows]
-            )
-            for name, encode in fitted.items()
-        }
+        training, curves = self._bags[corpus.rows["train"]], {}
+        fitted = evaluation.baselines(training, model.size, model.centre, self.config.seed)
+        for name, encode in fitted.items():
+            database = encode(self._bags[rows]), corpus.labels[rows]
+            curves[f"{name}_precision"] = precision((encode(bags), labels), database)
+        return curves
 
 
 def _check_top(top: int) -> None:

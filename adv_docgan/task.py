@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from adv_core.data.splits import describe_overlap
 from adv_core.devices.backend import is_cpu, matmul_dtype, small_matmul_options
-from adv_core.errors import UserError
+from adv_core.errors import DivergenceError, UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress, is_out_of_patience, next_multiple
 from adv_core.state import ModelState, Objective, Params
@@ -164,7 +164,7 @@ class DocumentModelling(Task):
         encoder, train = self._encoder, self._corpus.rows["train"]
         try:
             vectors, origin = encoder.vectors_and_origin(params, self._bags, train)
-        except FloatingPointError:
+        except DivergenceError:
             return Check(math.inf, {})
         curve = self._corpus.precision(vectors, "valid", [SELECTION_FRACTION])
         if curve:

@@ -66,15 +66,10 @@ def ngrams_of(word: str, size: int) -> list[str]:
     >>> ngrams_of("card", 4), ngrams_of("up", 4)
     (['<car', 'card', 'ard>'], [])
     """
-    if not 0 < size < len(word) + 2 or len(word) > _MAX_SPELLED_LENGTH or is_unspaced(word):
+    if not 0 < size < len(word) + 2 or len(word) > _MAX_SPELLED_LENGTH or _UNSPACED.match(word):
         return []
     marked = f"<{word}>"
     return [marked[start : start + size] for start in range(len(marked) - size + 1)]
-
-
-def is_unspaced(word: str) -> bool:
-    """Whether a word is in a script that is written without spaces."""
-    return not word.isascii() and bool(_UNSPACED.match(word))
 
 
 def is_plain(word: str) -> bool:

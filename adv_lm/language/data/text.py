@@ -102,7 +102,6 @@ class Text(abc.ABC):
       fingerprint: a hash of the splits, the same however their source stored them.
       unit: what to call the values.
       dtype: their type.
-      tokenizer_class: what reads them.
     """
 
     splits: dict[str, Store]
@@ -114,7 +113,6 @@ class Text(abc.ABC):
 
     unit: ClassVar[str]
     dtype: ClassVar[type]
-    tokenizer_class: ClassVar[type[TextTokenizer]]
 
     @classmethod
     def write(cls, folder: Path, splits: Mapping[str, Texts]) -> Self:
@@ -226,7 +224,6 @@ class WordText(Text):
 
     unit = "tokens"
     dtype = np.int32
-    tokenizer_class = Words
 
     @staticmethod
     def spell(line: str, word_ids: dict[str, int]) -> Sequence[int]:
@@ -262,7 +259,7 @@ class WordText(Text):
         return {word: count for word, count in zip(self.words, counts, strict=True) if count}
 
     def has_words(self, split: str) -> bool:
-        return bool(self.counts(split).keys() - {EOS})
+        return EOS in self.words and not self.is_line_end(self.splits[split].values).all()
 
     def lines(self, values: np.ndarray, edges: np.ndarray) -> Lines:
         caseless: dict[str, int] = {}
@@ -301,7 +298,6 @@ class RawText(Text):
 
     unit = "bytes"
     dtype = np.uint8
-    tokenizer_class = BytePairs
 
     @staticmethod
     def spell(line: str, word_ids: dict[str, int]) -> bytes:
@@ -377,7 +373,7 @@ TEXT_CLASSES: dict[str, type[Text]] = {"words": WordText, "subwords": RawText, "
 
 def load_tokenizer(data: ConfigDict, folder: Path) -> TextTokenizer:
     """Returns the tokenizer of the run in a folder."""
-    return TEXT_CLASSES[data.tokenizer].tokenizer_class.load(folder)
+    return Words.load(folder) if data.tokenizer == "words" else BytePairs.load(folder)
 
 
 def _record_pieces(records: Store) -> Iterator[str]:

@@ -64,6 +64,17 @@ def _read_iwslt14(files: dict[str, Path]) -> Rows:
     return {"train": train, "valid": valid, "test": _pairs(files, "test", _talk_sentences)}
 
 
+def _corpus(folder: str, paths: dict[str, str], *downloads: Download, **details: Any) -> Corpus:
+    """Describes a corpus from each part's path as it is published, with {} for the language."""
+    unpacked = {
+        f"{part} {language}": path.format(language, "src" if language == "de" else "ref")
+        for part, path in paths.items()
+        for language in LANGUAGES
+    }
+    files = {part: path.rpartition("/")[2] for part, path in unpacked.items()}
+    return Corpus(folder, files, downloads, unpacked, fields=LANGUAGES, **details)
+
+
 _MULTI30K_URL = (
     "https://raw.githubusercontent.com/multi30k/dataset/"
     "a3d2e0d26b56f3846f66a952536ffed4e401d05a/data/task1"
@@ -89,40 +100,22 @@ _MULTI30K_SHA256 = {
 }
 
 
-def _multi30k(name: str, form: str, folder: str, pattern: str) -> Corpus:
-    files = {
-        f"{split} {language}": pattern.format(stem, language)
-        for split, stem in _MULTI30K_SPLITS.items()
-        for language in LANGUAGES
-    }
-    return Corpus(
+def _multi30k(name: str, form: str, folder: str, ending: str) -> Corpus:
+    paths = {split: f"{stem}.{ending}" for split, stem in _MULTI30K_SPLITS.items()}
+    files = [path.format(language) for path in paths.values() for language in LANGUAGES]
+    return _corpus(
+        "multi30k",
+        paths,
+        *(Download(one, f"{_MULTI30K_URL}/{folder}/{one}", _MULTI30K_SHA256[one]) for one in files),
         name=name,
         credit=f"Multi30k (Elliott et al. 2016), {form}. For research and education.",
-        folder="multi30k",
-        files=files,
-        downloads=tuple(
-            Download(file, f"{_MULTI30K_URL}/{folder}/{file}", _MULTI30K_SHA256[file])
-            for file in files.values()
-        ),
-        fields=LANGUAGES,
         read=_read_splits,
         counts={"train": 29_000, "valid": 1014, "test": 1000},
     )
 
 
-def _archived(name: str, paths: dict[str, str], *downloads: Download, **details: Any) -> Corpus:
-    """Describes a corpus from each part's path in its archive, with {} for the language."""
-    unpacked = {
-        f"{part} {language}": path.format(language, "src" if language == "de" else "ref")
-        for part, path in paths.items()
-        for language in LANGUAGES
-    }
-    files = {part: path.rpartition("/")[2] for part, path in unpacked.items()}
-    return Corpus(name, files, downloads, unpacked, name, fields=LANGUAGES, **details)
-
-
 _IWSLT_TESTS = ("TED.dev2010", "TEDX.dev2012", "TED.tst2010", "TED.tst2011", "TED.tst2012")
-_IWSLT14 = _archived(
+_IWSLT14 = _corpus(
     "iwslt14",
     {"train": "de-en/train.tags.de-en.{}"}
     | {f"test {name}": f"de-en/IWSLT14.{name}.de-en.{{}}.xml" for name in _IWSLT_TESTS},
@@ -132,6 +125,7 @@ _IWSLT14 = _archived(
         # As another project gives it. We have not checked it against the archive.
         "2c0e4d19e99384ffc7a395d6639297f98fd86a424b02a2ac1f52cd1ff85cf275",
     ),
+    name="iwslt14",
     credit="IWSLT14 (Cettolo et al. 2014), in the standard splits, not tokenised or lower-cased.",
     read=_read_iwslt14,
     counts={"test": 6750},
@@ -151,7 +145,7 @@ _WMT14_SHA256 = {
         "7a7deccf82ebb05ba508dba5eb21356492224e8f630ec4f992132b029b4b25e7"
     ),
 }
-_WMT14 = _archived(
+_WMT14 = _corpus(
     "wmt14",
     {
         "train europarl": "training/europarl-v7.de-en.{}",
@@ -161,13 +155,14 @@ _WMT14 = _archived(
         "test": "dev/newstest2014-deen-{1}.{0}.sgm",
     },
     *(Download(url.split("/")[-1], f"https://{url}", sha) for url, sha in _WMT14_SHA256.items()),
+    name="wmt14",
     credit="WMT14 (Bojar et al. 2014): Europarl v7, Common Crawl and News Commentary v9.",
     read=_read_splits,
     counts={"valid": 3000, "test": 3003},
 )
 
-_MULTI30K = _multi30k("multi30k", "lower-cased and tokenised", "tok", "{}.lc.norm.tok.{}")
-_MULTI30K_RAW = _multi30k("multi30k_raw", "as it was written", "raw", "{}.{}.gz")
+_MULTI30K = _multi30k("multi30k", "lower-cased and tokenised", "tok", "lc.norm.tok.{}")
+_MULTI30K_RAW = _multi30k("multi30k_raw", "as it was written", "raw", "{}.gz")
 CORPORA = {corpus.name: corpus for corpus in (_MULTI30K, _MULTI30K_RAW, _IWSLT14, _WMT14)}
 
 

@@ -43,7 +43,7 @@ def label_folders(tmp_path):
     return tmp_path / "corpus"
 
 
-@pytest.mark.parametrize("workdir", [".", "runs/adm"])
+@pytest.mark.parametrize("workdir", [".", pytest.param("runs/adm", marks=pytest.mark.slow)])
 def test_a_run_inside_its_corpus_resumes_and_evaluates(workdir, label_folders, monkeypatch):
     monkeypatch.chdir(label_folders)
     monkeypatch.setenv("ADVTEXT_CACHE", "cache")
