@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from adv_core import UserError, load_config
+from adv_core import UserError, compare, load_config
 from adv_core.analysis.arms import plan_arms
 from adv_core.analysis.reporter import find_reporter
 from adv_core.analysis.search import choose, describe_search
@@ -174,3 +174,16 @@ def test_jobs_run_the_search_and_then_fresh_seeds_and_compare_gathers_them(tmp_p
     assert out.index("in place of") < out.index("The search tried") < out.index("diverged")
     assert "has the lowest optimizer.learning_rate" in out
     assert {"Search", "diverged", "chosen"} <= set(page.texts)
+
+
+@pytest.mark.slow
+def test_after_an_edit_of_a_loss_no_old_result_stands(corpus, tmp_path):
+    def compared(expression):
+        (tmp_path / "idea.py").write_text(IDEA.replace("margin=size)", expression))
+        config = load_config(tmp_path / "idea.py")
+        config.data.path, config.max_steps = str(corpus), 2
+        return compare(config, tmp_path / "ab", seeds=1)["arms"]["loss.name=idea"]
+
+    assert compared("margin=size) * float('nan')")["diverged"] == [0]
+    with pytest.raises(UserError, match=r"code of loss\.name=idea has changed"):
+        compared("margin=size)")
