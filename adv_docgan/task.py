@@ -88,7 +88,10 @@ class DocumentModelling(Task):
         )
         keys = collection.copy_keys()
         keys_by_split = {split: keys[rows] for split, rows in self._corpus.rows.items()}
-        self.summary = "\n".join([sizes, *describe_overlap(keys_by_split, "documents")])
+        lines = [sizes, *describe_overlap(keys_by_split, "documents")]
+        for group in collection.lookalike_labels()[:5]:
+            lines.append(f"Warning: {' and '.join(map(repr, group))} count as different labels.")
+        self.summary = "\n".join(lines)
 
     @staticmethod
     def adversary_switch(config: ConfigDict) -> str:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -113,6 +114,14 @@ class Collection:
                 is_drawn = np.isin(keys[train], candidates[:size])
                 rows[split], rows["train"] = train[is_drawn], train[~is_drawn]
         return {split: np.sort(chosen[: data.max_documents]) for split, chosen in rows.items()}
+
+    def lookalike_labels(self) -> list[list[str]]:
+        """Groups of labels that differ only in case, letter width or a final full stop."""
+        groups: dict[str, list[str]] = {}
+        for label in sorted(set(self.labels) - {""}):
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            groups.setdefault(plain, []).append(label)
+        return [group for group in groups.values() if len(group) > 1]
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -13,6 +13,7 @@ from adv_docgan.data import corpora
 from adv_docgan.data.collection import Collection, Document
 from adv_docgan.data.sources import DocumentLoader, given_words, load_collection
 from adv_docgan.data.words import fold, tokenise
+from adv_docgan.task import DocumentModelling
 from tests.adv_core.data.formats import write_tfds
 from tests.adv_docgan.conftest import labelled_texts, write_csv
 
@@ -100,6 +101,16 @@ def test_a_fasttext_label_is_no_part_of_a_text(column, label, tmp_path):
     (path := tmp_path / "a.txt").write_text("".join(f"__label__a w{n}\n" for n in range(10)))
     loader = DocumentLoader(data(path=str(path), label_column=column))
     assert next(loader.examples(None, "train")) == {"text": "w0", **label}
+
+
+@pytest.mark.parametrize("slip", ["Bees", "bees.", "\uff42ees"])
+def test_labels_that_look_alike_stay_apart_with_a_warning(slip, tmp_path):
+    config = load_config("adm:tiny")
+    config.data.path = str(write_csv(tmp_path / "a.csv", [("label", "text"), (slip, "a"), *ROWS]))
+    sizes, *_, warning = DocumentModelling(config, None, None).summary.splitlines()
+    assert sizes.endswith("4 labels.")
+    assert repr(slip) in warning
+    assert "'bees'" in warning
 
 
 def test_words_of_any_script_stay_whole():
