@@ -17,11 +17,15 @@ def has_own_loss(config: ConfigDict) -> bool:
     return config.loss.name != BUILT_IN_LOSS
 
 
+def _has_no_gate(config: ConfigDict) -> bool:
+    return not (config.adversary.alpha or config.adversary.epsilon)
+
+
 ADVERSARY_KEYS = {
     "adversary.alpha": Key(0.005, NOT_NEGATIVE, ignored_if=has_own_loss),
     "adversary.epsilon": Key(0.0, NOT_NEGATIVE, ignored_if=has_own_loss),
     "adversary.margin": Key(0.0, NOT_NEGATIVE, ignored_if=has_own_loss),
-    "adversary.gate": Key(True, ignored_if=has_own_loss),
+    "adversary.gate": Key(True, ignored_if=_has_no_gate),
     "adversary.input_epsilon": Key(0.0, NOT_NEGATIVE),
     "loss.name": Key(BUILT_IN_LOSS),
     "loss.options": Key({}, ignored_if=lambda config: not has_own_loss(config)),
