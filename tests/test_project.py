@@ -20,6 +20,7 @@ from adv_docgan import config as documents
 from adv_lm import language, nmt
 from experiments import tables
 from tests.adv_lm.gpt.reference import write_model
+from tests.adv_lm.llama.reference import write_model as write_llama
 from tests.models import write_data
 from tests.support import COMMAND, IS_JAX_PINNED, ROOT
 
@@ -88,6 +89,8 @@ def test_the_manuals_commands_run_at_tiny(named, request, corpus, tmp_path, monk
     script = script.replace("python launch/main.py ", "advtext ")
     script = script.replace("=configs/", f"={ROOT}/configs/")
     script = script.replace("distilbert/distilgpt2", str(write_model(tmp_path / "pretrained")))
+    llama = write_llama(tmp_path / "llama")
+    script = script.replace("--config=llama", f"--config=llama --config.model.pretrained={llama}")
     commands = re.sub(r"(--config=\S+)", r"\1:tiny", script).splitlines()
     on_named_corpus = [command for command in commands if re.search("wt2|ptb|news20", command)]
     if named:

@@ -42,7 +42,9 @@ class Adaptation:
     """Scores a text while a run adapts to it. The corpus is read only for what is not yet kept."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._model, self._params = run, run.model, run.params
+        self._run, self._model = run, run.model
+        # Frozen weights may be in half precision, which would round every update away.
+        self._params = jax.tree.map(lambda x: x.astype(np.float32), run.params)
         self._config, self._cap = run.config, run.config.max_eval_batches
 
     def evaluate(
