@@ -110,6 +110,8 @@ def test_a_mistake_gets_a_short_error_and_changes_nothing(
     assert (stop.value.code, out) == (2, "")
     assert MISTAKES[line] in error
     assert error.count("\n") <= 3
+    assert not list(empty_cache.glob("*/*"))
+    shutil.rmtree(empty_cache, ignore_errors=True)  # its own empty folders may stay
     assert (snapshot(tmp_path), snapshot(trained.workdir)) == before
 
 
