@@ -52,6 +52,7 @@ class Phase:
       max_rows: the rows that fit on a device at once, for a config with no `micro_batch_size`.
       is_divisible: False for a loss that compares rows, and so takes no micro-batches.
       compiler_options: XLA's, for the step.
+      freezes_rest: whether the weights that no objective moves are frozen. All phases must agree.
       loss_limit: from the run's first training loss, the loss past which it may have diverged.
       advice: from the metrics logged at a validation, a warning or "". A process gives only one.
     """
@@ -73,11 +74,19 @@ class Phase:
     compiler_options: dict[str, Any] | None = None
     loss_limit: Callable[[float], float] = lambda _: math.inf
     advice: Callable[[Mapping[str, float]], str] = lambda _: ""
+    freezes_rest: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
         """All of XLA's options for the step: the backend's and the phase's own."""
         return backend.step_options() | (self.compiler_options or {})
+
+    def split(self, params: Params) -> tuple[Params, Params]:
+        """The weights that train, and the frozen ones."""
+        if not self.freezes_rest:
+            return params, {}
+        trained = {key: x for one in self.objectives for key, x in one.own(params).items()}
+        return trained, {key: x for key, x in params.items() if key not in trained}
 
     def layout(self, config: ConfigDict) -> Layout:
         """Where this phase's rows and state go."""
@@ -186,11 +195,12 @@ class Trainer:
             return TrainState.create(root_key, params, model_state, phase.objectives, progress.step)
 
         if index == progress.phase and self._saved_step is not None:
-            like = jax.eval_shape(lambda: create(*self._initial(initial_key)))
+            fresh, model_state = jax.eval_shape(self._initial, initial_key)
+            like = jax.eval_shape(create, phase.split(fresh)[0], model_state)
             if progress.averaging_start is not None:
                 like = like.replace(averaged=like.params)
             state = self._checkpoints.restore(self._saved_step, like)
-            _check_shapes(state.params, like.params)
+            _check_shapes(state.frozen | state.params, fresh)
             return hosts.put(state, layout.shardings(state))
 
         params, model_state = self._initial(initial_key)
@@ -198,7 +208,8 @@ class Trainer:
             fresh, params = params, self._checkpoints.weights(progress.best_or_last_step)
             _check_shapes(params, fresh)
             progress.enter_phase(index)
-        state = jax.jit(create)(params, model_state)
+        trained, frozen = phase.split(params)
+        state = jax.jit(create)(trained, model_state).replace(frozen=frozen)
         return self._maybe_average(phase, hosts.put(state, layout.shardings(state)))
 
     def _train(

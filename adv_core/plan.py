@@ -273,7 +273,7 @@ def parent_settings(config: ConfigDict, parent: Run) -> dict[str, Any]:
 def parent_digest(parent: Run) -> str:
     """A hash of all that a run takes from its parent."""
     arrays = (np.ascontiguousarray(x) for x in jax.tree.leaves(parent.params))
-    weights = [hashlib.sha256(x.data).hexdigest() for x in arrays]
+    weights = [hashlib.sha256(x.view(np.uint8).data).hexdigest() for x in arrays]
     return digest([], weights, list(getattr(parent, "vocabulary", ())))
 
 

@@ -66,7 +66,7 @@ class Run:
 
     @property
     def parameters(self) -> int:
-        """The number of trained values."""
+        """The number of weights, trained or frozen."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.params))
 
     @functools.cached_property

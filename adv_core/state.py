@@ -61,7 +61,7 @@ class Objective:
 
 
 class TrainState(struct.PyTreeNode):
-    """All that training changes, as one pytree. Provisional."""
+    """All that training changes, and any frozen weights, as one pytree. Provisional."""
 
     step: Array
     key: Array  # the root key; a step folds its own from it
@@ -70,6 +70,8 @@ class TrainState(struct.PyTreeNode):
     optimizer_states: tuple[optax.OptState, ...]  # one an objective
     averaged: Params | None  # the running mean of `params`, once averaging has begun
     averaged_steps: Array
+    # Top-level keys of the weights that never change. They keep their type, and are saved once.
+    frozen: Params = struct.field(default_factory=dict)
 
     @classmethod
     def create(
@@ -93,8 +95,8 @@ class TrainState(struct.PyTreeNode):
 
     @property
     def weights(self) -> Params:
-        """The parameters to evaluate: the average, when there is one."""
-        return self.params if self.averaged is None else self.averaged
+        """The parameters to evaluate: the average, when there is one, and the frozen ones."""
+        return self.frozen | (self.params if self.averaged is None else self.averaged)
 
 
 def shape_mismatch(stored: Params, wanted: Params) -> str:

@@ -41,13 +41,15 @@ def make_step(
     # Around the whole step, since a custom gradient is traced after its loss has returned.
     @float32_matmuls()
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]:
+        frozen, state = state.frozen, state.replace(frozen={})
         params, model_state = state.params, state.model_state
         optimizer_states, finite = [], jnp.bool(True)
         metrics: dict[str, tuple[Array, Array]] = {}
         for turn, objective in enumerate(objectives):
             key = jax.random.fold_in(jax.random.fold_in(state.key, state.step), turn)
             differentiate = layout.sum_over_rows(functools.partial(_differentiate, objective))
-            (gradients, totals, count), model_state = differentiate(params, model_state, batch, key)
+            sums, model_state = differentiate(frozen | params, model_state, batch, key)
+            gradients, totals, count = sums
             vectors = [x.ravel() for x in jax.tree.leaves(gradients) if x.ndim < 2]
             gradients = optax.tree.scale(1 / jnp.maximum(count, 1), gradients)
             matrices = [x for x in jax.tree.leaves(gradients) if x.ndim >= 2]
@@ -66,7 +68,8 @@ def make_step(
         new = state.replace(
             params=params, model_state=model_state, optimizer_states=tuple(optimizer_states)
         )
-        new = optax.tree.where(finite, _average(new), state).replace(step=state.step + 1)
+        new = optax.tree.where(finite, _average(new), state)
+        new = new.replace(step=state.step + 1, frozen=frozen)
         new = jax.lax.with_sharding_constraint(new, layout.shardings(new))
         return new, StepReport(metrics, metrics[objectives[0].name][1], finite)
 

@@ -13,6 +13,7 @@ from adv_core.errors import UserError
 
 # The weight, its half-precision copy, Adam's moments, the average, a gradient and a sum of those.
 _BYTES_PER_PARAMETER = 26
+_BYTES_PER_FROZEN_PARAMETER = 4  # at most; or in half precision, with room for its adapters
 _BYTES_PER_LOGIT = 6  # in float32, and its gradient in half precision
 _ACTIVATIONS_SHARE, _LOGITS_SHARE = 0.75, 1 / 32
 
@@ -20,11 +21,12 @@ _ACTIVATIONS_SHARE, _LOGITS_SHARE = 0.75, 1 / 32
 _CPU_ACTIVATION_BYTES = 3 << 29
 
 
-def rows_that_fit(row_bytes: int, parameters: int) -> int:
+def rows_that_fit(row_bytes: int, parameters: int, are_frozen: bool = False) -> int:
     """How many rows' activations a device holds beside the train state; at least one."""
     limit, free = _limit(), float(_CPU_ACTIVATION_BYTES)
     if limit is not None:
-        free = _ACTIVATIONS_SHARE * (limit - _BYTES_PER_PARAMETER * parameters)
+        size = _BYTES_PER_FROZEN_PARAMETER if are_frozen else _BYTES_PER_PARAMETER
+        free = _ACTIVATIONS_SHARE * (limit - size * parameters)
     return max(1, int(free / max(1, row_bytes)))
 
 

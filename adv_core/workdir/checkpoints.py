@@ -2,12 +2,15 @@
 
 Arrays are stored whole, as NumPy's, so a checkpoint knows nothing of the devices that wrote it.
 On several hosts only the leader has the files, and it hands the others what it reads.
+Frozen weights lie apart, in one file under its own checksum, which each checkpoint names.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import shutil
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,8 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import safetensors.numpy
+from flax import traverse_util
 
 from adv_core.devices import backend, hosts
 from adv_core.display import say
@@ -22,9 +27,11 @@ from adv_core.errors import UserError
 from adv_core.own_files import CHECKSUMS
 from adv_core.progress import Progress
 from adv_core.state import Params, TrainState
-from adv_core.storage import file_sha256, write_json
+from adv_core.storage import file_sha256, read_json, replacing, write_json
 from adv_core.workdir.mirror import Bucket
 
+_FROZEN, _FROZEN_NAME = "frozen", "frozen.json"
+_FAILED_WRITES = OSError, ValueError, safetensors.SafetensorError  # Orbax raises the first two
 _NEWEST_KEPT = 2
 _MAX_COPIED_BYTES = 1 << 29
 
@@ -57,10 +64,13 @@ class Checkpoints:
         """
         self.wait()
         parts = hosts.fetch(_split(state))
+        lacks_frozen = state.frozen and not hosts.on_leader(self.steps)
+        frozen = hosts.fetch(state.frozen) if lacks_frozen else None
         if not hosts.is_leader():
             return
-        if backend.is_cpu() and sum(x.nbytes for x in jax.tree.leaves(parts)) > _MAX_COPIED_BYTES:
-            self._write(parts, dataclasses.asdict(progress))
+        is_large = sum(x.nbytes for x in jax.tree.leaves(parts)) > _MAX_COPIED_BYTES
+        if frozen or (backend.is_cpu() and is_large):
+            self._write(parts, dataclasses.asdict(progress), frozen)
             return
         parts = jax.tree.map(np.array, parts)  # on a CPU they are views, which a step would reuse
         writer = ThreadPoolExecutor(1, "checkpoint")
@@ -84,11 +94,22 @@ class Checkpoints:
         read, path = _orbax().restore, self._path(step)
         parts = hosts.on_leader(lambda: {k: read(path / k, item=x) for k, x in arrays.items()})
         rest = parts["rest"] | {"key": jax.random.wrap_key_data(parts["rest"]["key"])}
+        rest["frozen"] = hosts.on_leader(lambda: self._frozen(step))
         return TrainState(params=parts["params"], averaged=parts.get("averaged"), **rest)
 
     def weights(self, step: int) -> Params:
         """`TrainState.weights` at `step`, on one device."""
         return jax.device_put(hosts.on_leader(lambda: self._weights(step)))
+
+    def share_frozen(self, runs: Iterable["Checkpoints"]) -> None:
+        """Makes its frozen weights a hard link to the first equal file among these local runs'."""
+        for own in self._folder.glob(f"{_FROZEN}/*/*.safetensors"):
+            twins = (run._folder / own.relative_to(self._folder) for run in runs)
+            twin = next(filter(Path.is_file, twins), own)
+            if not twin.samefile(own) and file_sha256(twin) == own.parent.name:
+                # A file system without links keeps both copies.
+                with contextlib.suppress(OSError), replacing(own) as draft:
+                    draft.hardlink_to(twin)
 
     def _weights(self, step: int) -> Params:
         is_averaged = any(name.startswith("averaged/") for name in self._checksums(step))
@@ -100,7 +121,18 @@ class Checkpoints:
                 f"The checkpoint {self._path(step)} is damaged or missing. Restore it from a copy, "
                 "or remove any results.json of the run and train again, to go on from another."
             )
-        return _orbax().restore(self._path(step) / part)
+        return self._frozen(step) | _orbax().restore(self._path(step) / part)
+
+    def _frozen(self, step: int) -> Params:
+        named = read_json(self._path(step) / _FROZEN_NAME)
+        if not named:
+            return {}
+        path = self._frozen_path(named["sha256"])
+        if self._bucket:
+            self._bucket.fetch(path.parent)
+        if not path.is_file() or file_sha256(path) != named["sha256"]:
+            raise UserError(f"The frozen weights {path} are damaged or missing. Restore them.")
+        return traverse_util.unflatten_dict(safetensors.numpy.load_file(path), sep="/")
 
     def _newest(self, repair: bool) -> Progress | None:
         if repair and self._bucket:
@@ -138,7 +170,9 @@ class Checkpoints:
                 bucket.fetch(self._path(self._progress(step).best_or_last_step))
                 return
 
-    def _write(self, parts: dict[str, Any], progress: dict[str, Any]) -> None:
+    def _write(
+        self, parts: dict[str, Any], progress: dict[str, Any], frozen: Params | None = None
+    ) -> None:
         step = progress["step"]
         draft = self._folder / f"{step}.writing-tmp"
         try:
@@ -147,11 +181,15 @@ class Checkpoints:
             for mark in draft.glob("*/commit_success.txt"):
                 mark.write_bytes(b"")  # it would tell whoever gets the run where it was trained
             write_json(draft / "progress.json", progress)
+            if frozen:
+                self._write_frozen(frozen, draft)
+            elif self.steps() and (self._path(self.steps()[-1]) / _FROZEN_NAME).exists():
+                shutil.copy(self._path(self.steps()[-1]) / _FROZEN_NAME, draft)
             files = sorted(path for path in draft.rglob("*") if path.is_file())
             checksums = {file.relative_to(draft).as_posix(): file_sha256(file) for file in files}
             write_json(draft / CHECKSUMS, checksums)
             draft.rename(self._path(step))
-        except (OSError, ValueError) as error:  # Orbax reports a failed write as either
+        except _FAILED_WRITES as error:
             self._remove(set())
             raise UserError(
                 f"Cannot save step {step} in {self._folder}. Is the disk full? The earlier "
@@ -162,6 +200,16 @@ class Checkpoints:
         self._remove(set(self.steps()) - kept)
         if self._bucket:
             self._bucket.upload()
+
+    def _write_frozen(self, frozen: Params, draft: Path) -> None:
+        """Stores the frozen weights, and names them in a checkpoint's draft."""
+        flat, file = traverse_util.flatten_dict(frozen, sep="/"), draft / _FROZEN
+        safetensors.numpy.save_file(jax.tree.map(np.ascontiguousarray, flat), file)
+        sha256 = file_sha256(file)
+        write_json(draft / _FROZEN_NAME, {"sha256": sha256})
+        shutil.copymode(draft / _FROZEN_NAME, file)  # the library makes it private
+        with replacing(self._frozen_path(sha256)) as final:
+            file.rename(final)
 
     def _remove(self, steps: set[Any]) -> None:
         for step in steps:
@@ -195,11 +243,15 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self._folder / str(step)
 
+    def _frozen_path(self, sha256: str) -> Path:
+        return self._folder / _FROZEN / sha256 / "weights.safetensors"
+
 
 def _split(state: TrainState) -> dict[str, Any]:
     """Weights are stored apart, so that they load with no optimiser at hand."""
     rest = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
     rest["key"] = jax.random.key_data(state.key)
+    del rest["frozen"]
     parts = {"params": rest.pop("params"), "averaged": rest.pop("averaged"), "rest": rest}
     return {name: part for name, part in parts.items() if part is not None}
 
