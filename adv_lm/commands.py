@@ -52,12 +52,14 @@ LANGUAGE_MODEL = (
     ),
     Command(
         "export",
-        "write a Transformer language model as a folder that `transformers` loads",
+        "write a Transformer language model for `transformers`, or its adapters for `peft`",
         "--workdir=runs/gpt2 --format=transformers --output=my-gpt2",
         [
             OUTPUT,
             Flag(
-                "format", "what to write (default: word2vec)", choices=("word2vec", "transformers")
+                "format",
+                "what to write (default: word2vec)",
+                choices=("word2vec", "transformers", "peft"),
             ),
         ],
     ),

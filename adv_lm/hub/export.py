@@ -1,10 +1,12 @@
-"""Writing a run's model as a folder that `transformers` loads."""
+"""Writing a run's model as a folder that `transformers` loads, or its adapters for `peft`."""
 
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
 from ml_collections import ConfigDict
 from tokenizers import Tokenizer
 
@@ -15,6 +17,7 @@ from adv_core.storage import write_json
 from adv_lm.hub import tokenizer_files
 from adv_lm.hub.source import FAMILIES, GENERATION, SETTINGS, WEIGHTS
 from adv_lm.hub.tokenizer_files import OTHER_SPECIAL, ROLES, Extras
+from adv_lm.lora import ADAPTERS, Lora
 from adv_lm.tokenizers import byte_pairs
 
 _TOKENIZER = {
@@ -37,8 +40,7 @@ def check_exportable(config: ConfigDict) -> None:
     ):
         if not holds:
             raise UserError(
-                f"--format=transformers needs a model with {key}={wanted}. This run has "
-                f"{config[key]}."
+                f"An export for `transformers` needs {key}={wanted}. This run has {config[key]}."
             )
 
 
@@ -49,18 +51,12 @@ def write_model(
     tokenizer: byte_pairs.BytePairs,
     extras: Extras | None = None,
 ) -> None:
-    """Writes the settings, the tokenizer and the weights into an empty folder."""
-    import safetensors.numpy
-
+    """Writes the settings, the tokenizer and the weights, with any adapters merged."""
     extras, family = extras or Extras({}, []), _FAMILIES[config.model.body]
     settings = family.their_settings(flatten(config), extras.model or {})
     settings |= {"vocab_size": len(tokenizer), "tie_word_embeddings": config.model.tied}
     context = settings.get("max_position_embeddings") or config.model.context
-    backend, named = _tokenizer_with_roles(tokenizer, extras.tokenizer)
-    backend.save(str(folder / byte_pairs.FILE))
-    write_json(
-        folder / tokenizer_files.SETTINGS, named | _TOKENIZER | {"model_max_length": context}
-    )
+    backend, named = _write_tokenizer(folder, tokenizer, extras, context)
 
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
     ids["pad_token_id"] = backend.token_to_id(named.get("pad_token", ""))
@@ -68,15 +64,77 @@ def write_model(
 
     added = backend.get_added_tokens_decoder()
     stops = [x for x in dict.fromkeys([tokenizer.end_id, *extras.stop_ids]) if x in added]
-    # `pipeline` asks for 256 new tokens unless there is a `max_length`, and takes 20 for none.
-    generation: dict[str, Any] = {**ids, "max_length": 19 if context == 20 else context}
+    generation: dict[str, Any] = dict(ids)
+    if "positions" in params:  # past whose end it would crash
+        # `pipeline` asks for 256 new tokens unless there is a `max_length`, and takes 20 for none.
+        generation["max_length"] = 19 if context == 20 else context
     if len(stops) > 1:
         generation["eos_token_id"] = stops
     write_json(folder / GENERATION, generation)
 
-    tensors = family.their_tensors(params, config.model.layers)
-    safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    shutil.copymode(folder / SETTINGS, folder / WEIGHTS)  # the library makes it private
+    lora = Lora.of(config)
+    params = lora.merged(params) if lora else params
+    _write_tensors(folder / WEIGHTS, family.their_tensors(params, config.model.layers))
+
+
+def check_adapters(config: ConfigDict, extras: Extras | None) -> None:
+    """Refuses a run that is not a pretrained model's own weights with adapters."""
+    if not config.lora.rank:
+        raise UserError("--format=peft needs a run with lora.rank. Use --format=transformers.")
+    if not (extras and extras.base):
+        raise UserError(
+            "This run's frozen weights are not those of a model.pretrained, so its adapters alone "
+            "would fit no model. Use --format=transformers."
+        )
+
+
+def write_adapters(
+    folder: Path,
+    config: ConfigDict,
+    params: Params,
+    tokenizer: byte_pairs.BytePairs,
+    extras: Extras | None,
+) -> None:
+    """Writes the adapters as `peft` does, and the tokenizer."""
+    assert extras is not None  # see `check_adapters`
+    family, rank, scale = _FAMILIES[config.model.body], config.lora.rank, config.lora.scale
+    tensors, ranks = {}, {}
+    for module, a, b in family.their_adapters(params[ADAPTERS], config.model.layers):
+        tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(a)
+        tensors[f"base_model.model.{module}.lora_B.weight"] = np.ascontiguousarray(b)
+        ranks[".".join(module.split(".")[-2:])] = len(a)  # GPT-2 has two c_proj in a layer
+    joined = {name: own for name, own in ranks.items() if own != rank}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": extras.base,
+        "target_modules": sorted(ranks),
+        "fan_in_fan_out": not family.transposes,
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "rank_pattern": joined,
+        "alpha_pattern": {name: scale * own for name, own in joined.items()},
+    }
+    write_json(folder / "adapter_config.json", settings)
+    context = (extras.model or {}).get("max_position_embeddings", config.model.context)
+    _write_tokenizer(folder, tokenizer, extras, context)
+    _write_tensors(folder / "adapter_model.safetensors", tensors)
+
+
+def _write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    shutil.copymode(path.with_name(tokenizer_files.SETTINGS), path)  # the library makes it private
+
+
+def _write_tokenizer(
+    folder: Path, tokenizer: byte_pairs.BytePairs, extras: Extras, context: int
+) -> tuple[Tokenizer, dict[str, Any]]:
+    """Writes both of the tokenizer's files, and returns what `_tokenizer_with_roles` does."""
+    backend, named = _tokenizer_with_roles(tokenizer, extras.tokenizer)
+    backend.save(str(folder / byte_pairs.FILE))
+    settings = named | _TOKENIZER | {"model_max_length": context}
+    write_json(folder / tokenizer_files.SETTINGS, settings)
+    return backend, named
 
 
 def _tokenizer_with_roles(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 from flax import traverse_util
 
 from adv_core.errors import UserError
@@ -71,6 +72,25 @@ class Family:
             prefix = "" if pattern == HEAD else self.prefix
             theirs[prefix + pattern.format(layer)] = np.ascontiguousarray(tensor, np.float32)
         return theirs
+
+    def their_adapters(
+        self, adapters: Params, layers: int
+    ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """Yields each adapted module's name there, its A [rank, inputs] and its B [outputs, rank].
+
+        Kernels that lie side by side get one adapter, whose rank is the sum of theirs.
+        """
+        ours = _flat_arrays(adapters)
+        for pattern, layer, names, index in self._rows(layers):
+            paths = [name.removesuffix(".kernel") for name in names]
+            adapted = [path for path in paths if f"{path}.a" in ours]
+            if not adapted:
+                continue
+            a = np.hstack([ours[f"{path}.a"][index] for path in adapted])
+            no_rows = ours[f"{adapted[0]}.b"][index][:0]
+            blocks = [ours[f"{path}.b"][index] if path in adapted else no_rows for path in paths]
+            module = self.prefix + pattern.format(layer).removesuffix(".weight")
+            yield module, a.T, scipy.linalg.block_diag(*blocks).T
 
     def _rows(self, layers: int) -> Iterator[tuple[str, int, list[str], Any]]:
         """Yields each tensor's pattern and layer, our names for it, and its index in ours."""

@@ -100,7 +100,8 @@ class Pretrained:
         generation = read_json(self._folder / GENERATION) or self._settings
         stop_ids = tokenizer_files.as_ids(generation.get("eos_token_id"))
         model = {key: x for key, x in self._settings.items() if key in _EXPORTED_AS_IMPORTED}
-        return Extras(tokenizer_files.read_settings(self._folder), stop_ids, model)
+        base = str(self._folder.resolve()) if self.is_local else self.name
+        return Extras(tokenizer_files.read_settings(self._folder), stop_ids, model, base)
 
     def params(self, layers: int, context: int | None = None) -> Params:
         """Its weights in their own type, with only the first `context` of any learned positions."""

@@ -33,11 +33,13 @@ class Extras(NamedTuple):
       tokenizer: keys of `tokenizer_config.json`, such as the pad token and the chat template.
       stop_ids: the tokens at which `transformers` stops generating.
       model: keys of `config.json` that a run's own config does not hold.
+      base: the model's name or folder, as long as the run's frozen weights are that model's.
     """
 
     tokenizer: dict[str, Any]
     stop_ids: list[int]
     model: dict[str, Any] | None = None
+    base: str = ""
 
     @classmethod
     def load(cls, folder: Path) -> "Extras | None":

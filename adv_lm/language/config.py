@@ -50,6 +50,10 @@ def _is_pretrained(config: ConfigDict) -> bool:
     return _is_transformer(config) and bool(config.model.pretrained)
 
 
+def _has_no_adapters(config: ConfigDict) -> bool:
+    return not config.lora.rank
+
+
 def _plans_by_epochs(config: ConfigDict) -> bool:
     return config.optimizer.schedule != "constant" or config.sampled_softmax.share > 0
 
@@ -98,6 +102,9 @@ KEYS = Keys(
         "model.feed_forward": Key(None, POSITIVE, int, inherited=True, ignored_if=_is_pretrained),
         "model.context": Key(None, at_least(SHORTEST_WINDOW), int, inherited=True),
         "model.pretrained": Key("", inherited=True),
+        "lora.rank": Key(0, NOT_NEGATIVE),
+        "lora.scale": Key(2.0, POSITIVE, ignored_if=_has_no_adapters),
+        "lora.targets": Key("", ignored_if=_has_no_adapters),
         "dropout.word": Key(0.1, RATE),
         "dropout.input": Key(0.4, RATE),
         "dropout.recurrent": Key(0.5, RATE, ignored_if=_is_transformer),
@@ -224,6 +231,11 @@ def check_config(config: ConfigDict) -> None:
 
 def _check_untrained(config: ConfigDict) -> None:
     model = config.model
+    if config.lora.rank:
+        raise UserError(
+            "lora.rank freezes trained weights, so it needs model.pretrained or init_from. To "
+            "train from scratch, set lora.rank=0."
+        )
     if _is_not_llama(config) and (model.key_value_heads or model.rope):
         raise UserError("model.key_value_heads and model.rope are for model.body=llama.")
     if _is_transformer(config) and model.embedding_size % model.heads:

@@ -21,7 +21,9 @@ from adv_core.noise import Noise
 from adv_core.state import Params
 from adv_lm.head import UNTIED
 from adv_lm.language.body import Body, Dropout, State, locked_dropout, project, uniform
+from adv_lm.language.config import TRANSFORMERS
 from adv_lm.language.registry import find_body
+from adv_lm.lora import ADAPTERS, Lora
 
 
 class Features(NamedTuple):
@@ -50,6 +52,7 @@ class LanguageModel(nn.Module):
       input_noise: σ of the Gaussian noise added to input embeddings in training.
       dtype: the type of matmuls' operands. Weights, states and sums stay float32.
       tied: whether the input embedding is also the output embedding.
+      lora: the adapters that the parameters have, if any.
     """
 
     body: type[Body]
@@ -64,6 +67,7 @@ class LanguageModel(nn.Module):
     record_start: int | None = None
     tied: bool = True
     record_end: int | None = None
+    lora: Lora | None = None
 
     @classmethod
     def from_config(
@@ -83,12 +87,15 @@ class LanguageModel(nn.Module):
                 f"model.options.{unknown[0]} is not a field of the body {model.body}, which has "
                 f"{', '.join(sorted(known)) or 'none of its own'}."
             )
+        if config.lora.rank and model.body not in TRANSFORMERS:
+            raise UserError(f"lora.rank is for a Transformer, and this model is {model.body}.")
         sizes = vocab_size, model.embedding_size, model.layer_sizes, model.experts
         return cls(
             body,
             *sizes,
             options=tuple(sorted(options.items())),
             tied=model.tied,
+            lora=Lora.of(config),
             record_start=record_start,
             record_end=None if record_end == record_start else record_end,
         )
@@ -130,12 +137,16 @@ class LanguageModel(nn.Module):
     def initial_params(self, key: Array) -> Params:
         """Untrained weights."""
         # Two rows, so that a state which lacks a batch axis cannot pass for one row.
-        return self.init(key, jnp.zeros((2, 1), jnp.int32), self.initial_state(2))["params"]
+        params = self.init(key, jnp.zeros((2, 1), jnp.int32), self.initial_state(2))["params"]
+        return self.lora.added_to(params, key) if self.lora else params
 
     @nn.nowrap
     def read(self, params: Params, *arguments: Any, **keywords: Any) -> Features:
         """Applies the model with these parameters."""
-        return cast(Features, self.apply({"params": params}, *arguments, **keywords))
+        variables = {"params": params}
+        if self.lora:
+            variables[ADAPTERS] = self.lora.variables(params)
+        return cast(Features, self.apply(variables, *arguments, **keywords))
 
     @nn.compact
     def __call__(

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -27,6 +28,7 @@ from adv_lm.language.data.text import Stream, TextTokenizer, load_tokenizer
 from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.registry import BUILT_IN
 from adv_lm.language.sampling import Sampler, continue_text
+from adv_lm.lora import ADAPTERS
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
 from adv_lm.tokenizers.byte_pairs import BytePairs
 
@@ -199,16 +201,21 @@ class LanguageModelRun(SoftmaxRun):
         }
 
     def export(self, output: str | os.PathLike[str], format: str = "word2vec") -> dict[str, Any]:
-        """Writes the token vectors for word2vec, or the model as a folder for `transformers`."""
+        """Writes vectors for word2vec, the model for `transformers`, or adapters for `peft`."""
         if format == "word2vec":
             return super().export(output)
-        if format != "transformers":
-            raise UserError(f"format must be word2vec or transformers, not {format!r}.")
+        if format not in ("transformers", "peft"):
+            raise UserError(f"format must be word2vec, transformers or peft, not {format!r}.")
         export.check_exportable(self.config)
         tokenizer, extras = BytePairs.load(self.workdir), Extras.load(self.workdir)
+        if format == "peft":
+            export.check_adapters(self.config, extras)
+        write = export.write_adapters if format == "peft" else export.write_model
         with self.writing_folder(output) as folder:
-            export.write_model(folder, self.config, self.params, tokenizer, extras)
-        return {"output": str(Path(output).expanduser()), "parameters": self.parameters}
+            write(folder, self.config, self.params, tokenizer, extras)
+        adapters = sum(x.size for x in jax.tree.leaves(self.params.get(ADAPTERS)))
+        written = adapters if format == "peft" else self.parameters - adapters
+        return {"output": str(Path(output).expanduser()), "parameters": written}
 
     def measure_ids(self, lines: list[np.ndarray], measure: evaluation.Measure) -> list[np.ndarray]:
         """Applies `measure` at every token of lines that are already encoded."""

@@ -18,7 +18,9 @@ from adv_core.display import describe, say
 from adv_core.errors import UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress, is_nonmonotone, is_out_of_patience
+from adv_core.run import stored_config
 from adv_core.state import Batch, ModelState, Objective, Params
+from adv_core.workdir.folder import RunFolder
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
 from adv_lm.hub.source import INDEX, WEIGHTS, Pretrained
@@ -35,6 +37,7 @@ from adv_lm.language.objective import TrainingLoss, make_optimizer
 from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
 from adv_lm.language.run import LanguageModelRun
+from adv_lm.lora import ADAPTERS, Lora
 from adv_lm.softmax import SoftmaxTask, steps_per_dispatch, validation_of
 
 _HELD_OUT = ("valid", "test")
@@ -68,6 +71,12 @@ class LanguageModelling(SoftmaxTask):
         self.model = LanguageModel.from_config(
             config, len(self.tokenizer), self.tokenizer.record_start, self.tokenizer.end_id
         )
+        self._parents_lora = None
+        if config.init_from and vocabulary_from:
+            self._parents_lora = Lora.of(stored_config(RunFolder(vocabulary_from)))
+        keeps_base = not config.init_from or self._parents_lora == self.model.lora
+        if self._extras and (self._added_tokens or not keeps_base or not self.model.lora):
+            self._extras = self._extras._replace(base="")
         if config.model.body not in BUILT_IN:
             self._check_own_body(vocabulary_from)
         self._train = train = text.stream("train", self.tokenizer).head(data.max_train_tokens)
@@ -140,10 +149,20 @@ class LanguageModelling(SoftmaxTask):
         return self.model.initial_params(key), ModelState(rows=state)
 
     def adapt_weights(self, params: Params) -> Params:
-        """Returns the weights in float32, with a row for any added token."""
+        """Returns the weights with adapters or else in float32, and a row for any added token.
+
+        A parent's adapters go on training if they are like this run's, and are merged otherwise.
+        """
+        lora, params = self.model.lora, jax.device_get(params)  # the step would take a parent's
         if self._added_tokens:
             params = _with_mean_rows(params)
-        return jax.tree.map(lambda x: np.asarray(x, np.float32), params)
+        if self._parents_lora and self._parents_lora != lora:
+            params = self._parents_lora.merged(params)
+        if not lora:
+            return jax.tree.map(lambda x: x.astype(np.float32, copy=False), params)
+        if ADAPTERS in params:
+            return params
+        return lora.added_to(params, jax.random.key(self._config.seed))
 
     def recipe(self, fit: Callable[[Phase], None]) -> None:
         config, finetune = self._config, self._config.finetune
@@ -218,12 +237,13 @@ class LanguageModelling(SoftmaxTask):
         weights = model.body.multiplies_per_token(config) + model.vocab_size * model.embedding_size
         head = (model.experts - 1) * model.vocab_size * model.embedding_size
         flops = 6 * (weights + head) * config.batch_size * windows.longest
+        optimizer = make_optimizer(config.optimizer, learning_rate, decay_steps)
+        row_bytes = model.row_bytes(windows.longest)
         return Phase(
             name=name,
             unit="tokens",
-            objectives=[
-                Objective(loss, make_optimizer(config.optimizer, learning_rate, decay_steps))
-            ],
+            objectives=[Objective(loss, optimizer, moves=(ADAPTERS,) if model.lora else None)],
+            freezes_rest=bool(model.lora),
             batch_at=self._with_step(windows.batch_at),
             next_check=lambda step: windows.first_step(windows.epoch_at(step) + 1),
             validate=self.validate,
@@ -231,7 +251,7 @@ class LanguageModelling(SoftmaxTask):
             should_average=self._should_average,
             validates_start=bool(config.model.pretrained),
             steps_per_dispatch=1 if windows.variable else steps_per_dispatch(flops),
-            max_rows=memory.rows_that_fit(model.row_bytes(windows.longest), weights),
+            max_rows=memory.rows_that_fit(row_bytes, weights, are_frozen=bool(model.lora)),
             compiler_options=transformer_options() if model.max_length else None,
             loss_limit=self.loss_limit,
             advice=Adversary.of(config).advice,
@@ -321,7 +341,7 @@ class LanguageModelling(SoftmaxTask):
 
 def _with_mean_rows(params: Params) -> Params:
     """Gives an end token that the weights lack the mean of the other tokens' vectors."""
-    tables = {name: np.asarray(params[name]) for name in _TABLES if name in params}
+    tables = {name: params[name] for name in _TABLES if name in params}
     for name, table in tables.items():
         mean = table.mean(axis=0, keepdims=True, dtype=np.float32)
         tables[name] = np.concatenate([table, mean.astype(table.dtype)])

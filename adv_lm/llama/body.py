@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from adv_core.config import flatten
@@ -85,16 +86,8 @@ class Llama(Body):
         positions_BT, mask_BTS = self._positions_and_mask(inputs_BTD.shape[1], state, is_start_BT)
         waves = self.rotary.waves(positions_BT, self.head_size)
 
-        kept = () if self.rematerialise else (_PRODUCT,)
-        policy = jax.checkpoint_policies.save_only_these_names(*kept)
-        stack = nn.scan(
-            nn.remat(Block, policy=policy, prevent_cse=False),
-            variable_axes={True: 0},
-            split_rngs={"params": True},
-            in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
-        )(self.clone(), name=LAYER_STACK)
+        stack = _scanned(Block, self.rematerialise)(self.clone(), name=LAYER_STACK)
         (x, state), _ = stack((inputs_BTD, state), jnp.arange(self.layers), waves, mask_BTS, noise)
-
         if state:
             state = state._replace(length=state.length + length)
         return _rms_norm(self, "norm", x), state
@@ -245,3 +238,25 @@ class Block(nn.Module):
 
 def _rms_norm(spec: Llama, name: str, x: Array) -> Array:
     return nn.RMSNorm(spec.norm_epsilon, dtype=jnp.float32, name=name)(x)
+
+
+def _scanned(block: type[Block], rematerialise: bool) -> type[Block]:
+    """Returns a module that applies `block` once for each layer, with that layer's variables."""
+    kept = () if rematerialise else (_PRODUCT,)
+    policy = jax.checkpoint_policies.save_only_these_names(*kept)
+    # To slice bfloat16, XLA for a CPU would first widen the whole stack. So it slices the bits.
+    block = _with_weights_viewed(block, jnp.uint16, jnp.bfloat16)
+    stack = nn.scan(
+        nn.remat(block, policy=policy, prevent_cse=False),
+        variable_axes={True: 0},
+        split_rngs={"params": True},
+        in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
+    )
+    return _with_weights_viewed(stack, jnp.bfloat16, jnp.uint16)
+
+
+def _with_weights_viewed(module: type[Block], old: DTypeLike, new: DTypeLike) -> type[Block]:
+    def view(weights: Any) -> Any:
+        return jax.tree.map(lambda x: x.view(new) if x.dtype == old else x, weights)
+
+    return nn.map_variables(module, "params", view, mutable=True)

@@ -8,12 +8,16 @@ from jax.typing import DTypeLike
 
 from adv_core.devices.backend import is_cpu, matmul
 from adv_core.noise import Noise
+from adv_lm.lora import ADAPTERS
 
 XAVIER = nn.initializers.xavier_uniform()
 
 
 class Dense(nn.Module):
-    """`nn.Dense`, but the bias is added in float32, so that its gradient is summed in float32."""
+    """`nn.Dense`, but the bias is added in float32, so that its gradient is summed in float32.
+
+    Its weights may have any floating type. If it is given an adapter, it adds x·A·B.
+    """
 
     size: int
     dtype: DTypeLike
@@ -27,6 +31,9 @@ class Dense(nn.Module):
             y = cpu_matmul(x, kernel.astype(jnp.float32))
         else:  # with a result in `dtype`, the gradients' matmuls have operands in `dtype` too
             y = matmul(x, kernel, self.dtype, self.dtype)
+        if self.has_variable(ADAPTERS, "a"):
+            a, b = self.variables[ADAPTERS]["a"], self.variables[ADAPTERS]["b"]
+            y += matmul(matmul(x, a, self.dtype, self.dtype), b, self.dtype, self.dtype)
         if not self.use_bias:
             return y
         bias = self.param("bias", nn.initializers.zeros, (self.size,))

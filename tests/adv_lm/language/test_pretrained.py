@@ -126,7 +126,7 @@ def test_older_tokenizer_files_a_padded_embedding_and_half_precision_are_read(fo
         ({"n_head": 3}, {}, "no multiple"),
         ({"n_layer": "2"}, {}, "n_layer='2'"),
         ({"n_layer": 3}, {}, "no tensor 'h.2"),
-        ({"n_positions": 64}, {}, "do not fit"),
+        ({"n_positions": 64}, {}, "another model's"),
         ({"vocab_size": 280}, {}, "300 tokens.*280"),
         ({}, {"config.json": None}, r"no config\.json"),
         ({}, {"model.safetensors": None}, r"no model\.safetensors"),

@@ -75,8 +75,8 @@ def test_loss_and_gradients_match_float64(kind, dtype, rematerialise, tolerance,
 
 def test_sampling_from_the_cache_sees_what_the_whole_text_does(example):
     model, params, theirs = example("mistral")
-    tokens = [1, *TEXT[:7].tolist()]
-    drawn = list(sample(model, params, tokens, 20, Sampler(), seed=3))
+    tokens, randoms = [1, *TEXT[:7].tolist()], [np.random.default_rng(seed) for seed in (3, 4)]
+    drawn, _ = sample(model, params, [tokens, [1]], 20, Sampler(), randoms)
     for gumbel in np.random.default_rng(3).gumbel(size=(20, WORDS)):
         tokens.append(np.argmax(reference.next_token(*theirs, tokens)[-1] + gumbel))
     assert drawn == tokens[-20:]

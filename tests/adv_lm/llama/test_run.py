@@ -30,7 +30,7 @@ def test_it_learns_from_scratch_resumes_exactly_and_is_exported(tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", [{}])
+@pytest.mark.parametrize("keys", [{}, {"lora__rank": 2}], ids=["whole", "lora"])
 def test_a_pretrained_model_trains_alike_on_eight_devices(keys, tiny, tmp_path, use_devices):
     folder, losses = str(reference.write_model(tmp_path / "model", "qwen2")), []
     keys = keys | {"model__pretrained": folder, "adversary__input_epsilon": 0.1, "max_steps": 4}
