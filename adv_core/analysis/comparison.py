@@ -133,6 +133,7 @@ class Comparison:
             return None
         try:
             run = train(job.config, job.folder.path, data_dir=self._data_dir)
+            job.folder.checkpoints.share_frozen([x.folder.checkpoints for x in self._jobs.values()])
         except DivergenceError as error:
             say(str(error))
             job.folder.ledger.write(_DIVERGED, job.mark)

@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 
 from adv_core import UserError, load_config, load_run, train
+from adv_core.analysis.comparison import compare
 from adv_core.plan import checked_config, with_settings
 from adv_core.state import ModelState, TrainState
 from adv_core.step import make_step
@@ -157,6 +158,15 @@ def test_adapters_resume_exactly_through_averaging_and_a_second_phase(reference,
     for steps in (3, 12, None):
         train(tiny("llama", max_steps=steps, **keys), tmp_path / "parts")
     assert_same_run(tmp_path / "parts", whole)
+
+
+@pytest.mark.slow
+def test_the_runs_of_a_comparison_share_their_frozen_weights_and_can_adapt(tiny, tmp_path):
+    keys = {"model__pretrained": str(llama.write_model(tmp_path / "model")), "epochs": 1}
+    keys |= {"data__max_train_tokens": 200, "dynamic__enabled": True, "dynamic__tune": False}
+    compare(tiny("llama", **keys), str(tmp_path / "runs"), 1, ["adversary.margin=0,0.05"], None)
+    one, other = (tmp_path / "runs").rglob("*.safetensors")
+    assert one.samefile(other)
 
 
 @pytest.mark.slow
