@@ -10,6 +10,7 @@ import huggingface_hub.constants
 import hypothesis
 import jax
 import pytest
+import threadpoolctl
 
 from adv_core import load_config, train
 from adv_core.devices import backend
@@ -22,15 +23,15 @@ jax.config.update("jax_num_cpu_devices", 8)
 if PLATFORM != "cpu":
     jax.config.update("jax_default_matmul_precision", "float32")
     os.environ["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true"  # for tests that compare bits
-elif IS_JAX_PINNED and os.environ.get("JAX_DISABLE_MOST_OPTIMIZATIONS"):
-    # XLA's older code generator, in one piece, compiles a step in a third of the time. Another
-    # release may lack these flags, and an unknown flag ends the process.
-    os.environ["XLA_FLAGS"] = (
-        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    )
+elif IS_JAX_PINNED:  # another release may lack these flags, and an unknown one ends the process
+    os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+    if jax.config.read("jax_disable_most_optimizations"):
+        # XLA's older code generator compiles a step in a third of the time.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 # OpenMP's threads spin while they wait. On busy cores, a t-SNE of 90 points then takes ten seconds.
 os.environ["OMP_NUM_THREADS"] = "1"
+threadpoolctl.threadpool_limits(1)  # for the libraries that are already loaded
 # Tracing makes millions of objects that JAX keeps, and each full collection would visit them all.
 gc.set_threshold(100_000)
 

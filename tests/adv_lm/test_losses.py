@@ -7,7 +7,6 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -67,8 +66,9 @@ def ours(form, x, c):
     return jnp.sum(c["weights"] * each(form, x, c))
 
 
-def our_value_and_gradient(form, x, c):
-    return jax.jit(jax.value_and_grad(lambda x: ours(form, x, c)))(x)
+# Tests with the same shapes share a compilation.
+our_value = jax.jit(ours, static_argnums=0)
+our_value_and_gradient = jax.jit(jax.value_and_grad(ours, 1), static_argnums=0)
 
 
 def true_value_and_gradient(form, x, c):
@@ -84,13 +84,17 @@ def true_value_and_gradient(form, x, c):
     return formula(reference.float64(x)), reference.gradient(formula, reference.float64(x))
 
 
+def flat(tree):
+    return np.concatenate([np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(tree)])
+
+
 @pytest.mark.parametrize("shape", [(), (12,), (13,), (2, 7)])
 @pytest.mark.parametrize("form", FORMS)
 def test_value_and_every_gradient_match_the_float64_formula(form, shape):
     x, c = example(form, shape)
     expected = true_value_and_gradient(form, x, c)
     assert_close(our_value_and_gradient(form, x, c), expected)
-    assert_close(jax.jit(lambda x: ours(form, x, c))(x), expected[0])
+    assert_close(our_value(form, x, c), expected[0])
 
 
 @pytest.mark.parametrize("form", FUSED)
@@ -126,7 +130,7 @@ def test_the_adversary_does_nothing_at_zero_hidden(form):
     x["hidden"] *= 0
     plain = true_value_and_gradient(form, x, c | {"epsilon": 0.0})
     actual = our_value_and_gradient(form, x, c)
-    np.testing.assert_allclose(ravel_pytree(actual)[0], ravel_pytree(plain)[0], atol=1e-5)
+    np.testing.assert_allclose(flat(actual), flat(plain), atol=1e-5)
 
 
 def test_zero_epsilon_is_optax_cross_entropy():
@@ -166,17 +170,20 @@ def test_weight_zero_adds_exactly_nothing_whatever_the_token_holds(form):
 def test_a_target_outside_the_vocabulary_gives_nan(form, target):
     x, c = example(form)
     c["targets"][2] = target
-    assert np.isnan(jax.jit(ours, static_argnums=0)(form, x, c))
+    assert np.isnan(our_value(form, x, c))
 
 
 def masked(form, x, c, is_kept):
     """The usual padding recipe: `relative_epsilon` on the labels, and a mask on the losses."""
     labels = c["targets"][:, None] if "mos" in form else c["targets"]
     epsilon = losses.relative_epsilon(x["hidden"], x["embedding"], labels, 0.1)
-    c = c | {"targets": c.get("clipped", c["targets"]), "epsilon": epsilon}
+    c = c | {"targets": c["clipped"], "epsilon": epsilon}
     if form in SUMS:
         return ours(form, x, c | {"weights": jnp.where(is_kept, c["weights"], 0)})
     return jnp.sum(jnp.where(is_kept, c["weights"] * each(form, x, c), 0))
+
+
+masked_value_and_gradient = jax.jit(jax.value_and_grad(masked, 1), static_argnums=0)
 
 
 def with_relative_epsilon(form, x, c):
@@ -189,7 +196,7 @@ def with_relative_epsilon(form, x, c):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_masked_bad_target_adds_exactly_nothing_to_any_gradient(form):
     x, c = example(form)
-    is_kept, function = np.arange(13) >= 4, jax.jit(jax.value_and_grad(masked, 1), static_argnums=0)
+    is_kept, function = np.arange(13) >= 4, masked_value_and_gradient
     kept = with_relative_epsilon(form, x, c) | {"weights": is_kept * c["weights"]}
     expected = true_value_and_gradient(form, x, kept)
     c["clipped"] = c["targets"].copy()
@@ -209,7 +216,7 @@ def test_a_masked_bad_target_adds_exactly_nothing_to_any_gradient(form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_word_with_a_bias_of_minus_infinity_is_not_in_the_vocabulary(form):
-    function = jax.jit(jax.value_and_grad(masked, 1), static_argnums=0)
+    function = masked_value_and_gradient
     for words in ([1, 2, 3, 5, 6, 7, 8, 9, 10], [7]):  # 0, which stands in for bad targets, is out
         x, c = example(form)
         c["targets"] %= len(words)
@@ -221,12 +228,13 @@ def test_a_word_with_a_bias_of_minus_infinity_is_not_in_the_vocabulary(form):
         is_word = np.isin(np.arange(11), words)
         x["bias"][~is_word] = -np.inf
         c["targets"] = np.array([0, 4, -100, *np.take(words, c["targets"][3:])])
-        value, gradient = function(form, x, c, is_kept)
+        c["clipped"] = c["targets"]
+        value, gradient = jax.device_get(function(form, x, c, is_kept))
         for name in ("embedding", "bias"):
             assert not np.any(gradient[name][~is_word])
             gradient[name] = gradient[name][is_word]
-        actual, expected = ravel_pytree((value, gradient)), (true_value, true_gradient)
-        np.testing.assert_allclose(actual[0], ravel_pytree(expected)[0], rtol=1e-5, atol=1e-5)
+        actual, expected = flat((value, gradient)), flat((true_value, true_gradient))
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
         assert np.isnan(function(form, x, c, is_kept | (np.arange(13) == 0))[0])
 
 
