@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: install demo lint test test-maths test-newest test-all pretrained benchmark h100 pins
+.PHONY: install demo lint test test-maths test-ci test-newest test-all pretrained benchmark h100 pins
 
 install: $(VENV)/.installed
 
@@ -32,7 +32,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-cache
 
 # The quick tests spend their time compiling, so XLA does not optimise their programs.
-QUICK := -n 2 --dist loadfile -m "not slow"
+QUICK := -n 2 --dist worksteal -m "not slow"
 test test-newest: export JAX_DISABLE_MOST_OPTIMIZATIONS = 1
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(QUICK)
@@ -44,13 +44,15 @@ test-newest:
 	$(NEWEST)/bin/pip install --quiet --upgrade --upgrade-strategy eager -e . --group dev
 	$(NEWEST)/bin/pytest $(QUICK)
 
-MATHS := $(wildcard tests/adv_*/test_losses*.py tests/adv_lm/*/test_model.py) \
-	tests/adv_lm/lstm/test_recurrence.py tests/adv_lm/transformer/test_fast_paths.py \
-	tests/adv_lm/test_r_drop.py tests/adv_docgan/test_objectives.py tests/adv_core/test_step.py tests/adv_core/test_noise.py
-
-# The mathematics again, with XLA's optimisations on, as users run it.
+# The losses, the fast paths and the step, with XLA's optimisations on, as users run them.
+MATHS := $(wildcard tests/adv_*/test_losses*.py) tests/adv_lm/test_r_drop.py \
+	tests/adv_lm/lstm/test_recurrence.py tests/adv_lm/transformer/test_fast_paths.py tests/adv_core/test_step.py
 test-maths: $(VENV)/.installed-dev
 	$(BIN)/pytest $(QUICK) $(MATHS)
+
+# Each quick test once: the mathematics optimised, and the rest not.
+test-ci: test-maths
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest $(QUICK) $(MATHS:%=--ignore=%)
 
 # Downloads the real models (620 MB) that a few tests need. They skip without them.
 pretrained: install
@@ -59,7 +61,10 @@ pretrained: install
 	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct config.json model.safetensors tokenizer.json \
 		vocab.json merges.txt tokenizer_config.json special_tokens_map.json generation_config.json
 
-test-all: lint test test-maths test-newest
+# The whole models are held to their formulas again, optimised, before the slow tests.
+MODELS := $(wildcard tests/adv_lm/*/test_model.py) tests/adv_docgan/test_objectives.py tests/adv_core/test_noise.py
+test-all: lint test-ci test-newest
+	$(BIN)/pytest $(QUICK) $(MODELS)
 	$(BIN)/pytest -m slow -rP
 
 # For example: make benchmark ARGS="ptb_awd --rounds=9". Nothing else needs PyTorch.
