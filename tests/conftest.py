@@ -63,7 +63,8 @@ def sandbox(tmp_path_factory):
         patch.setattr(socket, "getaddrinfo", loopback_only)
         patch.setattr(backend, "devices", lambda: jax.devices()[:1])
         jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)  # not single ops
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.03")
         yield
 
 

@@ -22,7 +22,7 @@ from experiments import tables
 from tests.adv_lm.gpt.reference import write_model
 from tests.adv_lm.llama.reference import write_model as write_llama
 from tests.models import write_data
-from tests.support import COMMAND, IS_JAX_PINNED, ROOT
+from tests.support import COMMAND, IS_JAX_PINNED, ROOT, logged
 
 MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in MANUAL if page.name != "bodies.md"]  # which has a test of its own
@@ -139,10 +139,10 @@ def test_the_manuals_new_task_learns_alike_on_eight_devices_and_has_its_commands
     main(follow)
     assert json.loads(capsys.readouterr().out) == {"byte": ord("e")}
     use_devices(8)
-    main([*train[:-1], "--workdir=eight"])
-    one, eight = (load_run(workdir).results["valid_loss"] for workdir in ("runs/bigrams", "eight"))
-    assert one == pytest.approx(eight, rel=1e-4)
-    assert one < 2.5  # an untrained model's is ln 256 = 5.5
+    main([*train[:-1], "--workdir=eight", "--config.max_steps=100"])
+    one = {line["step"]: line.get("valid_loss") for line in logged("runs/bigrams")}
+    assert load_run("eight").results["valid_loss"] == pytest.approx(one[100], rel=1e-4)
+    assert one[300] < 2.5  # an untrained model's is ln 256 = 5.5
     assert "valid_loss" in (tmp_path / "runs" / "bigrams" / "report.html").read_text("utf-8")
 
 

@@ -20,6 +20,8 @@ def both(x, y, fake):
 def test_values_and_gradients_match_the_formulas(how):
     mesh = {"mesh": Mesh(np.array(jax.devices()), ("d",)), "in_specs": P("d"), "out_specs": P("d")}
     function = getattr(jax, how)(both, **(mesh if how == "shard_map" else {}))
+    if how == "shard_map":  # op by op, it would compile each for eight devices
+        function = jax.jit(function)
     real, fake = (((np.float64(x) - Y) ** 2).sum(-1) for x in (X, FAKE))
     assert 0 < np.mean(fake < 9) < 1
     assert_close(function(X, Y, FAKE), real + np.maximum(0, 9 - fake) + 3 * fake)

@@ -30,6 +30,11 @@ def filled(module, *example):
     return jax.tree.map(lambda x: np.float32(0.5 * random.normal(size=x.shape)), shapes)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def apply(module, params, *inputs):
+    return module.apply({"params": params}, *inputs)
+
+
 def encoded(model, x):
     code = x @ model["encoder"]["kernel"] + model["encoder"]["bias"]
     return np.where(code.real > 0, code, 0.2 * code)
@@ -106,7 +111,7 @@ def test_docnade_is_a_distribution_over_sequences_whatever_is_packed_before_them
     model = models.DocNADE(3, 4)
     documents = np.array(list(itertools.product(range(3), repeat=3)))
     params = filled(model, documents, 0 * documents)
-    alone = model.apply({"params": params}, documents, 0 * documents)
+    alone = apply(model, params, documents, 0 * documents)
     assert np.exp(-alone.sum(axis=1)).sum() == pytest.approx(1)
 
     encoder, decoder = float64((params["encoder"], params["decoder"]))
@@ -117,7 +122,7 @@ def test_docnade_is_a_distribution_over_sequences_whatever_is_packed_before_them
     )
 
     words, starts = np.hstack([documents[::-1, :2], documents]), np.tile([0, 0, 2, 2, 2], (27, 1))
-    assert_close(model.apply({"params": params}, words, starts)[:, 2:], alone)
+    assert_close(apply(model, params, words, starts)[:, 2:], alone)
 
 
 @pytest.mark.parametrize("words", [1, 2, 5, 8])
@@ -125,7 +130,7 @@ def test_the_tree_shares_all_probability_among_the_words_by_its_turns(words):
     model = models.DocNADE(words, 4, tree=True)
     documents = np.stack([np.zeros(words, int), np.arange(words)], axis=1)
     params = filled(model, documents, 0 * documents)
-    found = np.exp(-model.apply({"params": params}, documents, 0 * documents)[:, 1])
+    found = np.exp(-apply(model, params, documents, 0 * documents)[:, 1])
 
     encoder, nodes = float64((params["encoder"], params["tree"]))
     state = np.tanh(encoder["bias"] + encoder["kernel"][0])
@@ -146,9 +151,10 @@ def test_docnades_loss_adds_up_its_documents_and_no_padding(tree, gather):
         "weights": np.array([[1, 1, 1, 1, 1, 0], [1, 0, 0, 0, 0, 0], [0] * 6]),
     }
     params = filled(model, rows["words"], rows["starts"])
-    total, aux = docnade_loss(model, {"model": params}, ModelState(), Batch(rows), KEY)
+    loss = jax.jit(docnade_loss, static_argnums=0)
+    total, aux = loss(model, {"model": params}, ModelState(), Batch(rows), KEY)
     alone = (np.array([document]) for document in documents)
-    assert_close(total, sum(gather(model.apply({"params": params}, x, 0 * x)) for x in alone))
+    assert_close(total, sum(gather(apply(model, params, x, 0 * x)) for x in alone))
     assert aux.count == 3
 
 

@@ -1,9 +1,7 @@
 import json
 import shutil
 
-import jax
 import numpy as np
-import optax
 import pytest
 from scipy import sparse
 from sklearn.preprocessing import normalize
@@ -101,20 +99,23 @@ def test_an_exported_word_points_where_a_document_of_that_word_does(documents_ru
     assert_close(exported, normalize(codes), 1e-4)
 
 
-@pytest.mark.parametrize("name", [pytest.param("adam", marks=pytest.mark.slow), "sgd"])
-def test_decay_takes_rate_times_decay_of_each_weight_and_spares_the_generator(
-    name, tiny_documents, tmp_path
-):
-    def stepped(decay, rate=1e-3):
-        config = tiny_documents("news20_adm", steps=1, figures=False)
-        config.optimizer.update(name=name, learning_rate=rate, weight_decay=decay)
-        return train(config, tmp_path / f"{decay}-{rate}").params
+@pytest.mark.parametrize("name", ["adam", "sgd"])
+def test_decay_takes_rate_times_decay_of_each_weight_and_spares_the_generator(name, tiny_documents):
+    weights, gradients = {"w": np.float32([1, -2])}, {"w": np.float32([3, 4])}
 
-    start, plain, decayed = stepped(0.0, rate=1e-30), stepped(0.0), stepped(100.0)
-    expected = jax.tree.map(lambda w, w0: w - 0.1 * w0, plain["model"], start["model"])
-    assert_close(decayed["model"], expected)
-    norms = [float(optax.tree.norm(params["generator"])) for params in (plain, decayed)]
-    assert norms[1] == pytest.approx(norms[0], rel=1e-2)
+    def updates(decay):
+        config, phases = tiny_documents("news20_adm"), []
+        config.optimizer.update(name=name, learning_rate=1e-3, weight_decay=decay)
+        DocumentModelling(config, None, None).recipe(phases.append)
+        optimizers = {player.moves: player.optimizer for player in phases[0].objectives}
+        return {
+            moved: optimizer.update(gradients, optimizer.init(weights), weights)[0]["w"]
+            for (moved,), optimizer in optimizers.items()
+        }
+
+    plain, decayed = updates(0.0), updates(100.0)
+    assert_close(decayed["model"], plain["model"] - 0.1 * weights["w"])
+    assert_same_bits(decayed["generator"], plain["generator"])
 
 
 def test_baselines_are_scored_beside_the_model(documents_run):
@@ -167,7 +168,7 @@ def test_what_a_document_run_cannot_do_is_refused(arguments, message, documents_
 
 
 def test_without_labels_it_selects_by_half_match_and_reports_no_precision(tiny_documents, tmp_path):
-    run = train(tiny_documents(**{"data.label_column": ""}), tmp_path)
+    run = train(tiny_documents(data__label_column="", steps=60, validate_every=20), tmp_path)
     best = max(line.get("valid_half_match", 0) for line in logged(tmp_path))
     assert run.results["valid_half_match"] == pytest.approx(best)
     assert not any("precision" in key for key in (*run.results, *run.evaluate()))

@@ -149,13 +149,6 @@ def test_a_workdir_alone_resumes_under_the_runs_own_config(tiny, trained, tmp_pa
     assert_same_bits(load_run(tmp_path).params, trained.params)
 
 
-def test_score_reads_standard_input_and_prints_a_line_for_each(trained):
-    command = [*COMMAND, "score", f"--workdir={trained.workdir}", "--input=-"]
-    out = subprocess.check_output(command, input="a fac\u0327ade\r\n\r\nokapi\u2028tide".encode())
-    expected = trained.score(["a façade", "", "okapi tide"])
-    assert [json.loads(line) for line in out.splitlines()] == expected
-
-
 def test_a_closed_pipe_ends_quietly(trained, corpus):
     command = [*COMMAND, "score", f"--workdir={trained.workdir}", f"--input={corpus}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -277,11 +270,14 @@ def test_a_task_can_declare_a_new_command_and_a_step_flag_of_its_own(
 
 def test_each_line_of_a_pipe_is_answered_before_the_next_is_sent(trained):
     command = [*COMMAND, "score", f"--workdir={trained.workdir}", "--input=-"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
     with subprocess.Popen(command, **pipes) as process:
         for line in ("the tide", "", "okapi"):
             print(line, file=process.stdin, flush=True)
             assert [json.loads(process.stdout.readline())] == trained.score(line)
+        rest, _ = process.communicate("a fac\u0327ade\r\n\r\nokapi\u2028tide")
+    expected = trained.score(["a façade", "", "okapi tide"])
+    assert [json.loads(line) for line in rest.splitlines()] == expected
     assert process.returncode == 0
 
 

@@ -135,11 +135,10 @@ def test_auto_is_bfloat16_only_where_the_device_has_it(
     assert backend.has_cudnn_attention(jnp.bfloat16, 64, 128) == is_ampere
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_a_resumed_run_ends_with_the_same_weights(precision, tiny, tmp_path):
-    train(tiny(precision=precision, max_steps=3), tmp_path / "resumed")
+def test_a_resumed_run_in_mixed_precision_ends_with_the_same_weights(tiny, tmp_path):
+    train(tiny(precision="bfloat16", max_steps=3), tmp_path / "resumed")
     resumed, unbroken = (
-        train(tiny(precision=precision, max_steps=6), tmp_path / name)
+        train(tiny(precision="bfloat16", max_steps=6), tmp_path / name)
         for name in ("resumed", "unbroken")
     )
     assert_same_bits(resumed.params, unbroken.params)

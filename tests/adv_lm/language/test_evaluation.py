@@ -10,7 +10,7 @@ from adv_lm.language.evaluation import evaluate
 from adv_lm.language.model import LanguageModel
 from adv_lm.lstm.body import LSTM
 from tests.adv_lm import reference
-from tests.adv_lm.language.test_model import example
+from tests.adv_lm.language.test_model import example, read
 from tests.support import assert_close, assert_same_bits
 
 MODEL = LanguageModel(LSTM, 6, 2, (2,), experts=2)
@@ -48,7 +48,7 @@ def test_a_stream_that_does_not_divide_loses_no_token_and_a_cap_shows_in_the_cou
 def test_gradient_statistics_are_the_root_mean_square_over_windows_of_five():
     text = stream(1000)
     inputs, targets = columns_of(text, 100)
-    carried = reference.float64(MODEL.read(PARAMS, inputs[:, :5], MODEL.initial_state(100)).state)
+    carried = reference.float64(read(MODEL, PARAMS, inputs[:, :5], MODEL.initial_state(100)).state)
     first, second = (
         reference.gradient(
             lambda p, t=t, s=s: reference.language_model_loss(p, inputs[:, t], targets[:, t], s),
@@ -78,7 +78,8 @@ def test_dynamic_evaluation_follows_the_published_update(bias_factor):
             return reference.language_model_loss(p, inputs, targets, state)
 
         total += loss(params) * inputs.size
-        state = reference.float64(MODEL.read(params, inputs, jax.tree.map(np.float32, state)).state)
+        features = read(MODEL, params, inputs, jax.tree.map(np.float32, state))
+        state = reference.float64(features.state)
         params = jax.tree.map(
             lambda p, p0, d, g, r, rate: p + decay * d * (p0 - p) - rate * g / (r + floor),
             *(params, PARAMS, pulls, reference.gradient(loss, params), roots, rates),
@@ -121,7 +122,7 @@ def test_a_step_is_bounded_for_weights_that_training_never_moved_and_as_a_whole(
     gain = 5 * sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, step)))
     assert (gain > 150) == is_scaled
     params = jax.tree.map(lambda p, s: p - s * min(1, 150 / gain), PARAMS, step)
-    state = reference.float64(MODEL.read(PARAMS, inputs[:, :5], MODEL.initial_state(1)).state)
+    state = reference.float64(read(MODEL, PARAMS, inputs[:, :5], MODEL.initial_state(1)).state)
     second_loss = reference.language_model_loss(params, inputs[:, 5:], targets[:, 5:], state)
 
     statistics = jax.tree.map(lambda p: np.full_like(p, 1e-20), PARAMS)

@@ -34,9 +34,8 @@ def example(model, rows=ROWS):
     return jax.tree.map(fill, shapes), jax.tree.map(fill, state), tokens[:, :-1], tokens[:, 1:]
 
 
-def read(model, *arguments):
-    """Compiled as a whole, which is several times quicker than operation by operation."""
-    return jax.jit(model.read)(*arguments)
+# Compiled as a whole, which is several times quicker than operation by operation.
+read = jax.jit(LanguageModel.read, static_argnums=0)
 
 
 def mean_loss(loss, params, state, inputs, targets, padding=0, reset=False):
@@ -90,7 +89,7 @@ def test_future_tokens_do_not_change_past_predictions(model):
     changed = np.concatenate([inputs[:, :3], (inputs[:, 3:] + 1) % model.vocab_size], axis=1)
     noisy = jax.jit(model.clone(**NOISY).read)
     before, after = (
-        evaluation.next_token_log_probabilities(
+        jax.jit(evaluation.next_token_log_probabilities)(
             params, noisy(params, tokens, state, None, Noise(KEY, np.arange(ROWS)))
         )
         for tokens in (inputs, changed)
@@ -110,8 +109,8 @@ def test_evaluation_drops_nothing(model):
 def test_each_kind_of_noise_acts_in_training(kind):
     params, state, inputs, _ = example(MOS)
     change = {kind: 0.5} if kind == "input_noise" else {"dropout": Dropout(**{kind: 0.5})}
-    noisy = jax.jit(MOS.clone(**change).read)(params, inputs, state, None, Noise(KEY, np.arange(3)))
-    assert np.abs(noisy.hidden - jax.jit(MOS.read)(params, inputs, state).hidden).max() > 1e-2
+    noisy = read(MOS.clone(**change), params, inputs, state, None, Noise(KEY, np.arange(ROWS)))
+    assert np.abs(noisy.hidden - read(MOS, params, inputs, state).hidden).max() > 1e-2
 
 
 def test_locked_dropout_has_one_mask_for_all_steps_and_one_for_each_row_and_expert():
@@ -157,9 +156,10 @@ def test_mos_probabilities_sum_to_one_and_equal_those_that_are_sampled_from():
         targets, bias = jnp.full(inputs.shape, word), params["output_bias"]
         return jnp.exp(-losses.adversarial_mos_cross_entropy(*arguments, targets, 0.0, bias=bias))
 
-    probabilities = jax.vmap(probability, out_axes=-1)(jnp.arange(MOS.vocab_size))
+    probabilities = jax.jit(jax.vmap(probability, out_axes=-1))(jnp.arange(MOS.vocab_size))
     assert_close(probabilities.sum(-1), np.ones(inputs.shape))
-    assert_close(jnp.exp(evaluation.next_token_log_probabilities(params, features)), probabilities)
+    log_p = jax.jit(evaluation.next_token_log_probabilities)(params, features)
+    assert_close(np.exp(log_p), probabilities)
 
 
 @both_models

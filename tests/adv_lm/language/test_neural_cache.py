@@ -12,6 +12,7 @@ from adv_lm.language import dynamic, evaluation, neural_cache
 from adv_lm.language.evaluation import evaluate
 from adv_lm.language.neural_cache import Predictions, Settings, evaluate_with_cache
 from tests.adv_lm.language.test_evaluation import MODEL, PARAMS, stream
+from tests.adv_lm.language.test_model import read
 
 
 def example(tokens, width=8, words=30, seed=0):
@@ -72,7 +73,7 @@ def test_the_score_without_the_cache_is_that_of_plain_or_dynamic_evaluation():
     assert without == pytest.approx(evaluate(MODEL, PARAMS, text, 1, None))
     assert evaluate_with_cache(plain, cache._replace(weight=0.0))[0] == without
     inputs = np.append(0, text[:-1])[None]
-    hidden = MODEL.read(PARAMS, inputs, MODEL.initial_state(1)).last_layer[0]
+    hidden = read(MODEL, PARAMS, inputs, MODEL.initial_state(1)).last_layer[0]
     np.testing.assert_allclose(np.concatenate([b.hidden for b in plain]), hidden, atol=1e-5)
 
     statistics = jax.tree.map(np.ones_like, PARAMS)

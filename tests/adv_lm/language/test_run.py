@@ -1,5 +1,6 @@
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -35,14 +36,15 @@ def test_lines_are_scored_independently_and_in_order(trained):
 def test_hidden_vectors_feed_the_pure_losses(trained):
     texts = sentences(3)
     hidden, targets, bias = trained.hidden(texts), trained.targets(texts), trained.output_bias
-    loss = losses.adversarial_cross_entropy(hidden, trained.output_embedding, targets, 0, bias=bias)
+    arguments = hidden, trained.output_embedding, targets
+    loss = jax.jit(losses.adversarial_cross_entropy)(*arguments, 0, bias=bias)
     assert -loss.sum() == pytest.approx(sum(s["log_prob"] for s in trained.score(texts)), rel=1e-5)
 
 
 def test_a_mixtures_vectors_feed_the_pure_losses(tiny, tmp_path):
     run = train(tiny("wt2_mos", max_steps=0), tmp_path)
     arguments = run.hidden(LINE), run.prior_logits(LINE), run.output_embedding, run.targets(LINE)
-    loss = losses.adversarial_mos_cross_entropy(*arguments, 0, bias=run.output_bias)
+    loss = jax.jit(losses.adversarial_mos_cross_entropy)(*arguments, 0, bias=run.output_bias)
     assert -loss.sum() == pytest.approx(run.score(LINE)[0]["log_prob"], rel=1e-5)
 
 

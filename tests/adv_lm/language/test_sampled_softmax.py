@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +25,7 @@ def head(tokens, experts, width, vocab_size):
     return arrays, random.integers(vocab_size, size=tokens)
 
 
+@functools.partial(jax.jit, static_argnames=("dtype", "margin"))
 def ours(arrays, targets, negatives, dtype=jnp.float32, margin=0.0):
     return sampled_cross_entropy(*arrays[:3], targets, 0.1, negatives, arrays[3], dtype, margin)
 
@@ -60,14 +63,14 @@ def test_each_word_is_drawn_at_its_chance_so_the_normaliser_has_no_bias():
     assert weights.mean() == pytest.approx(1, abs=5e-3)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 2e-3)])
 @pytest.mark.parametrize("experts", [1, 3])
-def test_the_loss_is_its_definitions_at_a_real_size(experts, dtype, tolerance):
+def test_the_loss_is_its_definitions_at_a_real_size(experts):
     arrays, targets = head(200, experts, 256, 10_000)
     negatives = draw(inclusion_chances(zipf(10_000), 1024), np.random.default_rng(0))
     assert 0 < np.isin(targets, negatives.ids).sum() < 200
     expected = by_definition(reference.float64(arrays), targets, negatives)
-    assert_close(ours(arrays, targets, negatives, dtype), expected, tolerance)
+    assert_close(ours(arrays, targets, negatives), expected)
+    assert_close(ours(arrays, targets, negatives, jnp.bfloat16), expected, 2e-3)
 
 
 def test_a_margin_is_a_constant_off_the_targets_logit():
@@ -83,7 +86,7 @@ def test_the_gradients_are_its_definitions_and_a_whole_sample_is_the_full_softma
     arrays, targets = head(9, 2, 4, 12)
     negatives = draw(inclusion_chances(zipf(12), size), np.random.default_rng(0))
     expected = reference.gradient(lambda x: by_definition(x, targets, negatives).sum(), arrays)
-    assert_close(jax.grad(lambda x: ours(x, targets, negatives).sum())(arrays), expected)
+    assert_close(jax.jit(jax.grad(lambda x: ours(x, targets, negatives).sum()))(arrays), expected)
     full = reference.mos_cross_entropy(*arrays[:3], targets, 0.1, arrays[3])
     assert np.allclose(ours(arrays, targets, negatives), full, atol=1e-5) == (size == 12)
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -144,7 +145,7 @@ def test_an_evaluation_without_pairs_is_refused(flags, message, translator):
 def test_hidden_and_targets_give_the_pure_loss_the_validation_loss(translator):
     pair = list(zip(*SPLITS["valid"], strict=True))
     hidden, targets = translator.hidden(*pair), translator.targets(*pair)
-    losses = adversarial_cross_entropy(hidden, translator.output_embedding, targets, 0.0)
+    losses = jax.jit(adversarial_cross_entropy)(hidden, translator.output_embedding, targets, 0.0)
     assert np.mean(losses) == pytest.approx(translator.results["valid_loss"], rel=1e-5)
 
 
@@ -159,7 +160,7 @@ def test_only_training_pairs_are_ever_left_out(tiny, translator, tmp_path, capsy
     assert run.results["pairs"] == {"train": len(SPLITS["train"]), "valid": 41, "test": 41}
     assert len((run.workdir / "evaluation" / "test.beam5.txt").read_text().split("\n")) == 42
     pair = list(zip(*odd, *SPLITS["valid"], strict=True))
-    losses = adversarial_cross_entropy(
+    losses = jax.jit(adversarial_cross_entropy)(
         run.hidden(*pair), run.output_embedding, run.targets(*pair), 0.0
     )
     assert np.mean(losses) == pytest.approx(run.results["valid_loss"], rel=1e-5)
