@@ -37,6 +37,7 @@ def compare(
     data_dir: PathLike | None = None,
     *,
     tune: Sequence[str] = (),
+    metric: str | None = None,
 ) -> dict[str, Any]:
     """Trains or resumes each arm with each seed, and returns what `comparison.json` then holds.
 
@@ -47,8 +48,9 @@ def compare(
       vary: KEY=A,B for each key; the arms are all their combinations. By default, the adversary.
       data_dir: the folder of named corpora.
       tune: KEY=A,B for each key; an arm takes the combination that validates best.
+      metric: the validation score that decides, such as `bleu`; by default the task's own.
     """
-    return Comparison(config, workdir, seeds, vary, tune, data_dir).finish()
+    return Comparison(config, workdir, seeds, vary, tune, data_dir, metric=metric).finish()
 
 
 class _Job(NamedTuple):
@@ -85,11 +87,14 @@ class Comparison:
         tune: Sequence[str],
         data_dir: PathLike | None,
         given_keys: Collection[str] = (),
+        metric: str | None = None,
     ) -> None:
         self._folder, self._data_dir = _checked_folder(str(workdir)), optional_path(data_dir)
         if seeds < 1:
             raise UserError(f"--seeds must be at least 1, not {seeds}.")
-        self._varies_adversary, self._reporter = not vary, find_reporter(config.task)
+        self._varies_adversary, self._metric = not vary, metric
+        self._reporter = find_reporter(config.task, metric)
+        scoring = self._reporter.choices[metric].settings if metric else {}
         tuned_keys = [text.removeprefix("config.").partition("=")[0] for text in tune]
         self._changed = {} if vary else _adversary_settings(config, [*given_keys, *tuned_keys])
         if self._changed:
@@ -106,7 +111,7 @@ class Comparison:
         for seed, name in itertools.product(range(config.seed, first_seed + seeds), settings):
             run_name = _run_name(name, seed)
             if seed in self._seeds or run_name in self._trials:
-                own = checked_config(with_settings(settings[name], {"seed": seed}))
+                own = checked_config(with_settings(settings[name], {"seed": seed, **scoring}))
                 self._jobs[run_name] = _Job(name, own, RunFolder(self._folder / run_name))
         rules = older_rules([job.folder for job in self._jobs.values()], list(settings.values()))
         for job in self._jobs.values():
@@ -176,6 +181,7 @@ class Comparison:
         }
         comparison = {
             "seeds": self._seeds,
+            "metric": self._metric,
             "partial": is_partial,
             "varies_adversary": self._varies_adversary,
             "adversary_settings": self._changed,

@@ -90,7 +90,9 @@ def _on_comparison(
 ) -> Iterator[Section]:
     compared = compared | {"arms": _with_short_names(compared["arms"])}
     any_run = next(iter(compared["arms"].values()))["runs"][0]
-    reporter = find_reporter(stored_config(RunFolder(folder / any_run)).task)
+    reporter = find_reporter(
+        stored_config(RunFolder(folder / any_run)).task, compared.get("metric")
+    )
     runs = {
         name: load_run(folder / arm["runs"][0], data_dir=data_dir)
         for name, arm in sound_arms(compared).items()

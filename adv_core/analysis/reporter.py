@@ -1,12 +1,21 @@
 """What a task adds to comparisons and reports."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 from adv_core.analysis.measures import Condition
 from adv_core.analysis.page import Section, Table
-from adv_core.config import find_task, flatten
+from adv_core.config import describe_task, find_task, flatten
+from adv_core.errors import UserError
 from adv_core.run import Run
+
+
+class Choice(NamedTuple):
+    """A score that a verdict can be on, and the config keys under which a run measures it."""
+
+    higher_is_better: bool
+    settings: Mapping[str, Any] = MappingProxyType({})
 
 
 class Reporter:
@@ -15,14 +24,16 @@ class Reporter:
     Attributes:
       headline: validation `metrics`. A verdict is on the first that is one measure in every arm.
       higher_is_better: whether that holds for them.
+      choices: the validation scores that a user may ask for instead, by name.
       phrases: plain words for parts of the metrics' keys, replaced in this order.
       training_loss: the logged metric to plot as the training loss.
       curves: a title for each logged validation metric to plot.
       adversary_test: says what a comparison tests once `Task.adversary_settings` has changed keys.
     """
 
-    headline: ClassVar[tuple[str, ...]] = ("valid_loss",)
-    higher_is_better: ClassVar[bool] = False
+    headline: tuple[str, ...] = ("valid_loss",)
+    higher_is_better: bool = False
+    choices: ClassVar[Mapping[str, Choice]] = {}
     phrases: ClassVar[Mapping[str, str]] = {}
     training_loss: ClassVar[str] = "loss"
     curves: ClassVar[Mapping[str, str]] = {"valid_loss": "Validation loss"}
@@ -72,9 +83,17 @@ class Reporter:
         yield from ()
 
 
-def find_reporter(task: str) -> Reporter:
-    """The reporter of the task of this name."""
-    return (find_task(task).reporter_class or Reporter)()
+def find_reporter(task: str, metric: str | None = None) -> Reporter:
+    """The reporter of the task of this name, with any `metric` as its only headline."""
+    reporter: Reporter = (find_task(task).reporter_class or Reporter)()
+    if metric is None:
+        return reporter
+    if metric not in reporter.choices:
+        choices = ", ".join(reporter.choices) or "left out"
+        raise UserError(f"For {describe_task(task)}, --metric must be {choices}; not {metric!r}.")
+    reporter.headline = (f"valid_{metric}",)
+    reporter.higher_is_better = reporter.choices[metric].higher_is_better
+    return reporter
 
 
 def result_metrics(run: Run) -> dict[str, float]:

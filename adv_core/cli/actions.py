@@ -103,7 +103,8 @@ def _compare(invocation: Invocation, config: ConfigDict) -> str | list[str]:
 
     _keep_compiled_programs()
     seeds, vary, tune = flags.get("seeds", 3), flags.get("vary", []), flags.get("tune", [])
-    comparison = Comparison(config, workdir, seeds, vary, tune, flags.get("data_dir"), overrides)
+    data_dir, metric = flags.get("data_dir"), flags.get("metric")
+    comparison = Comparison(config, workdir, seeds, vary, tune, data_dir, overrides, metric)
     if "jobs" in flags:
         commands = [_job(invocation, workdir, name) for name in comparison.runs_left()]
         say(f"Runs that can start now: {len(commands)}. Without --jobs, `compare` gathers them.")
@@ -111,7 +112,7 @@ def _compare(invocation: Invocation, config: ConfigDict) -> str | list[str]:
     if "only" in flags:
         comparison.train(flags["only"])
         return []
-    record, reporter = comparison.finish(), find_reporter(config.task)
+    record, reporter = comparison.finish(), find_reporter(config.task, metric)
     say(f"The comparison is in {Path(workdir, COMPARISON)}. `advtext report` draws it.")
     parts = answer(record, reporter)
     if record["search"]:

@@ -122,6 +122,7 @@ CONFIG_COMMANDS = (
                 repeats=True,
             ),
             Flag("tune", "KEY=A,B: each arm takes the value that validates best", repeats=True),
+            Flag("metric", "the validation score that decides, such as bleu or exact_match"),
             Flag("jobs", "print a shell command for each run that can start; train nothing", bool),
             Flag("only", "train only the run in this subfolder, as the commands of --jobs do"),
             _DATA_DIR,

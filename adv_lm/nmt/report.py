@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from adv_core.analysis.measures import SPLIT_NAMES, Condition
 from adv_core.analysis.page import Section, Table
-from adv_core.analysis.reporter import corpus_name
+from adv_core.analysis.reporter import Choice, corpus_name
 from adv_lm.softmax import CONTEXT_METRICS, SoftmaxReporter
 
 _SENTENCES_SHOWN = 10
@@ -25,6 +25,7 @@ class TranslationReporter(SoftmaxReporter):
 
     headline = ("valid_bleu",)
     higher_is_better = True
+    choices: ClassVar = {"bleu": Choice(True), "chrf": Choice(True), "perplexity": Choice(False)}
     phrases: ClassVar = SoftmaxReporter.phrases | {"bleu": "BLEU", "chrf": "chrF"}
 
     def conditions(self, run: Any) -> Iterator[Condition]:
