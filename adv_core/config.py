@@ -52,6 +52,7 @@ class Key(NamedTuple):
       type: for a key whose default is None, the type of its other values.
       resuming: whether it may change when a run resumes. A "fixed" key may not, and a "free" one
         may. An "inert" one changes no result, rounding aside, so a finished run stays finished.
+        A "scoring" one changes only the final evaluation, which a finished run then repeats.
         A "reading" one says where or how to read the data, and may change if the examples do not.
       fixed_if: whether a config makes a free key fixed.
       reached: for a free key that is a limit, how far a run has come. It cannot be set below that.
@@ -65,7 +66,7 @@ class Key(NamedTuple):
     default: Any
     rule: Rule = _SET
     type: Any = None
-    resuming: Literal["fixed", "free", "inert", "reading"] = "fixed"
+    resuming: Literal["fixed", "free", "inert", "scoring", "reading"] = "fixed"
     fixed_if: Callable[[ConfigDict], bool] = lambda _: False
     reached: "Callable[[Progress], int] | None" = None
     inherited: bool = False

@@ -174,7 +174,8 @@ def _changed_keys(config: ConfigDict, stored: Manifest, folder: RunFolder) -> se
         )
     before = flatten(resolve(stored.settings))
     changed = [key for key in now | before if before.get(key) != now.get(key)]
-    allowed = task_class.keys.resuming(config, "free", "inert") | _path_keys(config, stored)
+    allowed = task_class.keys.resuming(config, "free", "inert", "scoring")
+    allowed |= _path_keys(config, stored)
     refused = [key for key in changed if key not in allowed]
     if not refused:
         return set(changed)

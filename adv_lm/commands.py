@@ -4,7 +4,13 @@ from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, READING_KEYS, SPLI
 
 TITLES = {"lstm": "a language model", "translation": "a translator"}
 
-_INPUT_KEYS = (*READING_KEYS, "data.text_column", "data.columns")
+_INPUT_KEYS = (
+    *READING_KEYS,
+    "data.text_column",
+    "data.prompt_column",
+    "data.response_column",
+    "data.columns",
+)
 _DIVERSITY = Command(
     "diversity",
     "print how far apart the output vectors are, as JSON",
@@ -25,13 +31,14 @@ LANGUAGE_MODEL = (
             Flag("dynamic", "adapt a language model to the text while scoring it", bool),
             Flag("tune", "first search --dynamic's settings on validation data", bool),
             Flag("cache", "mix in a neural cache, tuned on validation data", bool),
+            Flag("generate", "also score greedy answers, by exact match, BLEU and chrF", bool),
             DISTRIBUTED,
         ],
         _INPUT_KEYS,
     ),
     Command(
         "score",
-        "print each line's log-probability as JSON",
+        "print each line's or answer's log-probability as JSON",
         "--workdir=runs/lm --input=lines.txt",
         [INPUT.as_required()],
         _INPUT_KEYS,
@@ -39,16 +46,19 @@ LANGUAGE_MODEL = (
     ),
     Command(
         "generate",
-        "sample text",
+        "sample text, or answer a prompt or a file of them",
         '--workdir=runs/lm --prompt="the value of"',
         [
-            Flag("prompt", "the text to continue"),
-            Flag("length", "how many tokens to add (default: 100)", int),
+            Flag("prompt", "the text to continue or, for a run on chats, to answer"),
+            INPUT,
+            Flag("length", "how many tokens to add (default: 100, or 256 in an answer)", int),
             Flag("temperature", "0 takes the likeliest token (default: 1)", float),
             Flag("top_k", "sample from only so many of the likeliest tokens", int),
             Flag("top_p", "sample from the likeliest tokens that hold this probability", float),
             Flag("seed", "the sample's seed (default: the run's)", int),
         ],
+        _INPUT_KEYS,
+        line_by_line=True,
     ),
     Command(
         "export",

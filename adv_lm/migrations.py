@@ -47,6 +47,9 @@ LANGUAGE_MODEL = {
         added={
             **_LOSS_IN_FORMAT_3,
             "model.tied": True,
+            "data.prompt_column": "",
+            "data.response_column": "",
+            "evaluation.generate": False,
             "model.key_value_heads": None,
             "rematerialise": False,
             "lora.rank": 0,

@@ -1,4 +1,4 @@
-"""Fine-tunes a Llama, Mistral or Qwen (`model.pretrained`) with LoRA on your text (`data.path`)."""
+"""Fine-tunes a Llama, Mistral or Qwen (`model.pretrained`) with LoRA, on chats or on text."""
 
 from ml_collections import ConfigDict
 
@@ -10,6 +10,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.update(tokenizer="subwords", partial_shuffle=True)
     config.model.update(body="llama", pretrained="HuggingFaceTB/SmolLM2-135M-Instruct")
     config.model.update(embedding_size=576, layers=30, heads=9)  # another model brings its own
+    config.model.context = 2048  # the longest chat that is read at once
     config.lora.rank = 16
     config.batch_size = 2
     config.window.update(length=512, variable=False)

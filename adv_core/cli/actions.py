@@ -156,7 +156,9 @@ def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
     if not hasattr(run, command.name):
         raise UserError(f"{described}, which has no command {command.name}.")
     method = getattr(run, command.name)
-    output = flags.pop("output", "-") if command.line_by_line else None
+    if command.line_by_line and "output" in flags and "input" not in flags:
+        raise UserError("--output takes the lines for an --input.")
+    output = flags.pop("output", "-") if command.line_by_line and "input" in flags else None
     given = [flag for flag in command.flags if flag.name in flags and flag not in RUN_FLAGS]
     for flag in given:
         if (flag.read_as or flag.name) not in inspect.signature(method).parameters:
@@ -185,18 +187,23 @@ def _answer_lines(
     A file is read whole first, so that a fault in it comes before any work.
     """
     lines, first_line = keywords.pop("texts"), 1
+    parameters = inspect.signature(method).parameters
+
+    def answer(batch: list[Any]) -> str:
+        return as_text(method(texts=batch, **keywords))
+
     if not is_standard_output(output):
-        text = as_text(method(list(lines), **keywords))
+        text = answer(list(lines))
         with writing(output) as file:
             file.write(text.encode())
         return []
-    method([], **keywords)  # so that a bad flag is refused before a line is waited for
+    answer([])  # so that a bad flag is refused before a line is waited for
     with printing():
         batches = batches_as_they_come(lines) if is_input_live else [list(lines)]
         for batch in batches:
-            if "first_line" in inspect.signature(method).parameters:
+            if "first_line" in parameters:
                 keywords["first_line"] = first_line
-            print(as_text(method(batch, **keywords)), end="", flush=True)
+            print(answer(batch), end="", flush=True)
             first_line += len(batch)
     return []
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adv_core.data.cache import note
 from adv_core.data.text import normalise
@@ -19,7 +19,7 @@ _LOCALE = re.compile(r"(?<=^[a-z]{2})_(?!id)[a-z]{2}$|(?<=[a-z])(-([a-z]{2}|[a-z
 class Record(NamedTuple):
     """The wanted columns of one row, and the number of its first line, or else of the row."""
 
-    values: tuple[str, ...]
+    values: tuple[Any, ...]  # texts, unless the columns take lists
     line: int
 
 
@@ -34,6 +34,7 @@ class Columns:
       advice: the other cure that an error about the columns offers.
       hint: the sentence that ends a note about an absent optional column, if there is to be one.
       headerless: from the first rows of a table with no header, the columns' positions from 0.
+      takes_lists: whether a cell may be a list, as a chat's messages are.
     """
 
     required: Sequence[tuple[str, ...]]
@@ -42,6 +43,7 @@ class Columns:
     advice: str = "data.format=lines reads every line as text."
     hint: str = ""
     headerless: Callable[[list[Row]], Positions | None] = lambda rows: None
+    takes_lists: bool = False
 
     def numbered(self) -> Positions | None:
         """Returns the positions from 0, if the columns were chosen by number."""

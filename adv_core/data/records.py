@@ -55,6 +55,14 @@ def read_records(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Rec
     return _plain_lines(lines if name else _unless_a_table(lines, path, columns), columns)
 
 
+def has_columns(path: Path, columns: Columns, data: ConfigDict) -> bool:
+    """Returns whether a file's first record can be read under these columns."""
+    try:
+        return next(read_records(path, columns, data), None) is not None
+    except UserError:
+        return False
+
+
 def _plain_lines(lines: Iterable[str], columns: Columns) -> Iterator[Record]:
     """Every line is a record. Any optional column takes fastText's first `__label__x`."""
     for number, line in enumerate(lines, start=1):
@@ -100,7 +108,7 @@ def _json_file(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Recor
             if isinstance(nested, dict):
                 fields = {f"{key}.{x}".removeprefix(_HUB_PAIR): nested[x] for x in nested} | fields
         cells, wanted = list(fields.values()), positions(tuple(fields))
-        yield _record([None if i is None else cells[i] for i in wanted], number, path)
+        yield _record([None if i is None else cells[i] for i in wanted], number, path, columns)
         if columns.hint:  # only the first record's columns get a note
             columns = dataclasses.replace(columns, hint="")
 
@@ -139,7 +147,7 @@ def _parquet(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]
                 for row in pyarrow.table(batch).flatten().to_pylist():
                     cells = map(row.get, wanted)
                     decoded = [x.decode(data.encoding) if type(x) is bytes else x for x in cells]
-                    yield _record(decoded, next(numbers), path)
+                    yield _record(decoded, next(numbers), path, columns)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise UserError(f"Cannot read {path} as Parquet: {error}") from None
 
@@ -187,7 +195,9 @@ def _tmx(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
     for line, segments in _translation_units(path):
         languages, texts = list(segments), list(segments.values())
         if columns.count_named(languages):
-            yield _record([texts[i or 0] for i in columns.positions(languages, path)], line, path)
+            yield _record(
+                [texts[i or 0] for i in columns.positions(languages, path)], line, path, columns
+            )
             kept += 1
         else:
             lacking.append(languages)
@@ -215,10 +225,11 @@ def _translation_units(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             raise UserError(f"Cannot read {path} as TMX: {' '.join(error.msg.split())}.") from None
 
 
-def _record(cells: list[Any], number: int, path: Path) -> Record:
-    if any(isinstance(cell, list | dict) for cell in cells):
+def _record(cells: list[Any], number: int, path: Path, columns: Columns) -> Record:
+    refused = dict if columns.takes_lists else list | dict
+    if any(isinstance(cell, refused) for cell in cells):
         raise UserError(f"{path}, record {number}, has a list or an object where a text should be.")
-    return Record(tuple(map(_text, cells)), number)
+    return Record(tuple(x if isinstance(x, list) else _text(x) for x in cells), number)
 
 
 def _text(cell: object) -> str:

@@ -68,7 +68,7 @@ class Loader(abc.ABC, Generic[Examples]):
         """Reads the source, refuses it if it is unusable, and stores it in an empty folder."""
 
     @abc.abstractmethod
-    def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
+    def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, Any]]:
         """Yields a split's examples as they were read, for `advtext data`."""
 
     def load(self, data_dir: Path | None) -> Path:

@@ -71,10 +71,11 @@ def pack(lengths_NS: np.ndarray, row_length: int) -> np.ndarray:
     count, sides = lengths_NS.shape
     lengths_GMS = np.pad(lengths_NS, [(0, -count % _GROUP), (0, 0)]).reshape(-1, _GROUP, sides)
     groups_G = np.arange(len(lengths_GMS))
-    free_SGM = np.full((sides, len(groups_G), _GROUP), row_length, np.int16)
+    dtype = np.int16 if row_length < 2**15 else np.int32  # the narrow one is faster
+    free_SGM = np.full((sides, len(groups_G), _GROUP), row_length, dtype)
     rows_GM, opened = np.zeros((len(groups_G), _GROUP), np.int64), 0
     for next_G in np.argsort(-lengths_GMS.max(axis=2), axis=1, kind="stable").T:
-        size_SG = lengths_GMS[groups_G, next_G].T.astype(np.int16)
+        size_SG = lengths_GMS[groups_G, next_G].T.astype(dtype)
         row_G = (free_SGM[..., : opened + 1] >= size_SG[..., None]).all(axis=0).argmax(axis=1)
         free_SGM[:, groups_G, row_G] -= size_SG
         rows_GM[groups_G, next_G] = row_G
@@ -83,11 +84,13 @@ def pack(lengths_NS: np.ndarray, row_length: int) -> np.ndarray:
 
 
 class Packed:
-    """Examples packed into rows of one length."""
+    """Examples packed into rows of one length or, unless `is_packed`, each in a row of its own."""
 
-    def __init__(self, examples: Examples, chosen: np.ndarray, row_length: int) -> None:
+    def __init__(
+        self, examples: Examples, chosen: np.ndarray, row_length: int, is_packed: bool = True
+    ) -> None:
         self._sides, self._row_length = examples.sides, row_length
-        rows = pack(examples.lengths[chosen], row_length)
+        rows = pack(examples.lengths[chosen], row_length) if is_packed else np.arange(len(chosen))
         self._rows = Store(chosen[np.argsort(rows, kind="stable")], np.cumsum(np.bincount(rows)))
 
     def __len__(self) -> int:
@@ -97,6 +100,10 @@ class Packed:
         """The examples of these rows, in the order in which they lie."""
         counts = self._rows.lengths[rows]
         return self._rows.values[np.repeat(self._rows.starts[rows], counts) + _ranges(counts)]
+
+    def row_sums(self, values_N: np.ndarray) -> np.ndarray:
+        """For each row, the sum of its examples' values."""
+        return np.add.reduceat(values_N[self._rows.values], self._rows.starts)
 
     def batch(self, rows: np.ndarray, size: int) -> Batch:
         """Each side's `Rows`, padded with empty ones up to `size`."""
@@ -110,15 +117,23 @@ class TrainingBatches:
     Examples are packed once, at random, and the rows are shuffled each epoch.
 
     Attributes:
+      packed: the rows.
       steps_per_epoch: its batches, whose numbers of filled rows differ by at most one.
       padding: the share of an epoch's positions, on all sides, that hold no token.
     """
 
     def __init__(
-        self, examples: Examples, chosen: np.ndarray, row_length: int, tokens: int, seed: int
+        self,
+        examples: Examples,
+        chosen: np.ndarray,
+        row_length: int,
+        tokens: int,
+        seed: int,
+        is_packed: bool = True,
     ) -> None:
-        self._packed = Packed(examples, np.random.default_rng(seed).permutation(chosen), row_length)
-        rows = len(self._packed)
+        shuffled = np.random.default_rng(seed).permutation(chosen)
+        self.packed = Packed(examples, shuffled, row_length, is_packed)
+        rows = len(self.packed)
         self.steps_per_epoch = math.ceil(rows / (tokens // row_length))
         self._size = math.ceil(rows / self.steps_per_epoch)
         positions = len(examples.sides) * self.steps_per_epoch * self._size * row_length
@@ -130,7 +145,7 @@ class TrainingBatches:
     def batch_at(self, step: int) -> Batch:
         """A step's `Rows`, for each side."""
         epoch, index = divmod(step, self.steps_per_epoch)
-        return self._packed.batch(self._order(epoch)[index :: self.steps_per_epoch], self._size)
+        return self.packed.batch(self._order(epoch)[index :: self.steps_per_epoch], self._size)
 
 
 def _ranges(sizes: np.ndarray) -> np.ndarray:

@@ -79,6 +79,11 @@ class Store:
         """[N] where each sequence starts in `values`."""
         return self.ends - self.lengths
 
+    def without_first(self, count: int) -> Self:
+        """Returns a store in memory, with the first values of every sequence left out."""
+        dropped = (self.starts[:, None] + np.arange(count)).ravel()
+        return type(self)(np.delete(self.values, dropped), np.cumsum(self.lengths - count))
+
     def __len__(self) -> int:
         return len(self.ends)
 

@@ -66,17 +66,17 @@ class Transformer(Body):
         state: Cache | tuple[()],
         length: Array,
         noise: Noise | None,
-        is_start_BT: Array | None = None,
+        segments_BT: Array | None = None,
     ) -> tuple[Array, Cache | tuple[()]]:
         _, steps, width = inputs_BTD.shape
         table = self.param("positions", nn.initializers.normal(_INITIAL_STD), (self.context, width))
-        spec = self._architecture(steps, masked=is_start_BT is not None)
+        spec = self._architecture(steps, masked=segments_BT is not None)
         blocks = [Block(spec, name=f"layer_{index}") for index in range(self.layers)]
         norm = layer_norm("norm")
         if not state:
             x, mask_BTT = inputs_BTD + table[:steps], None
-            if is_start_BT is not None:
-                positions_BT, mask_BTT = within_records(is_start_BT)
+            if segments_BT is not None:
+                positions_BT, mask_BTT = within_records(segments_BT)
                 x = inputs_BTD + table[positions_BT]
             for block in blocks:
                 x, _ = block(x, mask_BTT, noise)

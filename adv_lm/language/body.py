@@ -51,7 +51,7 @@ class Body(nn.Module):
     dtype: DTypeLike
 
     has_output_bias = True
-    separates_records = False  # if so, it takes `is_start_BT` and reads each record by itself
+    separates_records = False  # if so, it takes `segments_BT` and reads each record by itself
 
     def initial_state(self, rows: int) -> State:
         """The state before any text. It cannot use the weights. By default there is none."""

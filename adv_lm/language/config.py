@@ -75,6 +75,8 @@ KEYS = Keys(
         "data.tokenizer": Key("words", one_of("words", "subwords", "bytes"), inherited=True),
         "data.subwords": Key(None, between(256, 1_000_000), int, inherited=True),
         "data.text_column": Key("text", resuming="reading"),
+        "data.prompt_column": Key("", resuming="reading"),
+        "data.response_column": Key("", resuming="reading"),
         "data.layout": Key("auto", one_of("auto", "splits", "flat"), resuming="reading"),
         "data.unit": Key("record", one_of("record", "line"), splits=True),
         "data.strip_labels": Key(False, splits=True),
@@ -134,6 +136,7 @@ KEYS = Keys(
         "finetune.stop": Key("patience", one_of("patience", "nonmonotone")),
         "evaluation.valid_columns": Key(10, POSITIVE),
         "evaluation.test_columns": Key(1, POSITIVE),
+        "evaluation.generate": Key(False, resuming="scoring"),
         "dynamic.enabled": Key(True),
         "dynamic.tune": Key(True),
         "dynamic.tune_tokens": Key(20_000, POSITIVE),
@@ -220,6 +223,8 @@ def check_config(config: ConfigDict) -> None:
             raise UserError(f"{key} is for model.body=transformer. This body takes {cure}.")
     if not (model.pretrained or config.init_from):  # which bring their own body and sizes
         _check_untrained(config)
+    if (data.prompt_column or data.response_column) and not data.path:
+        raise UserError("data.prompt_column and data.response_column need a data.path.")
     if data.subwords and data.tokenizer != "subwords":
         raise UserError("data.subwords needs data.tokenizer=subwords.")
     if data.tokenizer != "words" and (data.max_vocabulary or 256) < 256:

@@ -35,16 +35,11 @@ def plain_loss(
     model: LanguageModel, params: Params, state: State, window: Window
 ) -> tuple[Array, Features]:
     """The sum of −log p over a window's real tokens, and the model's outputs."""
-    features = model.read(params, window["inputs"], state)
+    features = model.read(params, window["inputs"], state, segments_BT=window.get("segments"))
+    hidden, prior_logits, targets, weights = features.scored(window)
     head = Head.of(params)
     total = losses.adversarial_mos_cross_entropy_sum(
-        features.hidden,
-        features.prior_logits,
-        head.embedding,
-        window["targets"],
-        0.0,
-        window["weights"],
-        bias=head.bias,
+        hidden, prior_logits, head.embedding, targets, 0.0, weights, bias=head.bias
     )
     return total, features
 
@@ -57,9 +52,10 @@ def batches_of(
     return itertools.islice(windows, max_batches)
 
 
-def bits_per_byte(score: Score, stream: Stream, batches: Iterable[Window]) -> dict[str, float]:
-    """The score of these batches in bits for each byte of their text, if the stream is lossless."""
-    sizes = stream.sizes
+def bits_per_byte(
+    score: Score, sizes: np.ndarray | None, batches: Iterable[Window]
+) -> dict[str, float]:
+    """The score of these batches in bits for each byte, if their tokens' `sizes` are known."""
     if sizes is None:
         return {}
     size = sum(int(sizes[batch["targets"][batch["weights"] > 0]].sum()) for batch in batches)
@@ -75,6 +71,11 @@ def evaluate(
     return mean_loss(_PlainLoss(model), params, state, map(Batch, windows))
 
 
+def evaluate_apart(model: LanguageModel, params: Params, windows: Iterable[Window]) -> Score:
+    """Scores windows that each begin from the initial state."""
+    return mean_loss(_PlainLoss(model), params, ModelState(), map(Batch, windows))
+
+
 @dataclasses.dataclass(frozen=True)
 class _PlainLoss:
     model: LanguageModel
@@ -82,8 +83,12 @@ class _PlainLoss:
     def __call__(
         self, params: Params, state: ModelState, batch: Batch, key: None
     ) -> tuple[Array, Aux]:
+        count = batch.rows["weights"].sum()
+        if state.rows is None:
+            fresh = self.model.initial_state(len(batch.row_ids))
+            return plain_loss(self.model, params, fresh, batch.rows)[0], Aux(count, state, {})
         total, features = plain_loss(self.model, params, state.rows, batch.rows)
-        return total, Aux(batch.rows["weights"].sum(), ModelState(features.state), {})
+        return total, Aux(count, ModelState(features.state), {})
 
 
 def log_probabilities(params: Params, features: Features, targets_BT: Array) -> Array:
@@ -107,31 +112,37 @@ def measure_lines(
     params: Params,
     lines: Sequence[np.ndarray],
     measure: Measure,
-    start_id: int,
+    start_id: int | None = None,
 ) -> list[np.ndarray]:
-    """Applies `measure` at every token of every line of ids: an array for each line, in order."""
+    """Applies `measure` at every token of every line of ids: an array for each line, in order.
+
+    Without a `start_id`, each line begins with the token that it is read after.
+    """
+    if start_id is not None:
+        lines = [np.insert(line, 0, start_id) for line in lines]
+    sizes = [len(line) - 1 for line in lines]
 
     def window_length(index: int) -> int:
-        fitting = max(_MIN_LENGTH, 1 << (len(lines[index]) - 1).bit_length())
+        fitting = max(_MIN_LENGTH, 1 << (sizes[index] - 1).bit_length())
         return min(fitting, model.max_length or _MIN_LENGTH)
 
     results: dict[int, np.ndarray] = {}
-    by_length = sorted(range(len(lines)), key=lambda index: len(lines[index]))
+    by_length = sorted(range(len(lines)), key=sizes.__getitem__)
     for length, indices in itertools.groupby(by_length, window_length):
         alike, rows = list(indices), max(1, _TOKENS_PER_BATCH // max(length, _MIN_LENGTH))
         for first in range(0, len(alike), rows):
             group = alike[first : first + rows]
-            longest = len(lines[group[-1]])
-            tokens = np.full((rows, 1 + longest + length), start_id, np.int32)
+            longest = sizes[group[-1]]
+            tokens = np.zeros((rows, 1 + longest + length), np.int32)
             for row, index in enumerate(group):
-                tokens[row, 1 : 1 + len(lines[index])] = lines[index]
+                tokens[row, : len(lines[index])] = lines[index]
             state, pieces = model.initial_state(rows), []
             for start, old in spans(longest, length, model.overlap if longest > length else 0):
                 window = tokens[:, start : start + length + 1]
                 piece, state = _measure_window(model, measure, params, state, window)
                 pieces.append(np.asarray(piece)[:, old:])
             values = np.concatenate(pieces, axis=1)
-            results |= {index: values[row, : len(lines[index])] for row, index in enumerate(group)}
+            results |= {index: values[row, : sizes[index]] for row, index in enumerate(group)}
     return [results[index] for index in range(len(lines))]
 
 

@@ -7,6 +7,8 @@ Shape key: B batch, T time, D embedding, H hidden, K experts, V vocabulary.
 """
 
 import dataclasses
+import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self, cast
 
 import flax.linen as nn
@@ -34,6 +36,13 @@ class Features(NamedTuple):
     last_layer: Array  # [B, T, H], before output dropout
     dropped_last_layer: Array  # [B, T, H]
     state: State  # the body's, after the last real step
+
+    def scored(self, window: Mapping[str, Array]) -> tuple[Array, ...]:
+        """`hidden`, `prior_logits`, and a window's targets and weights, where it is `scored`."""
+        arrays = self.hidden, self.prior_logits, window["targets"], window["weights"]
+        if "scored" not in window:
+            return arrays
+        return tuple(jax.vmap(operator.getitem)(x, window["scored"]) for x in arrays)
 
 
 class LanguageModel(nn.Module):
@@ -156,10 +165,12 @@ class LanguageModel(nn.Module):
         length: ArrayLike | None = None,
         noise: Noise | None = None,
         offsets_BTD: Array | None = None,
+        segments_BT: Array | None = None,
     ) -> Features:
         """Reads a window whose first `length` steps are real. Without `noise`, drops nothing.
 
-        Any `offsets_BTD` are added to the input embeddings, as the input noise is.
+        Any `offsets_BTD` are added to the input embeddings, as the input noise is. Any
+        `segments_BT` say which record each token is in, in place of the tokens that start records.
         """
         rates = self.dropout
         embedding_VD = self.param("embedding", uniform(0.1), (self.vocab_size, self.embedding_size))
@@ -182,11 +193,13 @@ class LanguageModel(nn.Module):
         body = self._make_body(parent=self)
         nn.share_scope(self, body)  # its weights lie beside the embedding, as stored runs have them
         # A sample starts with no record before it, so training should not lean on one either.
-        starts = {}
-        if self.record_start is not None and body.separates_records:
-            starts["is_start_BT"] = tokens_BT == self.record_start
+        records = {}
+        if segments_BT is None and self.record_start is not None:
+            segments_BT = 1 + self.segments(tokens_BT)
+        if segments_BT is not None and body.separates_records:
+            records["segments_BT"] = segments_BT
         length = jnp.asarray(x.shape[1] if length is None else length)
-        result = body(x, state, length, noise, **starts)
+        result = body(x, state, length, noise, **records)
         x, new_state = self._checked(result, x, state)
         dropped = locked_dropout(x, noise, "output", rates.output)
 

@@ -49,29 +49,38 @@ class TrainingLoss:
     ) -> tuple[Array, Aux]:
         inputs_BT, weights_BT = batch.rows["inputs"], batch.rows["weights"]
         length, reset = batch.shared["length"], batch.shared["reset"]
-        fresh = self.model.initial_state(len(inputs_BT))
-        state = jax.tree.map(lambda new, old: jnp.where(reset, new, old), fresh, model_state.rows)
-        noise = Noise(key, batch.row_ids)
+        state, is_carried = self.model.initial_state(len(inputs_BT)), model_state.rows is not None
+        if is_carried:
+            state = jax.tree.map(
+                lambda new, old: jnp.where(reset, new, old), state, model_state.rows
+            )
+        noise, given_BT = Noise(key, batch.row_ids), batch.rows.get("segments")
 
         def loss(params: Params, offsets: Offsets) -> tuple[Array, Aux]:
-            features = self.model.read(params, inputs_BT, state, length, noise, offsets.get("text"))
+            features = self.model.read(
+                params, inputs_BT, state, length, noise, offsets.get("text"), given_BT
+            )
             cross_entropy, metrics = self.token_loss(self._tokens(params, features, batch))
             total = cross_entropy + self._penalties(features, weights_BT, length)
-            metrics = {"cross_entropy": cross_entropy, **metrics}
-            return total, Aux(weights_BT.sum(), ModelState(rows=features.state), metrics)
+            new_state = ModelState(rows=features.state) if is_carried else model_state
+            return total, Aux(
+                weights_BT.sum(), new_state, {"cross_entropy": cross_entropy, **metrics}
+            )
 
-        segments, width = {"text": self.model.segments(inputs_BT)}, self.model.embedding_size
+        segments = {"text": self.model.segments(inputs_BT) if given_BT is None else given_BT}
+        width = self.model.embedding_size
         return with_input_adversary(loss, params, segments, width, self.input_epsilon)
 
     def _tokens(self, params: Params, features: Features, batch: Batch) -> Tokens:
         head, is_mixture = Head.of(params), self.model.experts > 1
+        hidden, prior_logits, targets, weights = features.scored(batch.rows)
         tokens = Tokens(
-            hidden=features.hidden if is_mixture else features.hidden[:, :, 0],
-            prior_logits=features.prior_logits if is_mixture else None,
+            hidden=hidden if is_mixture else hidden[:, :, 0],
+            prior_logits=prior_logits if is_mixture else None,
             embedding=head.embedding,
             bias=head.bias,
-            targets=batch.rows["targets"],
-            weights=batch.rows["weights"],
+            targets=targets,
+            weights=weights,
             step=batch.shared.get("step"),
             dtype=self.model.dtype,
             chunk_size=self.chunk_size,

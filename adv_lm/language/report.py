@@ -1,5 +1,6 @@
 """A language model's part of a comparison or a report."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -8,11 +9,13 @@ import numpy as np
 
 from adv_core.analysis.measures import SPLIT_NAMES, Condition
 from adv_core.analysis.page import Section, Table
-from adv_core.analysis.reporter import corpus_name
+from adv_core.analysis.reporter import Choice, corpus_name
+from adv_lm.language.chatting import ANSWER_SCORES, by_prompt
 from adv_lm.language.evaluation import batches_of, log_probabilities
 from adv_lm.softmax import CONTEXT_METRICS, SoftmaxReporter
 
 _FREQUENCY_BANDS = {"top_100": (0, 100), "next_900": (100, 1000), "rest": (1000, math.inf)}
+_PROMPTS_SHOWN, _CHATS_READ = 5, 100
 
 # The papers' perplexities: validation / test, plain and with dynamic evaluation.
 PERPLEXITIES = {
@@ -35,7 +38,14 @@ class LanguageModelReporter(SoftmaxReporter):
     """Adds perplexity by word frequency, the published perplexities, and samples."""
 
     headline = ("valid_bits_per_byte", "valid_perplexity")
+    choices: ClassVar = {
+        "bits_per_byte": Choice(higher_is_better=False),
+        "perplexity": Choice(higher_is_better=False),
+        **dict.fromkeys(ANSWER_SCORES, Choice(True, {"evaluation.generate": True})),
+    }
     phrases: ClassVar = SoftmaxReporter.phrases | {
+        "bleu": "BLEU",
+        "chrf": "chrF",
         "vocab_size": "size of the vocabulary",
         "unknown_share": "share of unknown words",
         "dynamic_cache": "dynamic and cache",
@@ -47,6 +57,8 @@ class LanguageModelReporter(SoftmaxReporter):
 
     def metrics(self, run: Any) -> dict[str, float]:
         metrics = super().metrics(run) | {"vocab_size": float(len(run.vocabulary))}
+        if run.has_chats:
+            return metrics
         columns = run.config.evaluation.valid_columns
         ids_N = _scored_ids(run, "valid", columns)
         pieces = np.array_split(ids_N, min(columns, len(ids_N)))
@@ -58,6 +70,9 @@ class LanguageModelReporter(SoftmaxReporter):
     def conditions(self, run: Any) -> Iterator[Condition]:
         """Bits per byte need one text, and a perplexity one sequence of tokens, `<unk>` and all."""
         yield from super().conditions(run)
+        if run.has_chats:
+            yield from _chat_conditions(run)
+            return
         config, tokens_V = run.config, np.array(list(run.vocabulary), object)
         for split, name in SPLIT_NAMES.items():
             columns = {f"{split}_": config.evaluation[f"{split}_columns"]}
@@ -82,8 +97,35 @@ class LanguageModelReporter(SoftmaxReporter):
 
     def sections(self, runs: Mapping[str, Any]) -> Iterator[Section]:
         yield from super().sections(runs)
-        samples = [[label, run.generate(length=80)] for label, run in runs.items()]
-        yield Section("Samples", [Table(["run", "text"], samples)])
+        first = next(iter(runs.values()))
+        if first.has_chats and first.has_dataset():
+            examples = by_prompt(itertools.islice(first.dataset.chats("valid"), _CHATS_READ))
+            prompts = [example["prompt"] for example in examples[:_PROMPTS_SHOWN]]
+            columns = [[prompt[-1]["content"] for prompt in prompts]]
+            for run in runs.values():
+                answers = run.generate(texts=prompts, length=80, temperature=0)
+                columns.append([answer["text"] for answer in answers])
+            rows = list(zip(*columns, strict=True))
+            yield Section("The first validation prompts", [Table(["prompt", *runs], rows)])
+        else:
+            samples = [[label, run.generate(length=80)] for label, run in runs.items()]
+            yield Section("Samples", [Table(["run", "text"], samples)])
+
+
+def _chat_conditions(run: Any) -> Iterator[Condition]:
+    """Every score needs the same chats, and a perplexity the same tokens of their answers too."""
+    config, tokens_V = run.config, np.array(list(run.vocabulary), object)
+    for split, name in SPLIT_NAMES.items():
+        windows = run.dataset.windows(split, run.chat_model.template, run.model.max_length)
+        yield Condition.of(f"{split}_*", f"the {name} chats", run.dataset.chats(split))
+        for pattern in (f"{split}_loss", f"{split}_perplexity"):
+            yield Condition.of(pattern, f"the {name} tokens", tokens_V[windows.answer_ids])
+    for pattern in CONTEXT_METRICS:
+        yield Condition.of(pattern, "the validation chats", run.dataset.chats("valid"))
+    part = config.max_eval_batches, config.batch_size, config.window.length, list(tokens_V)
+    for split in SPLIT_NAMES:
+        cap = part if run.results.get("partial") else ()
+        yield Condition.of(f"{split}_*", "the part that max_eval_batches leaves", cap)
 
 
 def _scored_ids(run: Any, split: str, columns: int) -> np.ndarray:

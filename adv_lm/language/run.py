@@ -1,9 +1,12 @@
 """A trained language model, and its commands."""
 
+import dataclasses
 import functools
+import itertools
+import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +20,30 @@ from adv_core.data.text import as_lines, normalise
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.evaluation import Score
+from adv_core.own_files import EVALUATION
 from adv_core.state import Params
 from adv_lm.head import Head
 from adv_lm.hub import export
 from adv_lm.hub.tokenizer_files import Extras
 from adv_lm.language import checks, evaluation
 from adv_lm.language.adaptation import Adaptation, hedged
+from adv_lm.language.chatting import TEMPLATE_FILE, ChatModel, by_prompt, score_answers
 from adv_lm.language.data import sources
+from adv_lm.language.data.chat_corpus import windows_in_memory
+from adv_lm.language.data.chats import as_chat, without_last_answer
 from adv_lm.language.data.text import Stream, TextTokenizer, load_tokenizer
 from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.registry import BUILT_IN
-from adv_lm.language.sampling import Sampler, continue_text
+from adv_lm.language.sampling import MAX_ROWS, Sampler, continue_text
 from adv_lm.lora import ADAPTERS
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
 from adv_lm.tokenizers.byte_pairs import BytePairs
+from adv_lm.tokenizers.chat_template import Chat
+
+Records = str | Mapping[str, Any] | Iterable[Any]  # texts, records of a chat, or lists of messages
+
+_SAMPLE_LENGTH, _ANSWER_LENGTH = 100, 256
+_CONTEXT_CHATS = 200  # on which `diversity` looks for dominating words
 
 
 class LanguageModelRun(SoftmaxRun):
@@ -63,18 +76,26 @@ class LanguageModelRun(SoftmaxRun):
         head = Head.of(self.params)
         return jnp.zeros(len(head.embedding)) if head.bias is None else head.bias
 
-    def read_input(self, path: str, data: ConfigDict) -> Iterator[str]:
-        return sources.read_input(Path(path).expanduser(), data)
+    @functools.cached_property
+    def has_chats(self) -> bool:
+        """Whether the run trained on chats, and so answers a prompt and does not continue it."""
+        return (self.workdir / TEMPLATE_FILE).exists()
+
+    @functools.cached_property
+    def chat_model(self) -> ChatModel:
+        """The model with its chat template."""
+        return ChatModel.of(self.model, self.vocabulary, Extras.load(self.workdir), self.workdir)
 
     def read_inputs(
         self, command: str, paths: Mapping[str, str], data: ConfigDict
     ) -> dict[str, Iterable[Any]]:
-        if command != "evaluate":
-            return super().read_inputs(command, paths, data)
-        return {
-            keyword: sources.read_whole_texts(Path(path).expanduser(), data)
-            for keyword, path in paths.items()
-        }
+        read = sources.read_whole_texts if command == "evaluate" else sources.read_input
+        inputs: dict[str, Iterable[Any]] = {}
+        for keyword, name in paths.items():
+            path, needs_answers = Path(name).expanduser(), command != "generate"
+            chats = sources.read_input_chats(path, data, self.has_chats, needs_answers)
+            inputs[keyword] = chats or read(path, data)
+        return inputs
 
     def targets(self, texts: Texts) -> np.ndarray:
         """[N] the ids of the texts' tokens, end to end, each text closed by `<eos>`."""
@@ -89,8 +110,14 @@ class LanguageModelRun(SoftmaxRun):
         """[N, K] the experts' weights for each of `targets(texts)`, before their softmax."""
         return np.concatenate(self._measure(texts, _prior_logits))
 
-    def score(self, texts: Texts) -> list[dict[str, Any]]:
-        """Each text's `log_prob` in nats, its `tokens` with `<eos>`, and its `unknown` words."""
+    def score(self, texts: Records) -> list[dict[str, Any]]:
+        """Each text's `log_prob` in nats, its `tokens` with `<eos>`, and its `unknown` words.
+
+        For a chat, they are those of the assistant's turns, each with the token that ends it.
+        """
+        texts = _listed(texts)
+        if _has_records(texts):
+            return self.chat_model.score(self.params, self._as_chats(texts))
         texts = as_lines(texts)
         log_ps = self._measure(texts, evaluation.log_probabilities)
         unknowns = map(self.vocabulary.unknown_words, texts)
@@ -102,19 +129,28 @@ class LanguageModelRun(SoftmaxRun):
     def generate(
         self,
         prompt: str = "",
-        length: int = 100,
+        length: int | None = None,
         temperature: float = 1.0,
         seed: int | None = None,
         *,
         top_k: int | None = None,
         top_p: float = 1.0,
-    ) -> str:
+        texts: Records | None = None,
+        first_line: int = 1,
+    ) -> Any:
         """The prompt and `length` sampled tokens, or fewer if the model ends the text.
 
         Under a lossless tokenizer the prompt may stop anywhere, in the middle of a word too.
         `<unk>` and control characters are never sampled. `top_k` and `top_p` are those of
-        `sampling.Sampler`.
+        `sampling.Sampler`. A run that trained on chats gives the answer to the prompt, alone.
+
+        With `texts`, which are prompts or records, it returns a dict for each, whose `text` is what
+        the model wrote. Each one's sample follows from the seed and its number, from `first_line`.
         """
+        if not isinstance(prompt, str) or (prompt and texts is not None):
+            raise UserError("Give one text as the prompt, or else many as --input or texts=.")
+        if length is None:
+            length = _ANSWER_LENGTH if self.has_chats else _SAMPLE_LENGTH
         seed = self.config.seed if seed is None else seed
         for name, value in {"length": length, "temperature": temperature, "seed": seed}.items():
             if not 0 <= value < math.inf:
@@ -123,27 +159,46 @@ class LanguageModelRun(SoftmaxRun):
             raise UserError(f"top_k must be 1 or more, not {top_k}.")
         if not 0 < top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {top_p}.")
+        sampler = Sampler(temperature, top_k, top_p)
+        if texts is None and not self.has_chats:
+            return self._continue(prompt, length, sampler, np.random.default_rng(seed))
+        prompts = [prompt] if texts is None else _listed(texts)
+        randoms = [np.random.default_rng([seed, first_line + n]) for n in range(len(prompts))]
+        if self.has_chats or _has_records(prompts):
+            chats = [
+                without_last_answer(chat) for chat in self._as_chats(prompts, needs_answers=False)
+            ]
+            answers = self.chat_model.answer(self.params, chats, length, sampler, randoms)
+            return answers[0]["text"] if texts is None else answers
+        return [
+            {"text": self._continue(text, length, sampler, random).removeprefix(text)}
+            for text, random in zip(as_lines(prompts), randoms, strict=True)
+        ]
+
+    def _continue(
+        self, prompt: str, length: int, sampler: Sampler, random: np.random.Generator
+    ) -> str:
         tokenizer, prompt = self.vocabulary, normalise(prompt).replace("\r\n", "\n")
         unknown = tokenizer.unknown_words(prompt)
         if unknown:
             say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
         stops = () if tokenizer.end_id is None else (tokenizer.end_id,)
-        sampler = Sampler(temperature, top_k, top_p, tokenizer.banned, stops)
-        random = np.random.default_rng(seed)
+        sampler = dataclasses.replace(sampler, banned=tokenizer.banned, stops=stops)
         return continue_text(self.model, self.params, tokenizer, prompt, length, sampler, random)
 
     def evaluate(
         self,
-        texts: Texts | None = None,
+        texts: Records | None = None,
         *,
         split: str | None = None,
         dynamic: bool = False,
         tune: bool = False,
         cache: bool = False,
+        generate: bool = False,
     ) -> dict[str, Any]:
         """The perplexity of a split (by default test), or of `texts` read as one stream.
 
-        Under a lossless tokenizer it also gives `bits_per_byte`.
+        Under a lossless tokenizer it also gives `bits_per_byte`. Of chats, only answers count.
 
         Args:
           texts: lines or records to score in place of a split.
@@ -152,12 +207,59 @@ class LanguageModelRun(SoftmaxRun):
           tune: first search the settings for that on validation data, and keep them in the run.
           cache: mix in a neural cache, whose settings are tuned on validation data at first use.
             `without_cache` then holds the same pass's score without it.
+          generate: also score the greedy answers to the chats' prompts.
         """
         split = choose_split(split, has_input=texts is not None)
+        texts = None if texts is None else _listed(texts)
+        are_chats = self.has_chats if texts is None else _has_records(texts)
+        if (dynamic or tune or cache) and (are_chats or self.has_chats):
+            raise UserError("--dynamic, --tune and --cache are for text, not for chats.")
+        if generate and not are_chats:
+            raise UserError("--generate needs prompts with answers, and this is a text.")
+        if are_chats:
+            return self._evaluate_chats(texts, split, generate)
         if texts is None:
             stream = self._split(split)
         else:
             stream = sources.input_stream(as_lines(texts), self.config.data, self.vocabulary)
+        return self._evaluate_stream(stream, split, dynamic, tune, cache)
+
+    def _evaluate_chats(
+        self, records: list[Any] | None, split: str, generate: bool
+    ) -> dict[str, Any]:
+        chat_model, limit, cap = (
+            self.chat_model,
+            self.model.max_length,
+            self.config.max_eval_batches,
+        )
+        if records is None:
+            chats = self.dataset.chats(split)
+            windows = self.dataset.windows(split, chat_model.template, limit)
+        else:
+            chats = self._as_chats(records)
+            windows = windows_in_memory(chats, chat_model.template, limit)
+            for warning in chat_model.describe_long(windows.chat_lengths):
+                say(warning)
+        batches = chat_model.evaluated_batches(windows, self.config)
+        score, more = chat_model.evaluate(self.params, batches)
+        results: dict[str, Any] = {"split": split, "step": self.step}
+        results |= {"perplexity": score.perplexity, **more}
+        results |= {"loss": score.loss, "tokens": score.tokens, "unknown_share": 0.0}
+        results["partial"] = score.tokens < len(windows.answer_ids)
+        if not generate:
+            return results
+
+        examples = by_prompt(chats)
+        answers = chat_model.answer_greedily(self.params, examples[: cap and cap * MAX_ROWS])
+        results["partial"] |= len(answers) < len(examples)
+        if records is None:  # a user's own input stays out of the run folder
+            lines = (json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
+            self.keep(f"{EVALUATION}/{split}.answers.jsonl", "".join(lines).encode())
+        return results | score_answers(answers)
+
+    def _evaluate_stream(
+        self, stream: Stream, split: str, dynamic: bool, tune: bool, cache: bool
+    ) -> dict[str, Any]:
         extra: dict[str, Any] = {}
         one_piece = split in ("test", "input")
         plain_columns = self.config.evaluation["test_columns" if one_piece else "valid_columns"]
@@ -169,7 +271,7 @@ class LanguageModelRun(SoftmaxRun):
             batches = evaluation.batches_of(self.model, stream, columns, cap)
             return {
                 "perplexity": score.perplexity,
-                **evaluation.bits_per_byte(score, stream, batches),
+                **evaluation.bits_per_byte(score, stream.sizes, batches),
             }
 
         window = self.model.max_length or 0
@@ -208,6 +310,8 @@ class LanguageModelRun(SoftmaxRun):
             raise UserError(f"format must be word2vec, transformers or peft, not {format!r}.")
         export.check_exportable(self.config)
         tokenizer, extras = BytePairs.load(self.workdir), Extras.load(self.workdir)
+        if self.has_chats:
+            extras = self.chat_model.exported(extras)
         if format == "peft":
             export.check_adapters(self.config, extras)
         write = export.write_adapters if format == "peft" else export.write_model
@@ -222,13 +326,26 @@ class LanguageModelRun(SoftmaxRun):
         start_id = self.vocabulary.start_id
         return evaluation.measure_lines(self.model, self.params, lines, measure, start_id)
 
-    def _contexts(self, texts: Texts | None) -> tuple[np.ndarray, np.ndarray]:
+    def _contexts(self, texts: Records | None) -> tuple[np.ndarray, np.ndarray]:
+        if texts is None and self.has_chats:
+            texts = list(itertools.islice(self.dataset.chats("valid"), _CONTEXT_CHATS))
+        texts = None if texts is None else _listed(texts)
+        if texts and _has_records(texts):
+            measured = self.chat_model.measure(self.params, self._as_chats(texts), _hidden)
+            hidden, ids = map(np.concatenate, zip(*measured, strict=True))
+            return hidden, ids
         if texts is None:
             ids = self._split("valid")[:CONTEXTS]
         else:
             ids = sources.input_stream(as_lines(texts), self.config.data, self.vocabulary)[:]
         lines = np.split(ids, np.flatnonzero(ids[:-1] == self.vocabulary.eos_id) + 1)
         return np.concatenate(self.measure_ids(lines, _hidden)), ids
+
+    def _as_chats(self, records: list[Any], needs_answers: bool = True) -> list[Chat]:
+        return [
+            as_chat(record, self.config.data, f"Record {number}", needs_answers)
+            for number, record in enumerate(records, start=1)
+        ]
 
     def _encode(self, texts: Texts) -> list[np.ndarray]:
         return [np.array(ids, np.int32) for ids in self.vocabulary.encode(as_lines(texts))]
@@ -245,6 +362,14 @@ class LanguageModelRun(SoftmaxRun):
 
     def _split(self, name: str) -> Stream:
         return self.dataset.stream(name, self.vocabulary)
+
+
+def _listed(texts: Records) -> list[Any]:
+    return [texts] if isinstance(texts, str | Mapping) else list(texts)
+
+
+def _has_records(texts: list[Any]) -> bool:
+    return not all(isinstance(text, str) for text in texts)
 
 
 def _hidden(params: Params, features: Features, targets: Array) -> Array:

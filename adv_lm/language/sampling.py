@@ -24,7 +24,7 @@ from adv_lm.language.model import LanguageModel
 from adv_lm.tokenizers.byte_pairs import Ending
 
 _TOKENS_PER_CALL = 32
-_MAX_ROWS = 16
+MAX_ROWS = 16
 _MIN_ROOM = 128  # in a cache. Each power of two above it is compiled apart.
 _TO_DRAW = -1  # in place of a token
 
@@ -97,7 +97,7 @@ def sample(
     A prompt begins with the token that a text is read after. Those of like length share a batch.
     """
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    rows = min(_MAX_ROWS, 1 << (len(prompts) - 1).bit_length())
+    rows = min(MAX_ROWS, 1 << (len(prompts) - 1).bit_length())
     samples: dict[int, list[int]] = {}
     for first in range(0, len(order), rows):
         batch = order[first : first + rows]

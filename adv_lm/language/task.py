@@ -27,25 +27,26 @@ from adv_lm.hub.source import INDEX, WEIGHTS, Pretrained
 from adv_lm.hub.tokenizer_files import Extras
 from adv_lm.language import checks, sampled_softmax
 from adv_lm.language.body import Dropout
-from adv_lm.language.config import KEYS, SHORTEST_WINDOW, TRANSFORMERS, check_config, default_config
+from adv_lm.language.chatting import ANSWER_SCORES, ChatModel
+from adv_lm.language.config import KEYS, TRANSFORMERS, check_config, default_config
+from adv_lm.language.data.chat_corpus import ChatCorpus
 from adv_lm.language.data.sources import load_text
-from adv_lm.language.data.text import Stream, Text, TextTokenizer, load_tokenizer
-from adv_lm.language.data.windows import TrainingWindows
-from adv_lm.language.evaluation import batches_of, bits_per_byte, evaluate
+from adv_lm.language.data.text import Text, TextTokenizer, load_tokenizer
+from adv_lm.language.material import ChatMaterial, TextMaterial, check_length
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.objective import TrainingLoss, make_optimizer
 from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
 from adv_lm.language.run import LanguageModelRun
 from adv_lm.lora import ADAPTERS, Lora
-from adv_lm.softmax import SoftmaxTask, steps_per_dispatch, validation_of
+from adv_lm.softmax import SoftmaxTask, steps_per_dispatch
 
 _HELD_OUT = ("valid", "test")
 _TABLES = ("embedding", "output_embedding", "output_bias")  # they have a row for each token
 
 
 class LanguageModelling(SoftmaxTask):
-    """Trains a language model, with any body, on a stream of tokens."""
+    """Trains a language model, with any body, on a text or on chats."""
 
     tokenizer: TextTokenizer
     run_class = LanguageModelRun
@@ -79,35 +80,26 @@ class LanguageModelling(SoftmaxTask):
             self._extras = self._extras._replace(base="")
         if config.model.body not in BUILT_IN:
             self._check_own_body(vocabulary_from)
-        self._train = train = text.stream("train", self.tokenizer).head(data.max_train_tokens)
-        self._check_length(len(train), "tokens")
-        if text.has_records and self._extras and "chat_template" in self._extras.tokenizer:
-            self._check_no_turns(train)
-        self._valid = text.stream("valid", self.tokenizer)
-        limit = self.model.max_length
-        self.windows = TrainingWindows(
-            train,
-            columns=config.batch_size,
-            length=min(config.window.length, limit or config.window.length),
-            variable=config.window.variable and not limit,
-            shuffle=data.partial_shuffle,
-            seed=config.seed,
-        )
+        self._chat_model = None
+        self._material: TextMaterial | ChatMaterial
+        if isinstance(text, ChatCorpus):
+            self._chat_model = ChatModel.of(
+                self.model, self.tokenizer, self._extras, vocabulary_from
+            )
+            self.model = self._chat_model.model
+            self._material = ChatMaterial(text, self._chat_model, config)
+        else:
+            self._material = TextMaterial(text, self.tokenizer, self.model, config)
+            if text.has_records and self._extras and "chat_template" in self._extras.tokenizer:
+                self._check_no_turns()
+        self.windows = self._material.windows
         self.data_fingerprint = text.fingerprint
-        self.summary = "\n".join([self._describe(train), *text.notes])
+        self.summary = "\n".join(self._material.notes)
         self._epochs = max(config.epochs, math.ceil(config.min_steps / self.windows.first_step(1)))
         if self._epochs > config.epochs:
             self.summary += (
                 f"\nThe text is short, so training takes {self._epochs} epochs, to reach "
                 f"min_steps={config.min_steps}."
-            )
-        if limit and limit < config.window.length:
-            self.summary += f"\nThe model has {limit:,} positions, so windows are cut to that."
-        is_untrained = not (pretrained or config.init_from)
-        if limit and is_untrained and len(train) < limit * config.batch_size:
-            self.summary += (
-                f"\nWarning: the text is too short to train all {limit:,} positions. Lower "
-                "batch_size or window.length."
             )
         self._choose_loss(vocabulary_from, self.model.embedding_size, self.model.experts)
         # A run that has begun has its own copy of all that it needs, and asks the Hub for nothing.
@@ -143,9 +135,11 @@ class LanguageModelling(SoftmaxTask):
         super().save_vocabulary(folder)
         if self._extras:
             self._extras.save(folder)
+        if self._chat_model:
+            self._chat_model.save(folder)
 
     def initial(self, key: Array) -> tuple[Params, ModelState]:
-        state = self.model.initial_state(self._config.batch_size)
+        state = None if self._chat_model else self.model.initial_state(self._config.batch_size)
         return self.model.initial_params(key), ModelState(rows=state)
 
     def adapt_weights(self, params: Params) -> Params:
@@ -188,17 +182,16 @@ class LanguageModelling(SoftmaxTask):
             fit(dataclasses.replace(phase, should_average=lambda _: True, last_step=last_step))
 
     def validate(self, params: Params) -> Check:
-        columns, cap = self._config.evaluation.valid_columns, self._config.max_eval_batches
-        score = evaluate(self.model, params, self._valid, columns, cap)
-        batches = batches_of(self.model, self._valid, columns, cap)
-        return validation_of(score, **bits_per_byte(score, self._valid, batches))
+        return self._material.validate(params)
 
     def results(self, run: LanguageModelRun, finished: bool) -> dict[str, Any]:
         """The plain scores and, for a finished run, those of the methods that are enabled."""
-        plain = {split: run.evaluate(split=split) for split in _HELD_OUT}
+        generate = run.config.evaluation.generate
+        plain = {split: run.evaluate(split=split, generate=generate) for split in _HELD_OUT}
         results, passes = _headline(plain, ""), [plain]
-        dynamic = finished and run.config.dynamic.enabled
-        cache = finished and run.config.cache.enabled
+        can_adapt = finished and not self._chat_model
+        dynamic = can_adapt and run.config.dynamic.enabled
+        cache = can_adapt and run.config.cache.enabled
         if dynamic or cache:
             say(f"{describe(results)}. Now adapting to the text.")
         if cache:
@@ -279,7 +272,7 @@ class LanguageModelling(SoftmaxTask):
         return dataclasses.replace(phase, batch_at=batch_at)
 
     def _target_counts(self) -> np.ndarray:
-        return self._train.counts(len(self.tokenizer))
+        return self._material.target_counts()
 
     def _last_step(self, progress: Progress) -> int:
         epochs_left = self._epochs - len(progress.checks)
@@ -310,33 +303,17 @@ class LanguageModelling(SoftmaxTask):
         checks.check_causal(self.model)
         checks.check_cache(self.model)
 
-    def _check_no_turns(self, train: Stream) -> None:
+    def _check_no_turns(self) -> None:
         """Refuses records that spell out chats, whose turns would each be read alone."""
         end = self.tokenizer.eos_id
-        if train.counts(len(self.tokenizer))[end] > len(self.dataset.splits["train"]):
+        if self._target_counts()[end] > len(self.dataset.splits["train"]):
             raise UserError(
                 f"A record holds {self.tokenizer[end]}, which ends a record, so a chat's turns "
-                "would not see each other. Give the records as plain text, without that token."
+                "would not see each other. Give each chat as `messages`, and no column `text`."
             )
 
     def _check_text(self, text: Text) -> None:
-        self._check_length(len(text.splits["train"].values), text.unit)
-
-    def _check_length(self, length: int, unit: str) -> None:
-        config = self._config
-        needed = config.batch_size * SHORTEST_WINDOW
-        if length < needed:
-            raise UserError(
-                f"The training text is too short: it has {length:,} {unit}, and batch_size="
-                f"{config.batch_size} needs {needed:,} tokens. Give more text, or lower batch_size."
-            )
-
-    def _describe(self, train: Stream) -> str:
-        valid, test = self._valid, self.dataset.stream("test", self.tokenizer)
-        sizes = f"{len(train):,} training, {len(valid):,} validation and {len(test):,} test tokens"
-        if self.dataset.has_records:
-            sizes += f", in {sum(map(len, self.dataset.splits.values())):,} records"
-        return f"{sizes}; {self.dataset.describe_vocabulary(valid, len(self.tokenizer))}."
+        check_length(len(text.splits["train"].values), text.unit, self._config)
 
 
 def _with_mean_rows(params: Params) -> Params:
@@ -349,10 +326,10 @@ def _with_mean_rows(params: Params) -> Params:
 
 
 def _headline(metrics: Mapping[str, Mapping[str, Any]], prefix: str) -> dict[str, Any]:
-    """Each split's perplexity and any bits per byte, under their names in the results."""
+    """Each split's perplexity and any other scores, under their names in the results."""
     return {
         f"{split}_{prefix}{name}": own[name]
-        for name in ("perplexity", "bits_per_byte")
+        for name in ("perplexity", "bits_per_byte", *ANSWER_SCORES)
         for split, own in metrics.items()
         if name in own
     }

@@ -81,9 +81,9 @@ class Llama(Body):
         state: Cache | tuple[()],
         length: Array,
         noise: Noise | None,
-        is_start_BT: Array | None = None,
+        segments_BT: Array | None = None,
     ) -> tuple[Array, Cache | tuple[()]]:
-        positions_BT, mask_BTS = self._positions_and_mask(inputs_BTD.shape[1], state, is_start_BT)
+        positions_BT, mask_BTS = self._positions_and_mask(inputs_BTD.shape[1], state, segments_BT)
         waves = self.rotary.waves(positions_BT, self.head_size)
 
         stack = _scanned(Block, self.rematerialise)(self.clone(), name=LAYER_STACK)
@@ -94,20 +94,22 @@ class Llama(Body):
 
     @nn.nowrap
     def _positions_and_mask(
-        self, steps: int, cache: Cache | tuple[()], is_start_BT: Array | None
+        self, steps: int, cache: Cache | tuple[()], segments_BT: Array | None
     ) -> tuple[Array, Array | None]:
         """Returns each token's position, and the keys that it sees. No mask means causal."""
-        times_T = keys_S = jnp.arange(steps)
-        positions_BT, mask_BTS = times_T[None], None
+        positions_BT = keys_BS = jnp.arange(steps)[None]
+        mask_BTS = None
         if cache:
-            times_T, keys_S = cache.length[0] + times_T, jnp.arange(cache.keys.shape[2])
-            positions_BT, mask_BTS = times_T[None], keys_S <= times_T[None, :, None]
-        elif is_start_BT is not None:
-            positions_BT, mask_BTS = within_records(is_start_BT)
-        if 0 < self.sliding_window < len(keys_S):
-            ages_1TS = times_T[None, :, None] - keys_S
-            is_near_1TS = (ages_1TS >= 0) & (ages_1TS < self.sliding_window)
-            mask_BTS = is_near_1TS if mask_BTS is None else mask_BTS & is_near_1TS
+            positions_BT = cache.length[0] + positions_BT
+            keys_BS = jnp.arange(cache.keys.shape[2])[None]
+            mask_BTS = keys_BS[:, None] <= positions_BT[..., None]
+        elif segments_BT is not None:
+            positions_BT, mask_BTS = within_records(segments_BT)
+            keys_BS = positions_BT
+        if 0 < self.sliding_window < keys_BS.shape[1]:
+            ages_BTS = positions_BT[..., None] - keys_BS[:, None]
+            is_near_BTS = (ages_BTS >= 0) & (ages_BTS < self.sliding_window)
+            mask_BTS = is_near_BTS if mask_BTS is None else mask_BTS & is_near_BTS
         return positions_BT, mask_BTS
 
     @nn.nowrap

@@ -30,8 +30,8 @@ from adv_lm.nmt.data.sources import (
     read_input_pairs,
 )
 from adv_lm.nmt.model import Transformer
-from adv_lm.nmt.scoring import Scorer
 from adv_lm.nmt.translator import Translator
+from adv_lm.scoring import Scorer
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
 from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import regex
 import yasbd
 
+from adv_lm.scoring import primary_code
+
 # A mark that may end a sentence, and any closing quotes.
 _POSSIBLE_END = regex.compile(
     r"""
@@ -28,11 +30,6 @@ _UNSPACED_END = regex.compile(
     regex.REVERSE | regex.VERSION1,
 )
 _HANGUL = regex.compile(r"\p{Hangul}")
-
-
-def primary_code(language: str) -> str:
-    """The language's code without its script or region: zh for zh-CN, zh_Hans or ZH."""
-    return regex.split(r"[-_.]", language.lower())[0]
 
 
 def split_sentences(line: str, language: str) -> list[str]:

@@ -8,9 +8,9 @@ import bisect
 import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tokenizers
@@ -57,6 +57,7 @@ class BytePairs(Tokenizer):
     Attributes:
       definition: the content of `tokenizer.json`.
       spellings: each token's bytes, by id.
+      added_ids: the tokens that no merge makes, such as the special ones.
       adds_space: whether it puts a space before a text, as SentencePiece does.
       start_id: what a text is read after, such as `<|endoftext|>`; by default a line's end.
       end_id: the token that ends a text, if there is one.
@@ -77,6 +78,7 @@ class BytePairs(Tokenizer):
         backend.no_padding()
         self._backend, self.definition = backend, backend.to_str()
         added = {index: x.content for index, x in backend.get_added_tokens_decoder().items()}
+        self.added_ids = frozenset(added)
         tokens = {index: token for token, index in backend.get_vocab().items()}
         spell = _spell_bytes if _is_byte_level(self.definition) else _spell_piece
         self.spellings = [
@@ -168,18 +170,12 @@ class BytePairs(Tokenizer):
 
     def encode_open(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with nothing added."""
-        try:
-            wanted = [text.encode() for text in texts]
-        except UnicodeEncodeError as error:
-            raise UserError(f"The text is not valid Unicode: {error.reason}.") from None
-        encoded = [x.ids for x in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-        for text, content, ids in zip(texts, wanted, encoded, strict=True):
-            if not self._is_spelled(content, ids):  # only another program's tokenizer can fail
-                raise UserError(
-                    f"The model's tokenizer drops or changes characters of {text[:40]!r}. Only a "
-                    "text that it spells exactly can be used."
-                )
-        return encoded
+        return [encoding.ids for encoding in self._encode(self._backend.encode_batch_fast, texts)]
+
+    def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[list[int], list[int]]]:
+        """Each text's `encode_open`, and where in the text each of those tokens ends."""
+        encodings = self._encode(self._backend.encode_batch, texts)
+        return [(one.ids, [end for _, end in one.offsets]) for one in encodings]
 
     def endings(self, text: str) -> list[Ending]:
         """Returns the ways in which a longer text's tokens could cover the end of this one.
@@ -210,6 +206,20 @@ class BytePairs(Tokenizer):
         """The text, less an added space and any bytes that make no whole character."""
         text = self._bytes(ids).decode(errors="ignore")
         return text.removeprefix(" ") if self.adds_space else text
+
+    def _encode(self, encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any]:
+        try:
+            wanted = [text.encode() for text in texts]
+        except UnicodeEncodeError as error:
+            raise UserError(f"The text is not valid Unicode: {error.reason}.") from None
+        encodings = encode(texts, add_special_tokens=False)
+        for text, content, encoding in zip(texts, wanted, encodings, strict=True):
+            if not self._is_spelled(content, encoding.ids):  # only another program's can fail
+                raise UserError(
+                    f"The model's tokenizer drops or changes characters of {text[:40]!r}. Only a "
+                    "text that it spells exactly can be used."
+                )
+        return encodings
 
     def _is_spelled(self, content: bytes, ids: Sequence[int]) -> bool:
         spelled = self._bytes(ids)

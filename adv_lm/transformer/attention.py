@@ -29,17 +29,18 @@ def empty_past(rows: int, length: int, width: int, heads: int) -> Past:
     return values_BNLH.mT, values_BNLH
 
 
-def within_records(is_start_BT: Array) -> tuple[Array, Array]:
+def within_records(segments_BT: Array) -> tuple[Array, Array]:
     """Returns each token's position in its record, and the causal mask that keeps records apart.
 
-    >>> positions, mask = within_records(jnp.array([[False, False, True, False]]))
-    >>> positions.tolist(), mask[0, 3].tolist()
-    ([[0, 1, 0, 1]], [False, False, True, True])
+    Segments count up along a row. Segment 0, if there is one, is a start that its records share.
+
+    >>> positions, mask = within_records(jnp.array([[0, 1, 1, 2, 2]]))
+    >>> positions.tolist(), mask[0, 4].tolist()
+    ([[0, 1, 2, 1, 2]], [True, False, False, True, True])
     """
-    times_T = jnp.arange(is_start_BT.shape[1])
-    starts_BT = lax.cummax(jnp.where(is_start_BT, times_T, 0), axis=1)
-    mask_BTT = (starts_BT[..., None] <= times_T) & (times_T <= times_T[:, None])
-    return times_T - starts_BT, mask_BTT
+    keys_B1T = segments_BT[:, None, :]
+    mask_BTT = jnp.tril((segments_BT[..., None] == keys_B1T) | (keys_B1T == 0))
+    return mask_BTT.sum(axis=-1) - 1, mask_BTT
 
 
 def attend(

@@ -13,14 +13,17 @@ from ml_collections import ConfigDict
 from adv_core.data import folders
 from adv_core.data.cache import draft_folder
 from adv_core.data.columns import Columns, alternatives
-from adv_core.data.records import format_of, read_records
+from adv_core.data.records import format_of, has_columns, read_records
 from adv_core.data.sources import Loader, Source
 from adv_core.data.tfds import read_splits
 from adv_core.errors import UserError
-from adv_lm.language.data import held_out
+from adv_lm.language.data import chats, held_out
+from adv_lm.language.data.chat_corpus import ChatCorpus
+from adv_lm.language.data.chats import chat_columns, read_chats
 from adv_lm.language.data.corpora import CORPORA, sample_lines
 from adv_lm.language.data.text import TEXT_CLASSES, Stream, Text, Texts, TextTokenizer
 from adv_lm.tokenizers.base import END_OF_TEXT
+from adv_lm.tokenizers.chat_template import Chat
 
 Splits = Mapping[str, Texts]
 Check = Callable[[Text], None]
@@ -28,9 +31,15 @@ Check = Callable[[Text], None]
 _MARKER = re.compile(rf" ?({re.escape(END_OF_TEXT)}) ?")
 
 
-def load_text(data: ConfigDict, data_dir: Path | None, check: Check = lambda _: None) -> Text:
+def load_text(
+    data: ConfigDict, data_dir: Path | None, check: Check = lambda _: None
+) -> Text | ChatCorpus:
     """Returns the three splits, mapped from the cache. Text that `check` refuses is not cached."""
-    text = TEXT_CLASSES[data.tokenizer].open(TextLoader(data, check).load(data_dir))
+    folder = TextLoader(data, check).load(data_dir)
+    corpus = ChatCorpus.open(folder)
+    if corpus:
+        return corpus
+    text = TEXT_CLASSES[data.tokenizer].open(folder)
     check(text)
     return text
 
@@ -51,18 +60,27 @@ def input_stream(texts: Sequence[str], data: ConfigDict, tokenizer: TextTokenize
 
 
 class TextLoader(Loader[Splits]):
-    """Stores a text as word ids or, for a lossless tokenizer, as bytes."""
+    """Stores a text as word ids or, for a lossless tokenizer, as bytes; or else chats."""
 
     kind = "tokens"
-    keys = ("text_column", "hold_out", "tokenizer", "unit", "strip_labels")
+    keys = (
+        "text_column",
+        "prompt_column",
+        "response_column",
+        "hold_out",
+        "tokenizer",
+        "unit",
+        "strip_labels",
+    )
     corpora = CORPORA
 
     def __init__(self, data: ConfigDict, check: Check = lambda _: None) -> None:
         super().__init__(data)
         self._check, self._text_class = check, TEXT_CLASSES[data.tokenizer]
+        self._are_chats = False  # found out only if the files have to be read
 
     def from_path(self, path: Path) -> Source[Splits]:
-        return Source.of_splits(path, find_files(path, self.data.layout), read_texts, self.data)
+        return Source.of_splits(path, find_files(path, self.data.layout), self._read, self.data)
 
     def sample(self) -> Source[Splits]:
         lines = sample_lines(is_tokenised=self.data.tokenizer == "words")
@@ -77,11 +95,25 @@ class TextLoader(Loader[Splits]):
             splits[split] = [texts] if is_named else _row_texts(texts, self.data)
         return splits
 
-    def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
-        for text in load_text(self.data, data_dir).examples(split):
-            yield {"text": text}
+    def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, Any]]:
+        corpus = load_text(self.data, data_dir)
+        if isinstance(corpus, ChatCorpus):
+            return ({"messages": chat} for chat in corpus.chats(split))
+        return ({"text": text} for text in corpus.examples(split))
 
-    def write(self, source: Source[Splits], folder: Path) -> None:
+    def write(self, source: Source[Any], folder: Path) -> None:
+        self._are_chats = bool(self.data.path) and _holds_chats(source.files[0], self.data)
+        if not self._are_chats:
+            self._write_text(source, folder)
+        elif self.data.tokenizer == "words":
+            raise UserError(f"{source.name} holds chats, which need data.tokenizer=subwords.")
+        else:
+            ChatCorpus.write(folder, source.read(), source.name)
+
+    def _read(self, files: Sequence[Path], data: ConfigDict) -> Iterator[Any]:
+        return read_chats(files, data) if self._are_chats else read_texts(files, data)
+
+    def _write_text(self, source: Source[Splits], folder: Path) -> None:
         is_sample = not (self.data.path or self.name)  # its lines are distinct and shuffled
         rule = "tail" if is_sample else self.data.hold_out
         with draft_folder(self.kind) as scratch:
@@ -114,8 +146,7 @@ def read_texts(files: Iterable[Path], data: ConfigDict) -> Iterator[Iterable[str
     """
     for file in files:
         rows = _rows(file, data)
-        is_table = (data.format.lower() or format_of(file)) not in ("", "lines")
-        if is_table or _columns(data).numbered():
+        if _is_table(file, data) or _columns(data).numbered():
             yield from _row_texts(rows, data)
         elif data.unit == "line":
             yield rows
@@ -144,9 +175,48 @@ def read_whole_texts(path: Path, data: ConfigDict) -> Iterator[str]:
     return map("\n".join, read_texts(find_files(path, layout="flat")["train"], data))
 
 
+def read_input_chats(
+    path: Path, data: ConfigDict, expects_chats: bool, needs_answers: bool
+) -> Iterator[Chat] | None:
+    """Returns the chats of a command's `--input`, or None if it holds text.
+
+    Args:
+      path: a file, a folder or a pipe.
+      data: the run's keys. An input that lacks the columns that they name may have the usual ones.
+      expects_chats: whether a table that has both is read as chats, and not as text.
+      needs_answers: whether each chat must have one.
+    """
+    files = find_files(path, layout="flat")["train"]
+    if not (_is_table(files[0], data) and (expects_chats or _holds_chats(files[0], data))):
+        return None
+    if not files[0].is_file():  # a pipe can be read only once
+        return read_chats(files, data, needs_answers)
+    usual = ConfigDict(data.to_dict() | {"prompt_column": "", "response_column": ""})
+    for keys in (data, usual):
+        if has_columns(files[0], chat_columns(keys, needs_answers), keys):
+            return read_chats(files, keys, needs_answers)
+    is_text = has_columns(files[0], _columns(data), data)
+    return None if is_text else read_chats(files, data, needs_answers)
+
+
+def _holds_chats(file: Path, data: ConfigDict) -> bool:
+    """Whether the keys name a chat's columns, or a table has those and no column `text`."""
+    if data.prompt_column or data.response_column:
+        return True
+    if data.text_column != "text" or not (_is_table(file, data) and file.is_file()):
+        return False
+    return not has_columns(file, _columns(data), data) and has_columns(
+        file, chat_columns(data), data
+    )
+
+
+def _is_table(file: Path, data: ConfigDict) -> bool:
+    return (data.format.lower() or format_of(file)) not in ("", "lines")
+
+
 def _columns(data: ConfigDict) -> Columns:
     label = [""] if data.strip_labels else []  # a nameless column, which takes fastText's labels
-    return Columns(alternatives(data.text_column), label, keys="data.text_column")
+    return Columns(alternatives(data.text_column), label, keys=f"data.text_column, or {chats.KEYS}")
 
 
 def _rows(path: Path, data: ConfigDict) -> Iterator[str]:

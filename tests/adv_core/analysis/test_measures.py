@@ -10,7 +10,7 @@ from adv_core.analysis.measures import mismatches, obstacles
 from adv_core.analysis.reporter import Reporter, find_reporter
 from adv_core.config import find_task, with_overrides
 from adv_docgan.evaluation import Corpus
-from adv_lm.nmt.scoring import Scorer
+from adv_lm.scoring import Scorer
 from tests.adv_docgan.conftest import labelled_texts, write_csv
 from tests.adv_lm.nmt.conftest import SPLITS, write_folder
 from tests.support import sentences

@@ -65,7 +65,7 @@ def test_the_mos_recipe_fine_tunes_four_times_without_noise_and_with_the_adversa
     losses = [phase.objectives[0].loss for phase in phases]
     assert [loss.model.input_noise for loss in losses] == [0.15, 0, 0, 0, 0]
     assert [loss.model.dropout.latent for loss in losses] == [0.29] * 4 + [0.5]
-    assert [loss.adversary.alpha for loss in losses] == [0.005] * 5
+    assert [loss.token_loss.alpha for loss in losses] == [0.005] * 5
     assert [phase.should_average(Progress()) for phase in phases] == [False] + [True] * 4
 
 

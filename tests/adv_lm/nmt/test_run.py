@@ -12,7 +12,7 @@ from adv_core import UserError, load_run, train
 from adv_core.cli import main
 from adv_lm.losses import adversarial_cross_entropy
 from adv_lm.nmt.report import TranslationReporter
-from adv_lm.nmt.scoring import Scorer
+from adv_lm.scoring import Scorer
 from tests.adv_lm.nmt.conftest import SPLITS, write_folder
 from tests.support import assert_same_bits, logged
 

@@ -4,7 +4,7 @@ import pytest
 from sacrebleu.metrics import BLEU
 from sacremoses import MosesTokenizer
 
-from adv_lm.nmt.scoring import Scorer, choose_tokenizer
+from adv_lm.scoring import Scorer, choose_tokenizer
 
 # Pairs of a translation, as a cased system would write it, and its reference.
 PAIRS = {

@@ -1,6 +1,7 @@
 """BLEU, chrF and the paired bootstrap, all by sacreBLEU."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -10,7 +11,6 @@ import regex
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
-from adv_lm.nmt.sentences import primary_code
 from adv_lm.tokenizers.subwords import lower
 
 # sacreBLEU's own choices, then the languages without spaces for which it has no rule.
@@ -25,6 +25,11 @@ _LETTERS = regex.compile(r"[\p{Letter}\p{Mark}]+")
 _UNSPACED_LETTERS = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Yi}\p{Line_Break=Complex_Context}]+"
 )
+
+
+def primary_code(language: str) -> str:
+    """The language's code without its script or region: zh for zh-CN, zh_Hans or ZH."""
+    return re.split(r"[-_.]", language.lower())[0]
 
 
 def choose_tokenizer(language: str, references: Sequence[str]) -> str:
@@ -44,6 +49,15 @@ def choose_tokenizer(language: str, references: Sequence[str]) -> str:
     except RuntimeError:  # MeCab comes with sacrebleu[ja] and sacrebleu[ko]
         return "char"
     return name
+
+
+def score_against_several(
+    hypotheses: Sequence[str], references: Sequence[Sequence[str]]
+) -> dict[str, Any]:
+    """BLEU and chrF with their signatures, for hypotheses that each have their own references."""
+    streams = list(itertools.zip_longest(*references))  # sacreBLEU takes None for a missing one
+    tokenizer = choose_tokenizer("", [own[0] for own in references])
+    return _corpus_scores(_metrics(tokenizer, lowercase=False), hypotheses, streams)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +80,9 @@ class Scorer:
 
     def score(self, hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
         """Computes each metric, with its signature."""
-        results: dict[str, Any] = {}
         hypotheses, references = self._cased(hypotheses), self._cased(references)
         tokenizer = self._tokenizer(references)
-        for name, metric in self._metrics(tokenizer).items():
-            results[name] = metric.corpus_score(hypotheses, [references]).score
-            results[f"{name}_signature"] = str(metric.get_signature())
+        results = _corpus_scores(_metrics(tokenizer, self.lowercase), hypotheses, [references])
         if self.moses == "off":
             return results
         if tokenizer in ("zh", "ja-mecab", "char") and _is_unspaced(references):
@@ -87,7 +98,7 @@ class Scorer:
     ) -> dict[str, Any]:
         """The other system's results, how far ours are above them, and the bootstrap's p-values."""
         hypotheses, others, references = map(self._cased, (hypotheses, others, references))
-        metrics = self._metrics(self._tokenizer(references))
+        metrics = _metrics(self._tokenizer(references), self.lowercase)
         systems = [("other", others), ("ours", hypotheses)]
         signatures, scores = PairedTest(systems, metrics, [references], test_type="bs")()
         results: dict[str, Any] = {}
@@ -110,12 +121,6 @@ class Scorer:
         is_auto = self.tokenizer == "auto"
         return choose_tokenizer(self.language, references) if is_auto else self.tokenizer
 
-    def _metrics(self, tokenizer: str) -> dict[str, Any]:
-        return {
-            "bleu": BLEU(lowercase=self.lowercase, tokenize=tokenizer, force=True),
-            "chrf": CHRF(lowercase=self.lowercase),
-        }
-
     def _tokenised(self, texts: Sequence[str]) -> list[str]:
         from sacremoses import MosesTokenizer  # slow to import
 
@@ -132,6 +137,23 @@ class Scorer:
         if self.moses == "split_compounds":
             return [re.sub(r"(\S)-(\S)", r"\1 ##AT##-##AT## \2", line) for line in lines]
         return lines
+
+
+def _metrics(tokenizer: str, lowercase: bool) -> dict[str, Any]:
+    return {
+        "bleu": BLEU(lowercase=lowercase, tokenize=tokenizer, force=True),
+        "chrf": CHRF(lowercase=lowercase),
+    }
+
+
+def _corpus_scores(
+    metrics: dict[str, Any], hypotheses: Sequence[str], streams: Sequence[Sequence[str | None]]
+) -> dict[str, Any]:
+    results = {}
+    for name, metric in metrics.items():
+        results[name] = metric.corpus_score(hypotheses, streams).score
+        results[f"{name}_signature"] = str(metric.get_signature())
+    return results
 
 
 def _is_unspaced(texts: Sequence[str]) -> bool:

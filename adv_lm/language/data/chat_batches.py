@@ -1,0 +1,170 @@
+"""Batches of chats, in which only the answers are scored.
+
+A window holds `inputs`, `targets` and `weights` as those of a stream do, and also:
+  segments: [B, T] which of its row's chats a token is in, from 1. The start that all chats have in
+    common, such as a system prompt, is segment 0. A row has it once, and all its chats see it.
+  scored: [B, A] positions that include every one of weight 1. Only these reach the output layer.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from adv_core.state import Batch
+from adv_lm.data.rows import Examples, TrainingBatches
+from adv_lm.data.store import Store
+from adv_lm.language.data.windows import Window, spans
+from adv_lm.tokenizers.chat_template import EncodedChat
+
+UNSCORED = -1  # in place of a target that is not the assistant's
+
+
+def cut_windows(chat: EncodedChat, limit: int | None) -> Iterator[np.ndarray]:
+    """Yields a chat up to its last answer, with each input followed by its target.
+
+    One that is longer than `limit` goes through a sliding window, which scores each answer once.
+
+    >>> chat = EncodedChat(np.arange(8), np.array([0, 0, 0, 0, 0, 0, 1, 0], bool))
+    >>> [window.tolist() for window in cut_windows(chat, limit=4)]
+    [[2, -1, 3, -1, 4, -1, 5, 6]]
+    """
+    targets = np.where(chat.is_answer, chat.ids, UNSCORED)
+    pairs_T2 = np.stack([chat.ids[:-1], targets[1:]], axis=1)[: chat.length]
+    limit = limit or chat.length
+    for start, old in spans(chat.length, limit, limit // 2):
+        window_T2 = pairs_T2[start : start + limit].copy()
+        window_T2[:old, 1] = UNSCORED
+        if (window_T2[:, 1] != UNSCORED).any():
+            yield window_T2.ravel()
+
+
+class ChatWindows(NamedTuple):
+    """The windows of some chats."""
+
+    inputs: Store
+    targets: Store
+    chat_lengths: np.ndarray  # of the chats, before any was cut
+
+    @classmethod
+    def of(cls, windows: Store, chat_lengths: ArrayLike) -> Self:
+        """Takes apart what `cut_windows` gave."""
+        inputs, targets = (Store(windows.values[side::2], windows.ends // 2) for side in (0, 1))
+        return cls(inputs, targets, np.asarray(chat_lengths))
+
+    @property
+    def answer_ids(self) -> np.ndarray:
+        """The scored tokens, in order."""
+        return self.targets.values[self.targets.values != UNSCORED]
+
+    def head(self, tokens: int | None) -> Self:
+        """The first windows, until they hold so many tokens; all of them for None."""
+        count = None if tokens is None else np.searchsorted(self.inputs.ends, tokens) + 1
+        ends = self.inputs.ends[:count]
+        inputs, targets = (Store(x.values[: ends[-1]], ends) for x in (self.inputs, self.targets))
+        return self._replace(inputs=inputs, targets=targets)
+
+
+class ChatBatches:
+    """Each window once an epoch, as a function of the seed and the step.
+
+    A row has `length` positions. Windows that need more go in batches of fewer rows, which are
+    twice as long, or four times, and so on.
+
+    Args:
+      windows: of the chats.
+      rows: in a batch of the shortest rows.
+      length: of those rows.
+      limit: the model's most positions, if it has a limit.
+      is_packed: whether a row holds several windows. Otherwise it holds one.
+      seed: of the packing and the order.
+
+    Attributes:
+      variable: whether batches differ in shape.
+      longest: the most positions that a row has.
+    """
+
+    def __init__(
+        self,
+        windows: ChatWindows,
+        rows: int,
+        length: int,
+        limit: int | None,
+        is_packed: bool,
+        seed: int,
+    ) -> None:
+        inputs, targets, _ = windows
+        length = min(length, limit or length)
+        shared = _shared_length(inputs, targets) if is_packed else 0
+        self._opening = inputs[0][:shared]
+        examples = Examples(
+            inputs=inputs.without_first(shared), targets=targets.without_first(shared)
+        )
+        answers_N = np.add.reduceat(targets.values != UNSCORED, targets.starts, dtype=np.int64)
+        doublings_N = np.ceil(np.log2(np.maximum(inputs.lengths / length, 1))).astype(int)
+        row_lengths_N = np.minimum(length << doublings_N, limit or np.iinfo(int).max)
+
+        self._buckets = []
+        for row_length in np.unique(row_lengths_N).tolist():
+            chosen, room = np.flatnonzero(row_lengths_N == row_length), row_length - shared
+            tokens = room * max(1, rows * length // row_length)
+            batches = TrainingBatches(examples, chosen, room, tokens, seed, is_packed)
+            self._buckets.append((batches, batches.packed.row_sums(answers_N).max()))
+        self.variable, self.longest = len(self._buckets) > 1, int(row_lengths_N.max())
+
+        self._steps = [
+            (number, index)
+            for number, (batches, _) in enumerate(self._buckets)
+            for index in range(batches.steps_per_epoch)
+        ]
+        self._order = functools.lru_cache(maxsize=1)(
+            lambda epoch: np.random.default_rng([seed, epoch, 2]).permutation(len(self._steps))
+        )
+
+    def first_step(self, epoch: int) -> int:
+        """The number of steps before an epoch."""
+        return epoch * len(self._steps)
+
+    def epoch_at(self, step: int) -> int:
+        """The epoch that a step falls in, both counted from 0."""
+        return step // len(self._steps)
+
+    def batch_at(self, step: int) -> Batch:
+        """A step's window, each of whose rows starts from the model's initial state."""
+        epoch, place = divmod(step, len(self._steps))
+        number, index = self._steps[self._order(epoch)[place]]
+        batches, answers = self._buckets[number]
+        window = self._window(batches.batch_at(epoch * batches.steps_per_epoch + index), answers)
+        return Batch(window, {"length": np.int32(window["inputs"].shape[1]), "reset": np.True_})
+
+    def windows(self) -> Iterable[Window]:
+        """One epoch's windows."""
+        return (self.batch_at(step).rows for step in range(len(self._steps)))
+
+    def _window(self, batch: Batch, answers: int) -> Window:
+        inputs, targets = batch.rows["inputs"], batch.rows["targets"]
+        is_scored = targets.weights & (targets.tokens != UNSCORED)
+        padding = inputs.segments.max(axis=1, keepdims=True) + 1  # a segment of its own
+        window = {
+            "inputs": inputs.tokens,
+            "targets": np.where(is_scored, targets.tokens, 0),
+            "weights": is_scored.astype(np.float32),
+            "segments": np.where(inputs.weights, inputs.segments, padding),
+        }
+        shared = len(self._opening)
+        window = {name: np.pad(x, [(0, 0), (shared, 0)]) for name, x in window.items()}
+        window["inputs"][:, :shared] = self._opening
+        scored_first = np.argsort(window["weights"] == 0, axis=1, kind="stable")
+        return window | {"scored": scored_first[:, :answers].astype(np.int32)}
+
+
+def _shared_length(inputs: Store, targets: Store) -> int:
+    """How many tokens all windows begin with, before any of them predicts an answer."""
+    for position in range(inputs.lengths.min()):
+        column = inputs.starts + position
+        is_alike = (inputs.values[column] == inputs.values[position]).all()
+        if not is_alike or (targets.values[column] != UNSCORED).any():
+            return position
+    raise AssertionError("Every window has an answer.")
