@@ -12,8 +12,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.update(embedding_size=576, layers=30, heads=9)  # another model brings its own
     config.model.context = 2048  # the longest chat that is read at once
     config.lora.rank = 16
-    config.batch_size = 2
-    config.window.update(length=512, variable=False)
+    config.batch_size = 4
+    config.window.update(length=256, variable=False)
     config.update(epochs=1, min_steps=30)
     config.dropout.update(word=0.0, input=0.0, hidden=0.0, output=0.0)
     config.penalty.update(activation=0.0, temporal=0.0)

@@ -36,6 +36,12 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def dense_layers_as_on_an_accelerator(monkeypatch):
+    """A CPU's keep their results in float32, and so round less."""
+    monkeypatch.setattr(layers, "is_cpu", lambda: False)
+
+
 def first_phase(config, data_dir):
     task, phases = find_task(config.task)(config, data_dir, None), []
     task.recipe(phases.append)

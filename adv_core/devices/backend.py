@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sys
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -63,11 +64,16 @@ def describe_devices() -> str:
     return f"{text} of {jax.process_count()} hosts" if jax.process_count() > 1 else text
 
 
-def matmul_dtype(precision: str) -> DTypeLike:
-    """The type of matmuls' operands in training. `auto` is bfloat16 if all devices have it."""
-    if precision == "auto":
-        return jnp.bfloat16 if all(map(_has_bfloat16, devices())) else jnp.float32
-    return jnp.dtype(precision)
+def matmul_dtype(precision: str, gains_on_a_cpu: bool = False) -> DTypeLike:
+    """The type of matmuls' operands in training. `auto` is bfloat16 if all devices have it.
+
+    A CPU's bfloat16 counts only for a model that is known to gain from it.
+    """
+    if precision != "auto":
+        return jnp.dtype(precision)
+    if gains_on_a_cpu and devices()[0].platform == "cpu" and _cpu_has_bfloat16():
+        return jnp.bfloat16
+    return jnp.bfloat16 if all(map(_has_bfloat16, devices())) else jnp.float32
 
 
 def check_precision(precision: str) -> None:
@@ -169,6 +175,11 @@ def _has_bfloat16(device: jax.Device) -> bool:
     """Whether it multiplies bfloat16 in hardware. Emulation is slower than float32."""
     is_recent_amd = re.match(r"gfx(908|90a|9[4-9]\w|1[1-9]\d\w)", _architecture(device))
     return device.platform == "tpu" or _is_ampere_or_later(device) or bool(is_recent_amd)
+
+
+def _cpu_has_bfloat16() -> bool:
+    flags = Path("/proc/cpuinfo")
+    return flags.exists() and "avx512_bf16" in flags.read_text(encoding="utf-8")
 
 
 def _architecture(device: jax.Device) -> str:

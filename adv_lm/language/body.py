@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from adv_core.config import flatten
 from adv_core.devices.backend import matmul
 from adv_core.noise import Noise
+from adv_core.state import Params
 
 State = Any  # a tree of arrays, each [B, ...], that a body carries from window to window
 
@@ -88,6 +89,11 @@ class Body(nn.Module):
     def activation_bytes(self, length: int) -> int:
         """Roughly what training keeps for each token of such a window, to size micro-batches."""
         return 0
+
+    @staticmethod
+    def for_many_calls(params: Params) -> Params:
+        """The model's weights, after any conversion that each compiled call would repeat."""
+        return params
 
     @staticmethod
     def options(config: ConfigDict) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from adv_lm.tokenizers.byte_pairs import Ending
 
 _TOKENS_PER_CALL = 32
 MAX_ROWS = 16
-_MIN_ROOM = 128  # in a cache. Each power of two above it is compiled apart.
+_MIN_ROOM = 64  # in a cache
 _TO_DRAW = -1  # in place of a token
 
 
@@ -96,6 +96,7 @@ def sample(
 
     A prompt begins with the token that a text is read after. Those of like length share a batch.
     """
+    params = model.body.for_many_calls(params)
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     rows = min(MAX_ROWS, 1 << (len(prompts) - 1).bit_length())
     samples: dict[int, list[int]] = {}
@@ -218,7 +219,8 @@ def _state_after(model: LanguageModel, params: Params, tokens_BT: np.ndarray, ro
             state = _read(model, params, state, _padded(known_BN), known_BN.shape[1])
         return state
 
-    size = min(max(_MIN_ROOM, 1 << (room - 1).bit_length()), model.max_length or 0)
+    unit = max(_MIN_ROOM, 1 << room.bit_length() >> 2)  # each size of cache is compiled apart
+    size = min(room + -room % unit, model.max_length or 0)
     shared = int(np.cumprod((tokens_BT == tokens_BT[0]).all(axis=0)).sum())
     # A call's padding is written to the cache too.
     state = read(_empty_cache(model, size + _TOKENS_PER_CALL), tokens_BT[:1, :shared])

@@ -80,14 +80,14 @@ class LanguageModelling(SoftmaxTask):
             self._extras = self._extras._replace(base="")
         if config.model.body not in BUILT_IN:
             self._check_own_body(vocabulary_from)
-        self._chat_model = None
+        self.chat_model = None
         self._material: TextMaterial | ChatMaterial
         if isinstance(text, ChatCorpus):
-            self._chat_model = ChatModel.of(
+            self.chat_model = ChatModel.of(
                 self.model, self.tokenizer, self._extras, vocabulary_from
             )
-            self.model = self._chat_model.model
-            self._material = ChatMaterial(text, self._chat_model, config)
+            self.model = self.chat_model.model
+            self._material = ChatMaterial(text, self.chat_model, config)
         else:
             self._material = TextMaterial(text, self.tokenizer, self.model, config)
             if text.has_records and self._extras and "chat_template" in self._extras.tokenizer:
@@ -135,11 +135,11 @@ class LanguageModelling(SoftmaxTask):
         super().save_vocabulary(folder)
         if self._extras:
             self._extras.save(folder)
-        if self._chat_model:
-            self._chat_model.save(folder)
+        if self.chat_model:
+            self.chat_model.save(folder)
 
     def initial(self, key: Array) -> tuple[Params, ModelState]:
-        state = None if self._chat_model else self.model.initial_state(self._config.batch_size)
+        state = None if self.chat_model else self.model.initial_state(self._config.batch_size)
         return self.model.initial_params(key), ModelState(rows=state)
 
     def adapt_weights(self, params: Params) -> Params:
@@ -163,7 +163,7 @@ class LanguageModelling(SoftmaxTask):
         model = self.model.clone(
             dropout=Dropout(**config.dropout.to_dict()),
             input_noise=config.adversary.input_noise,
-            dtype=matmul_dtype(config.precision),
+            dtype=matmul_dtype(config.precision, gains_on_a_cpu=config.model.body == "llama"),
         )
         decays = config.optimizer.schedule == "linear"
         decay_steps = self.windows.first_step(self._epochs) if decays else None
@@ -189,7 +189,7 @@ class LanguageModelling(SoftmaxTask):
         generate = run.config.evaluation.generate
         plain = {split: run.evaluate(split=split, generate=generate) for split in _HELD_OUT}
         results, passes = _headline(plain, ""), [plain]
-        can_adapt = finished and not self._chat_model
+        can_adapt = finished and not self.chat_model
         dynamic = can_adapt and run.config.dynamic.enabled
         cache = can_adapt and run.config.cache.enabled
         if dynamic or cache:

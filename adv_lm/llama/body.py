@@ -8,20 +8,22 @@ heads, H width of a head.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from adv_core.config import flatten
-from adv_core.devices.backend import has_cudnn_attention
+from adv_core.devices.backend import has_cudnn_attention, is_cpu
 from adv_core.errors import UserError
 from adv_core.noise import Noise
+from adv_core.state import Params
 from adv_lm.language.body import Body
 from adv_lm.optimizers import LAYER_STACK
 from adv_lm.transformer.attention import attend, within_records
@@ -36,8 +38,8 @@ class Cache(NamedTuple):
     """The keys and values of the tokens that have been read."""
 
     length: Array  # [B], the same in every row
-    keys: Array  # [B, L, S, K, H]
-    values: Array  # [B, L, S, K, H]
+    keys: Array  # [B, L, K, S, H], as the matmuls take them
+    values: Array  # [B, L, K, S, H]
 
 
 class Llama(Body):
@@ -101,7 +103,7 @@ class Llama(Body):
         mask_BTS = None
         if cache:
             positions_BT = cache.length[0] + positions_BT
-            keys_BS = jnp.arange(cache.keys.shape[2])[None]
+            keys_BS = jnp.arange(cache.keys.shape[3])[None]
             mask_BTS = keys_BS[:, None] <= positions_BT[..., None]
         elif segments_BT is not None:
             positions_BT, mask_BTS = within_records(segments_BT)
@@ -118,7 +120,7 @@ class Llama(Body):
 
     @nn.nowrap
     def empty_cache(self, rows: int, length: int) -> Cache:
-        shape = rows, self.layers, length, self.key_value_heads, self.head_size
+        shape = rows, self.layers, self.key_value_heads, length, self.head_size
         return Cache(jnp.zeros(rows, jnp.int32), jnp.zeros(shape), jnp.zeros(shape))
 
     @nn.nowrap
@@ -129,6 +131,14 @@ class Llama(Body):
         has_cudnn = has_cudnn_attention(self.dtype, self.head_size, length)
         logits = 0 if has_cudnn else self.heads * length
         return self.layers * kept + 4 * 3 * (products + logits)  # and one layer at work
+
+    @staticmethod
+    def for_many_calls(params: Params) -> Params:
+        if not is_cpu():
+            return params
+        bits = _as_bits(jax.device_get(params[LAYER_STACK]))  # which copies nothing
+        rest = {name: x for name, x in params.items() if name != LAYER_STACK}
+        return jax.device_put(optax.tree.cast(rest, jnp.float32) | {LAYER_STACK: bits})
 
     @staticmethod
     def options(config: ConfigDict) -> dict[str, Any]:
@@ -213,20 +223,22 @@ class Block(nn.Module):
 
         query = project("query", spec.heads)
         key, value = project("key", spec.key_value_heads), project("value", spec.key_value_heads)
+        dtype = value.dtype  # of a dense layer's result, which on a CPU is float32
         if spec.query_key_norm:
             query, key = _rms_norm(spec, "query_norm", query), _rms_norm(spec, "key_norm", key)
         query, key = rotate(query, waves), rotate(key, waves)
         if cache:
-            corner = 0, layer, cache.length[0], 0, 0
+            corner = 0, layer, 0, cache.length[0], 0
+            key, value = (x.swapaxes(1, 2)[:, None] for x in (key, value))
             cache = cache._replace(
-                keys=lax.dynamic_update_slice(cache.keys, key[:, None], corner),
-                values=lax.dynamic_update_slice(cache.values, value[:, None], corner),
+                keys=lax.dynamic_update_slice(cache.keys, key, corner),
+                values=lax.dynamic_update_slice(cache.values, value, corner),
             )
-            key, value = cache.keys[:, layer], cache.values[:, layer]
+            key, value = (x[:, layer].swapaxes(1, 2) for x in (cache.keys, cache.values))
 
         has_cudnn = has_cudnn_attention(spec.dtype, spec.head_size, steps, mask_BTS is not None)
-        inputs = query.astype(spec.dtype), key.astype(spec.dtype), value
-        y = attend(*inputs, mask_BTS, spec.dtype, "cudnn" if has_cudnn else "xla")
+        inputs = query.astype(dtype), key.astype(dtype), value
+        y = attend(*inputs, mask_BTS, dtype, "cudnn" if has_cudnn else "xla")
         return self._dense("output", y.reshape(rows, steps, -1), width), cache
 
     @nn.nowrap
@@ -246,19 +258,24 @@ def _scanned(block: type[Block], rematerialise: bool) -> type[Block]:
     """Returns a module that applies `block` once for each layer, with that layer's variables."""
     kept = () if rematerialise else (_PRODUCT,)
     policy = jax.checkpoint_policies.save_only_these_names(*kept)
-    # To slice bfloat16, XLA for a CPU would first widen the whole stack. So it slices the bits.
-    block = _with_weights_viewed(block, jnp.uint16, jnp.bfloat16)
+    block = _with_weights(block, _from_bits)
     stack = nn.scan(
         nn.remat(block, policy=policy, prevent_cse=False),
         variable_axes={True: 0},
         split_rngs={"params": True},
         in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
     )
-    return _with_weights_viewed(stack, jnp.bfloat16, jnp.uint16)
+    return _with_weights(stack, _as_bits)
 
 
-def _with_weights_viewed(module: type[Block], old: DTypeLike, new: DTypeLike) -> type[Block]:
-    def view(weights: Any) -> Any:
-        return jax.tree.map(lambda x: x.view(new) if x.dtype == old else x, weights)
+def _with_weights(module: type[Block], convert: Callable[[Params], Params]) -> type[Block]:
+    return nn.map_variables(module, "params", convert, mutable=True)
 
-    return nn.map_variables(module, "params", view, mutable=True)
+
+def _as_bits(weights: Params) -> Params:
+    """To slice bfloat16, XLA for a CPU would first widen the whole stack. So it slices the bits."""
+    return jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, weights)
+
+
+def _from_bits(weights: Params) -> Params:
+    return jax.tree.map(lambda x: x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x, weights)

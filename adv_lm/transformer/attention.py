@@ -58,12 +58,10 @@ def attend(
     inputs = query_BTNH, key, value
     general = functools.partial(jax.nn.dot_product_attention, implementation=implementation)
     with jax.default_matmul_precision(matmul_precision(dtype).name.lower()):
-        if is_cpu() and dtype == jnp.float32 and implementation == "xla":
+        if is_cpu() and value.dtype == jnp.float32 and implementation == "xla":
             if key.shape[2] == query_BTNH.shape[2]:
                 return cpu_attention(*inputs, mask_BTL)
-            groups = query_BTNH.reshape(*query_BTNH.shape[:2], key.shape[2], -1, key.shape[3])
-            each = jax.vmap(cpu_attention, in_axes=(3, None, None, None), out_axes=3)
-            return each(groups, key, value, mask_BTL).reshape(query_BTNH.shape)
+            return _grouped_cpu_attention(*inputs, mask_BTL)
         if mask_BTL is None:
             return general(*inputs, is_causal=True)
         with without_mask_gradient():
@@ -93,6 +91,20 @@ def cpu_attention(
         end = min(start + block, steps)
         outputs.append(attend(query[:, :, start:end], end, jnp.tri(end - start, end, start, bool)))
     return jnp.concatenate(outputs, axis=2).swapaxes(1, 2)
+
+
+def _grouped_cpu_attention(
+    query_BTNH: Array, key: Array, value: Array, mask_BTL: Array | None
+) -> Array:
+    """`cpu_attention` with each group's queries end to end, as one head's longer sequence."""
+    rows, steps, heads, size = query_BTNH.shape
+    groups, group_size = key.shape[2], heads // key.shape[2]
+    if mask_BTL is None:
+        mask_BTL = jnp.tri(steps, dtype=bool)[None]
+    query = query_BTNH.reshape(rows, steps, groups, group_size, size).transpose(0, 3, 1, 2, 4)
+    mask = jnp.tile(mask_BTL, (1, group_size, 1))
+    y = cpu_attention(query.reshape(rows, -1, groups, size), key, value, mask)
+    return y.reshape(query.shape).transpose(0, 2, 3, 1, 4).reshape(query_BTNH.shape)
 
 
 class Attention(nn.Module):

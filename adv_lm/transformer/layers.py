@@ -1,5 +1,7 @@
 """The small layers of a Transformer: dense, layer norm, dropout and position encodings."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ from jax.typing import DTypeLike
 
 from adv_core.devices.backend import is_cpu, matmul
 from adv_core.noise import Noise
+from adv_lm import fused
 from adv_lm.lora import ADAPTERS
 
 XAVIER = nn.initializers.xavier_uniform()
@@ -27,30 +30,38 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
-        if is_cpu() and self.dtype == x.dtype == jnp.float32:
-            y = cpu_matmul(x, kernel.astype(jnp.float32))
-        else:  # with a result in `dtype`, the gradients' matmuls have operands in `dtype` too
-            y = matmul(x, kernel, self.dtype, self.dtype)
-        if self.has_variable(ADAPTERS, "a"):
-            a, b = self.variables[ADAPTERS]["a"], self.variables[ADAPTERS]["b"]
-            y += matmul(matmul(x, a, self.dtype, self.dtype), b, self.dtype, self.dtype)
+        y = _multiply(x, kernel, self.dtype)
+        if self.has_variable(ADAPTERS, "a"):  # in y's type, which on a CPU is float32
+            a: Array = self.get_variable(ADAPTERS, "a")
+            b: Array = self.get_variable(ADAPTERS, "b")
+            y += _multiply(_multiply(x, a, y.dtype), b, y.dtype)
         if not self.use_bias:
             return y
         bias = self.param("bias", nn.initializers.zeros, (self.size,))
         return add_bias(y, bias.astype(jnp.float32))
 
 
-@jax.custom_vjp
-def cpu_matmul(x: Array, kernel: Array) -> Array:
-    """x · kernel in float32, with its gradients in the layouts that a CPU multiplies fastest.
+def _multiply(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
+    if is_cpu() and x.dtype == jnp.float32:
+        return cpu_matmul(x, kernel, dtype)
+    # With a result in `dtype`, the gradients' matmuls have operands in `dtype` too.
+    return matmul(x, kernel, dtype, dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def cpu_matmul(x: Array, kernel: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    """x · kernel and its gradients, in the forms that a CPU multiplies fastest.
 
     Each gradient needs one of its operands transposed. Autodiff may pick the larger one, which
-    takes twice as long.
+    takes twice as long. Results are float32, and so are the operands of the kernel's gradient,
+    since XLA fails at run time on a left operand of bfloat16 that is transposed.
     """
-    return matmul(x, kernel, jnp.float32)
+    return matmul(x, kernel, dtype)
 
 
-def _cpu_matmul_gradients(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
+def _cpu_matmul_gradients(
+    dtype: DTypeLike, saved: tuple[Array, Array], d_y: Array
+) -> tuple[Array, Array]:
     x, kernel = saved
     inputs, outputs = x.reshape(-1, x.shape[-1]), d_y.reshape(-1, d_y.shape[-1])
     keep = jax.lax.optimization_barrier  # or XLA would turn a product back
@@ -58,14 +69,18 @@ def _cpu_matmul_gradients(saved: tuple[Array, Array], d_y: Array) -> tuple[Array
         d_kernel = matmul(inputs.T, outputs, jnp.float32)
     else:
         d_kernel = keep(matmul(outputs.T, inputs, jnp.float32)).T
-    if len(outputs) < len(kernel):
-        d_x = keep(matmul(kernel, keep(outputs.T), jnp.float32)).T
+    if dtype != jnp.float32:  # written with a transpose, it would be widened
+        d_x = fused.matmul("no,io->ni", outputs.astype(dtype), kernel.astype(dtype))
+    elif len(outputs) < min(len(kernel), 2 * kernel.shape[1]):  # the kernel is the most to move
+        d_x = keep(matmul(kernel, keep(outputs.T), dtype)).T
     else:
-        d_x = matmul(outputs, kernel.T, jnp.float32)
-    return d_x.reshape(x.shape), d_kernel
+        d_x = matmul(outputs, kernel.T, dtype)
+    return d_x.reshape(x.shape), d_kernel.astype(kernel.dtype)
 
 
-cpu_matmul.defvjp(lambda x, kernel: (cpu_matmul(x, kernel), (x, kernel)), _cpu_matmul_gradients)
+cpu_matmul.defvjp(
+    lambda x, kernel, dtype: (cpu_matmul(x, kernel, dtype), (x, kernel)), _cpu_matmul_gradients
+)
 
 
 @jax.custom_vjp
