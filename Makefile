@@ -70,6 +70,7 @@ test-all: lint test-ci test-newest
 # For example: make benchmark ARGS="ptb_awd --rounds=9". Nothing else needs PyTorch.
 benchmark: install
 	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/python -m benchmarks.pytorch.margin
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # For example: make h100 ARGS="ptb_awd --top=10". It needs Linux, and no GPU. The CUDA wheels
