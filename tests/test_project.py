@@ -103,6 +103,10 @@ def test_the_manuals_commands_run_at_tiny(named, request, corpus, tmp_path, monk
     events = ("stolen", "lost", "found", "broken")
     rows = [f"my {thing} was {event},{event}\n" for thing in things for event in events]
     (tmp_path / "requests.csv").write_text("text,label\n" + "".join(rows))
+    shutil.copy(ROOT / "examples" / "rare_words.py", tmp_path)
+    shutil.copy("lines.txt", "prompts.txt")
+    chats = [{"prompt": f"my {x}", "response": y} for x in things for y in events]
+    (tmp_path / "chats.jsonl").write_text("".join(f"{json.dumps(chat)}\n" for chat in chats))
     (tmp_path / "german.txt").write_text("dreihundertzwölf\n", encoding="utf-8")
     chosen = [command for command in commands if (command in on_named_corpus) == named]
     assert chosen

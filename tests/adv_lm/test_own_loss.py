@@ -1,6 +1,8 @@
 import copy
 import functools
+import json
 import pickle
+import re
 import sys
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 from adv_core import UserError, load_config, load_run, train
+from adv_core.cli import main
 from adv_core.config import flatten, with_overrides
 from adv_core.plan import checked_config
 from adv_lm import language, nmt, registry
@@ -19,7 +22,7 @@ from adv_lm.registry import loss_hash, register_loss
 from adv_lm.token_loss import OwnLoss, Tokens
 from tests.adv_lm import reference
 from tests.models import config_of, write_data
-from tests.support import assert_close, logged
+from tests.support import ROOT, assert_close, logged
 
 COUNTS = np.array([0, 900, 40, 7, 1, 1, 3])
 IDEA = """
@@ -193,6 +196,26 @@ def test_the_hash_sees_a_closure_and_code_that_has_no_file():
     assert closed_over(1.0) == closed_over(1.0) != closed_over(2.0)
     assert closed_over(jnp.arange(2000)) != closed_over(jnp.arange(2000).at[1000].set(0))
     assert typed("tokens.f(2)") == typed("tokens.f( 2 )") != typed("tokens.f(3)")
+
+
+def test_the_tutorial_goes_from_the_example_to_a_tuned_verdict(
+    corpus, tmp_path, monkeypatch, capsys
+):
+    page, example = ROOT / "docs" / "losses.md", ROOT / "examples" / "rare_words.py"
+    assert example.read_text() in page.read_text("utf-8")
+    (command,) = re.findall(r"^advtext (compare .*)", page.read_text("utf-8"), re.M)
+    command = command.replace("rare_words.py", f"{example}:tiny").replace("my.txt", str(corpus))
+    # Without the second key, so that there are fewer programs to compile.
+    flags = [flag for flag in command.split() if "dropout" not in flag]
+    monkeypatch.chdir(tmp_path)
+    main([*flags, "--seeds=2", "--config.epochs=1", "--config.data.max_train_tokens=1000"])
+    assert "95% interval" in capsys.readouterr().out.splitlines()[0]
+    record = json.loads((tmp_path / "runs" / "idea" / "comparison.json").read_bytes())
+    trials = record["search"]["trials"]
+    assert len({trial["score"] for trial in trials.values()}) == 3
+    best = min(trials, key=lambda name: trials[name]["score"])
+    assert list(record["arms"]) == ["loss.name=adversarial", best]
+    assert record["seeds"] == [1, 2]
 
 
 def test_a_translators_counts_are_those_of_the_targets_that_it_trains_on(tmp_path):
