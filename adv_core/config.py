@@ -237,10 +237,11 @@ def resolve(settings: Mapping[str, Any]) -> ConfigDict:
 def override(config: ConfigDict, key: str, text: str) -> None:
     """Sets a dotted key from text typed on the command line, in the type that the key has.
 
-    A section called `options` takes new keys too, each as a Python literal or else as text.
+    A section within a section, such as `loss.options`, takes new keys too. Each is read as a
+    Python literal, or else as text.
     """
     section, _, name = key.rpartition(".")
-    options = config.get(section) if section.endswith(".options") else None
+    options = config.get(section) if "." in section else None
     if options is not None and name not in options:
         with options.unlocked():
             options[name] = _literal(text)

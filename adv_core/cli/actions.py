@@ -84,7 +84,10 @@ def _resolved(invocation: Invocation, config: ConfigDict | None) -> ConfigDict:
     from adv_core.run import stored_config
     from adv_core.workdir.folder import RunFolder
 
-    config = config or stored_config(RunFolder(invocation.flags["workdir"]))
+    if config is None:
+        config = stored_config(RunFolder(invocation.flags["workdir"]))
+        if not invocation.overrides:  # it was checked when it was stored, with any code of its own
+            return config
     return checked_config(with_overrides(config, invocation.overrides))
 
 

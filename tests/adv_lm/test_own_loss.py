@@ -247,5 +247,6 @@ def test_a_run_logs_its_metrics_refuses_an_edit_and_opens_without_the_file(corpu
     registry._registered.clear()
     assert load_run(run.workdir).results == run.results
     assert load_run(run.workdir).model == run.model
+    main(["config", f"--workdir={run.workdir}"])
     with pytest.raises(UserError, match="Give the file that registers it"):
         train(run.config, run.workdir)

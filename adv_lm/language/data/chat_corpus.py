@@ -46,7 +46,7 @@ class ChatCorpus:
     are_lines: ClassVar[bool] = False
 
     @staticmethod
-    def write(folder: Path, given: Mapping[str, Iterable[Chat]], name: str) -> None:
+    def write(folder: Path, given: Mapping[str, Iterable[Chat]], rule: str, name: str) -> None:
         """Stores all three splits. Missing ones take whole prompts, with all of their answers."""
         with draft_folder("tokens") as scratch:
             stores = {split: _store(scratch / split, chats) for split, chats in given.items()}
@@ -57,8 +57,7 @@ class ChatCorpus:
             rows = {split: np.arange(len(store)) for split, store in stores.items()}
             missing = [split for split in SPLITS if split not in stores]
             if missing:
-                may_leave = np.ones(len(keys["train"]), bool)
-                masks = splits.hold_out_sample(keys["train"], may_leave, missing, _SHARE)
+                masks = _hold_out(keys["train"], missing, rule)
                 rows |= {split: np.flatnonzero(mask) for split, mask in masks.items()}
 
             sha, kept_keys = hashlib.sha256(), {}
@@ -123,6 +122,16 @@ def _encode_windows(
         for chat in template.encode(batch):
             lengths.append(chat.length)
             yield from cut_windows(chat, limit)
+
+
+def _hold_out(keys: np.ndarray, missing: list[str], rule: str) -> dict[str, np.ndarray]:
+    """[N] masks for the missing splits and train: of the last prompts, or of random ones."""
+    if rule != "tail":
+        return splits.hold_out_sample(keys, np.ones(len(keys), bool), missing, _SHARE)
+    prompts, size = splits.eligible_keys(keys, _SHARE, len(missing))
+    last = prompts[-size * len(missing) :]
+    taken = zip(missing, np.split(last, len(missing)), strict=True)
+    return {split: np.isin(keys, own) for split, own in taken} | {"train": ~np.isin(keys, last)}
 
 
 def _store(folder: Path, chats: Iterable[Chat]) -> Store:

@@ -77,10 +77,9 @@ class TextLoader(Loader[Splits]):
     def __init__(self, data: ConfigDict, check: Check = lambda _: None) -> None:
         super().__init__(data)
         self._check, self._text_class = check, TEXT_CLASSES[data.tokenizer]
-        self._are_chats = False  # found out only if the files have to be read
 
     def from_path(self, path: Path) -> Source[Splits]:
-        return Source.of_splits(path, find_files(path, self.data.layout), self._read, self.data)
+        return Source.of_splits(path, find_files(path, self.data.layout), read_texts, self.data)
 
     def sample(self) -> Source[Splits]:
         lines = sample_lines(is_tokenised=self.data.tokenizer == "words")
@@ -101,17 +100,16 @@ class TextLoader(Loader[Splits]):
             return ({"messages": chat} for chat in corpus.chats(split))
         return ({"text": text} for text in corpus.examples(split))
 
-    def write(self, source: Source[Any], folder: Path) -> None:
-        self._are_chats = bool(self.data.path) and _holds_chats(source.files[0], self.data)
-        if not self._are_chats:
+    def write(self, source: Source[Splits], folder: Path) -> None:
+        data = self.data
+        if not (data.path and _holds_chats(source.files[0], data)):
             self._write_text(source, folder)
-        elif self.data.tokenizer == "words":
+        elif data.tokenizer == "words":
             raise UserError(f"{source.name} holds chats, which need data.tokenizer=subwords.")
         else:
-            ChatCorpus.write(folder, source.read(), source.name)
-
-    def _read(self, files: Sequence[Path], data: ConfigDict) -> Iterator[Any]:
-        return read_chats(files, data) if self._are_chats else read_texts(files, data)
+            found = find_files(Path(data.path), data.layout)
+            given = {split: read_chats(files, data) for split, files in found.items()}
+            ChatCorpus.write(folder, given, data.hold_out, source.name)
 
     def _write_text(self, source: Source[Splits], folder: Path) -> None:
         is_sample = not (self.data.path or self.name)  # its lines are distinct and shuffled

@@ -75,6 +75,13 @@ def test_every_form_gives_the_same_chats_and_one_prompt_stays_in_one_split(form,
     assert corpus.fingerprint == clean.fingerprint
 
 
+def test_the_tail_is_the_last_prompts(tmp_path):
+    corpus = load(tmp_path / "a.jsonl", [FORMS["response"](*x) for x in PAIRS], hold_out="tail")
+    found = [chat for split in ("train", "valid", "test") for chat in corpus.chats(split)]
+    assert found == [turns(*pair) for pair in PAIRS]
+    assert len(corpus.splits["test"]) == 9
+
+
 def test_a_table_with_a_column_of_text_is_text_unless_the_keys_say_otherwise(tmp_path):
     records = [{"text": f"{p} {a}", "prompt": p, "response": a} for p, a in PAIRS]
     assert not isinstance(load(tmp_path / "a.jsonl", records), ChatCorpus)
