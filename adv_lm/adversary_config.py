@@ -1,20 +1,23 @@
 """The `adversary` and `loss` keys of both softmax models. It imports no JAX, as configs do not."""
 
-from collections.abc import Collection
 from typing import Any, Self
 
 from ml_collections import ConfigDict
 
 from adv_core.config import NOT_NEGATIVE, Key
 from adv_core.errors import UserError
-from adv_lm.registry import BUILT_IN_LOSS, find_loss
+from adv_lm.registry import ADVERSARIAL, BUILT_IN, PLAIN, find_loss
 
 _RADII = ("alpha", "epsilon", "margin")
 
 
 def has_own_loss(config: ConfigDict) -> bool:
     """Whether a registered loss takes the place of the paper's adversary."""
-    return config.loss.name != BUILT_IN_LOSS
+    return config.loss.name not in BUILT_IN
+
+
+def _has_no_radius(config: ConfigDict) -> bool:
+    return config.loss.name != ADVERSARIAL
 
 
 def _has_no_gate(config: ConfigDict) -> bool:
@@ -22,12 +25,12 @@ def _has_no_gate(config: ConfigDict) -> bool:
 
 
 ADVERSARY_KEYS = {
-    "adversary.alpha": Key(0.005, NOT_NEGATIVE, ignored_if=has_own_loss),
-    "adversary.epsilon": Key(0.0, NOT_NEGATIVE, ignored_if=has_own_loss),
-    "adversary.margin": Key(0.0, NOT_NEGATIVE, ignored_if=has_own_loss),
+    "adversary.alpha": Key(0.005, NOT_NEGATIVE, ignored_if=_has_no_radius),
+    "adversary.epsilon": Key(0.0, NOT_NEGATIVE, ignored_if=_has_no_radius),
+    "adversary.margin": Key(0.0, NOT_NEGATIVE, ignored_if=_has_no_radius),
     "adversary.gate": Key(True, ignored_if=_has_no_gate),
     "adversary.input_epsilon": Key(0.0, NOT_NEGATIVE),
-    "loss.name": Key(BUILT_IN_LOSS),
+    "loss.name": Key(ADVERSARIAL),
     "loss.options": Key({}, ignored_if=lambda config: not has_own_loss(config)),
 }
 
@@ -48,41 +51,46 @@ class _Section(ConfigDict):
 
 
 class _AdversarySection(_Section):
-    """Its `defaults` give way to a radius of the other kind that the user sets, if `by_kind`.
+    """Its `defaults` give way to an adversary of another kind that the user sets, if `by_kind`.
 
-    A margin is one kind, and `alpha` and `epsilon` are the other. Setting 0 counts too, so that
-    `alpha=0` is no adversary on any config.
+    A margin is one kind, `alpha` and `epsilon` are another, and `input_epsilon` is the third.
+    Setting a radius to 0 counts too, so that `alpha=0` is no adversary on any config.
     """
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        if key in _RADII and self.__dict__.get("notes"):
-            self.notes["defaults"] -= {key}
-            if self.notes["by_kind"]:
-                self.give_way({"alpha", "epsilon"} if key == "margin" else {"margin"})
+        if not self.__dict__.get("notes"):
+            return
+        defaults = self.notes["defaults"]
+        defaults.pop(key, None)
+        if self.notes["by_kind"] and (key in _RADII or (key == "input_epsilon" and value)):
+            kind = {"alpha", "epsilon"} if key in ("alpha", "epsilon") else {key}
+            for name in defaults.keys() - kind:
+                super().__setitem__(name, 0.0)
+                del defaults[name]
 
-    def give_way(self, names: Collection[str]) -> None:
-        """Sets to 0 those of these radii that the user has not set."""
-        for name in self.notes["defaults"] & set(names):
-            super().__setitem__(name, 0.0)
+    def use_defaults(self, are_used: bool) -> None:
+        """Gives the radii that the user has not set their default values, or else 0."""
+        for name, value in self.notes["defaults"].items():
+            super().__setitem__(name, value if are_used else 0.0)
 
 
 class _LossSection(_Section):
-    """Naming a registered loss takes away its `adversary` section's default radius."""
+    """Its `adversary` section has the default radius only under the adversarial loss."""
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        if key == "name" and value != BUILT_IN_LOSS and self.__dict__.get("notes"):
-            self.notes["adversary"].give_way(_RADII)
+        if key == "name" and self.__dict__.get("notes"):
+            self.notes["adversary"].use_defaults(value == ADVERSARIAL)
 
 
 def with_default_radius(config: ConfigDict, by_kind: bool = True) -> ConfigDict:
     """Marks the config's radius as a default, which gives way to what a user sets after this.
 
-    That is a registered loss or, with `by_kind`, a radius of the other kind.
+    That is another loss or, with `by_kind`, an adversary of another kind.
     """
     is_one = len(_radius_keys(config)) == 1
-    defaults = {key for key in _RADII if is_one and config.adversary[key]}
+    defaults = {key: config.adversary[key] for key in _RADII if is_one and config.adversary[key]}
     adversary = _AdversarySection.of(config.adversary, defaults=defaults, by_kind=by_kind)
     loss = _LossSection.of(config.loss, adversary=adversary)
     with config.ignore_type():
@@ -93,16 +101,16 @@ def with_default_radius(config: ConfigDict, by_kind: bool = True) -> ConfigDict:
 def switch_off_adversary(config: ConfigDict) -> None:
     """Sets a config to plain training: no adversary, registered loss or input noise."""
     config.adversary.update(dict.fromkeys(_RADII, 0.0), input_noise=0.0, input_epsilon=0.0)
-    config.loss.name = BUILT_IN_LOSS
+    config.loss.name = ADVERSARIAL
 
 
 def check_loss(config: ConfigDict) -> None:
     """Raises `UserError` for two radii, and for a registered loss that cannot be used as set."""
     check_one_radius(config)
-    if not has_own_loss(config):
-        return
-    find_loss(config.loss.name, config.loss.options.to_dict())
-    for key in _radius_keys(config):
+    if has_own_loss(config):
+        find_loss(config.loss.name, config.loss.options.to_dict())
+    if _has_no_radius(config) and _radius_keys(config):
+        (key,) = _radius_keys(config)
         raise UserError(
             f"{key}={config[key]} would have no effect, since loss.name={config.loss.name} "
             "replaces the paper's adversary. Set it to 0, and give tokens.cross_entropy any radius."
@@ -126,7 +134,7 @@ def radius_switch(config: ConfigDict) -> str:
     with none gets the radius that did best on its kind of model in docs/adversary.md.
     """
     if has_own_loss(config):
-        return f"loss.name={BUILT_IN_LOSS},{config.loss.name}"
+        return f"loss.name={PLAIN},{config.loss.name}"
     if config.adversary.input_epsilon:
         return f"adversary.input_epsilon=0,{config.adversary.input_epsilon}"
     keys = _radius_keys(config)

@@ -10,7 +10,7 @@ from adv_lm.code_hash import hash_function, outside_values
 
 _Loss = TypeVar("_Loss", bound=Callable[..., Any])
 
-BUILT_IN_LOSS = "adversarial"
+ADVERSARIAL, PLAIN = BUILT_IN = "adversarial", "cross_entropy"
 
 _registered: dict[str, tuple[Callable[..., Any], str]] = {}  # the function, and its source's hash
 
@@ -23,7 +23,7 @@ def register_loss(name: str) -> Callable[[_Loss], _Loss]:
     """
     if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
         raise TypeError('register_loss takes a name of one word, as in @register_loss("focal").')
-    if name == BUILT_IN_LOSS:
+    if name in BUILT_IN:
         raise ValueError(f"The loss {name!r} is built in. Register yours under another name.")
 
     def register(function: _Loss) -> _Loss:
@@ -40,7 +40,7 @@ def find_loss(name: str, options: Mapping[str, Any]) -> Callable[..., Any]:
     if name not in _registered:
         raise UserError(
             f"loss.name={name} is not among the known losses "
-            f"({', '.join([BUILT_IN_LOSS, *_registered])}). Give the file that registers it as "
+            f"({', '.join([*BUILT_IN, *_registered])}). Give the file that registers it as "
             "--config=FILE; in Python, call load_config(FILE) first."
         )
     function, _ = _registered[name]

@@ -69,7 +69,9 @@ class SoftmaxTask(Task):
     def _target_counts(self) -> np.ndarray:
         """[V] how often each token is a target in the training data."""
 
-    def _choose_loss(self, vocabulary_from: Path | None, width: int, experts: int = 1) -> None:
+    def _choose_loss(
+        self, vocabulary_from: Path | None, shape_BT: tuple[int, int], width: int, experts: int = 1
+    ) -> None:
         """Sets `token_loss`. A registered one is checked, and the hash of its code recorded."""
         name, options = self._config.loss.name, self._config.loss.options
         if not has_own_loss(self._config):
@@ -79,7 +81,7 @@ class SoftmaxTask(Task):
             return
         self._record_code("loss.name", loss_hash(name), vocabulary_from)
         self.token_loss = loss = OwnLoss.of(self._config, self._target_counts())
-        loss.check(width, experts)
+        loss.check(shape_BT, width, experts)
         self.summary += f"\nThe loss is {name}, in place of the paper's adversary."
 
     def _record_code(self, key: str, code: str, vocabulary_from: Path | None) -> None:

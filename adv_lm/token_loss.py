@@ -128,9 +128,8 @@ class OwnLoss:
 
         return total(losses_BT), {name: total(values) for name, values in metrics.items()}
 
-    def check(self, width: int, experts: int = 1) -> None:
+    def check(self, shape_BT: tuple[int, int], width: int, experts: int = 1) -> None:
         """Raises `UserError` unless the loss and its gradient can be compiled. It runs nothing."""
-        shape_BT = (2, 5)
         shape_BTK = shape_BT if experts == 1 else (*shape_BT, experts)
 
         def total(scale: Array) -> Array:

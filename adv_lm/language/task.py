@@ -101,7 +101,8 @@ class LanguageModelling(SoftmaxTask):
                 f"\nThe text is short, so training takes {self._epochs} epochs, to reach "
                 f"min_steps={config.min_steps}."
             )
-        self._choose_loss(vocabulary_from, self.model.embedding_size, self.model.experts)
+        shape_BT = config.batch_size, self.windows.longest
+        self._choose_loss(vocabulary_from, shape_BT, self.model.embedding_size, self.model.experts)
         # A run that has begun has its own copy of all that it needs, and asks the Hub for nothing.
         if pretrained and not config.init_from and (pretrained.is_local or not vocabulary_from):
             self.dependencies = {**self.dependencies, "model.pretrained": pretrained.digest()}

@@ -86,7 +86,9 @@ class Translation(SoftmaxTask):
             self.summary += f"\nThe {splits} pairs are held out of {sum(pairs.counts.values()):,}."
         if len(kept) < len(train):
             self.summary += f"\nTraining pairs left out: {len(train) - len(kept):,}; {left_out}"
-        self._choose_loss(vocabulary_from, config.model.width)
+        self._choose_loss(
+            vocabulary_from, (batch_rows(config), data.max_length), config.model.width
+        )
 
     @staticmethod
     def check_devices(config: ConfigDict) -> None:

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import json
 import pickle
@@ -8,7 +9,9 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from ml_collections import ConfigDict
 
 from adv_core import UserError, load_config, load_run, train
 from adv_core.cli import main
@@ -114,14 +117,18 @@ def test_a_loss_by_frequency_matches_the_formula_and_padding_adds_nothing(
 )
 def test_a_loss_that_cannot_work_gets_one_line(function, message):
     with pytest.raises(UserError, match=message) as refusal:
-        own(function).check(width=4)
+        own(function).check((2, 5), width=4)
     assert "\n" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("lm", {"loss.name": "plane"}, r"not among the known losses \(adversarial, plain\)"),
+        (
+            "lm",
+            {"loss.name": "plane"},
+            r"not among the known losses \(adversarial, cross_entropy, plain\)",
+        ),
         ("lm", {"adversary.alpha": 0.005, "loss.name": "plain"}, "alpha=0.005 would have no eff"),
         ("gpt", {"loss.name": "plain", "adversary.margin": 0.05}, "margin=0.05 would have no eff"),
         ("nmt", {"loss.name": "plain", "loss.options": {"sise": 1}}, r"size=1.0\).*'sise'"),
@@ -145,7 +152,7 @@ def test_a_default_radius_gives_way_to_a_loss_also_in_a_copy(make):
         config = checked_config(with_overrides(config, {"loss.name": "plain"}))
         assert config.adversary.alpha == config.adversary.margin == 0
         assert config.adversary.input_noise == before["adversary.input_noise"]
-        assert radius_switch(config) == "loss.name=adversarial,plain"
+        assert radius_switch(config) == "loss.name=cross_entropy,plain"
     assert flatten(original) == before
 
 
@@ -154,6 +161,44 @@ def test_an_option_that_the_config_does_not_list_can_be_given_as_a_flag():
     assert checked_config(with_overrides(load_config("lm"), flags)).loss.options.size == 0.5
     with pytest.raises(UserError, match="unexpected keyword argument 'sise'"):
         checked_config(with_overrides(load_config("lm"), flags | {"loss.options.sise": "a"}))
+
+
+def test_the_default_radius_comes_back_with_the_adversarial_loss_and_yields_to_the_input():
+    config = with_overrides(load_config("lm"), {"loss.name": "plain"})
+    assert with_overrides(config, {"loss.name": "adversarial"}).adversary.alpha == 0.005
+    assert with_overrides(config, {"loss.name": "cross_entropy"}).adversary.alpha == 0
+    on_input = {"adversary.input_epsilon": "1"}
+    assert with_overrides(load_config("lm"), on_input).adversary.alpha == 0
+    both = with_overrides(load_config("lm"), {"adversary.alpha": "0.01"} | on_input)
+    assert both.adversary.alpha == 0.01
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: optax.linear_schedule(x, 0.0, 100),
+        lambda x: [1, {"a": x}],
+        lambda x: functools.partial(max, x),
+        lambda x: ConfigDict({"a": x}),
+        lambda x: jax.jit(lambda y: x * y),
+        lambda x: type("Settings", (), {"size": x}),
+        lambda x: Weighting(x).weigh,
+    ],
+)
+def test_the_hash_sees_into_whatever_holds_a_value(make):
+    def hashed(held):
+        register_loss("idea")(lambda tokens: (tokens, held))
+        return loss_hash("idea")
+
+    assert hashed(make(0.1)) == hashed(make(0.1)) != hashed(make(50.0))
+
+
+@dataclasses.dataclass
+class Weighting:
+    size: float
+
+    def weigh(self, losses):
+        return self.size * losses
 
 
 def test_a_radius_that_a_config_file_sets_beside_its_loss_is_refused():
@@ -214,7 +259,7 @@ def test_the_tutorial_goes_from_the_example_to_a_tuned_verdict(
     trials = record["search"]["trials"]
     assert len({trial["score"] for trial in trials.values()}) == 3
     best = min(trials, key=lambda name: trials[name]["score"])
-    assert list(record["arms"]) == ["loss.name=adversarial", best]
+    assert list(record["arms"]) == ["loss.name=cross_entropy", best]
     assert record["seeds"] == [1, 2]
 
 

@@ -83,7 +83,7 @@ def test_a_registered_loss_is_tuned_against_the_plain_one(tmp_path):
     (tmp_path / "idea.py").write_text(IDEA)
     tune = ["loss.options.size=0.5,1", "adversary.input_epsilon=1,2"]
     plain, other = planned(tmp_path / "idea.py", tune)
-    assert (list(plain), strengths(plain)) == (["loss.name=adversarial"], [{}])
+    assert (list(plain), strengths(plain)) == (["loss.name=cross_entropy"], [{}])
     assert [x.loss.options.size for x in other.values()] == [0.5, 1, 0.5, 1]
     with pytest.raises(UserError, match=r"adversary\.margin, which has no effect"):
         planned(tmp_path / "idea.py", ["adversary.margin=1,2"])
