@@ -205,6 +205,8 @@ class Comparison:
             if stored and folder.checkpoints.steps():
                 self._inputs.add_run(config, stored, folder.name)
             plan = make_plan(config, folder, self._data_dir)
+            if self._metric and not self._reporter.choices[self._metric].exists_for(plan.config):
+                raise UserError(f"{setting} has no {self._metric}. Choose another --metric.")
             now = {**plan.manifest.dependencies, **plan.task.dependencies}
             self._inputs.add_run(config, plan.manifest._replace(dependencies=now), "a new run")
             if stored and stored.dependencies == now and job.is_marked():

@@ -1,6 +1,6 @@
 """What a task adds to comparisons and reports."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,10 +12,11 @@ from adv_core.run import Run
 
 
 class Choice(NamedTuple):
-    """A score that a verdict can be on, and the config keys under which a run measures it."""
+    """A score that a verdict can be on."""
 
     higher_is_better: bool
-    settings: Mapping[str, Any] = MappingProxyType({})
+    settings: Mapping[str, Any] = MappingProxyType({})  # the keys that make a run measure it
+    exists_for: Callable[[Any], bool] = lambda config: True
 
 
 class Reporter:

@@ -90,7 +90,8 @@ class ChatModel:
         return [
             f"Warning: {np.sum(lengths > limit):,} of {len(lengths):,} chats have over {limit:,} "
             f"tokens, and the longest has {lengths.max():,}. Their answers are read whole, through "
-            "a sliding window, but cannot see all of the prompt. A new run may raise model.context."
+            "a sliding window, but cannot see all of the prompt. The limit is model.context, or "
+            "window.length for a model from scratch."
         ]
 
     def batches(self, windows: ChatWindows, config: ConfigDict, seed: int = 0) -> ChatBatches:
@@ -112,15 +113,15 @@ class ChatModel:
 
     def measure(
         self, params: Params, chats: Sequence[Chat], measure: evaluation.Measure
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Returns, for each chat, `measure` at its answers' tokens, and their ids."""
+    ) -> list[np.ndarray]:
+        """Returns, for each chat, `measure` at its answers' tokens."""
         encoded = self.template.encode(chats)
         for warning in self.describe_long([chat.length for chat in encoded]):
             say(warning)
         lines = [chat.ids[: chat.length + 1] for chat in encoded]
         measured = evaluation.measure_lines(self.model, params, lines, measure)
         return [
-            (values[chat.is_answer[1 : chat.length + 1]], chat.ids[chat.is_answer])
+            values[chat.is_answer[1 : chat.length + 1]]
             for chat, values in zip(encoded, measured, strict=True)
         ]
 
@@ -128,7 +129,7 @@ class ChatModel:
         """Returns each chat's `log_prob` of its answers, and how many `tokens` those have."""
         return [
             {"log_prob": math.fsum(log_p), "tokens": len(log_p), "unknown": 0}
-            for log_p, _ in self.measure(params, chats, evaluation.log_probabilities)
+            for log_p in self.measure(params, chats, evaluation.log_probabilities)
         ]
 
     def answer(

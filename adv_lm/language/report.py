@@ -39,7 +39,7 @@ class LanguageModelReporter(SoftmaxReporter):
 
     headline = ("valid_bits_per_byte", "valid_perplexity")
     choices: ClassVar = {
-        "bits_per_byte": Choice(higher_is_better=False),
+        "bits_per_byte": Choice(False, exists_for=lambda config: config.data.tokenizer != "words"),
         "perplexity": Choice(higher_is_better=False),
         **dict.fromkeys(ANSWER_SCORES, Choice(True, {"evaluation.generate": True})),
     }

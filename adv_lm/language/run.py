@@ -36,7 +36,7 @@ from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.registry import BUILT_IN
 from adv_lm.language.sampling import MAX_ROWS, Sampler, continue_text
 from adv_lm.lora import ADAPTERS
-from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
+from adv_lm.softmax import CONTEXTS, SoftmaxRun, choose_split
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.chat_template import Chat
 
@@ -97,16 +97,16 @@ class LanguageModelRun(SoftmaxRun):
             inputs[keyword] = chats or read(path, data)
         return inputs
 
-    def targets(self, texts: Texts) -> np.ndarray:
+    def targets(self, texts: Records) -> np.ndarray:
         """[N] the ids of the texts' tokens, end to end, each text closed by `<eos>`."""
         return np.concatenate(self._encode(texts))
 
-    def hidden(self, texts: Texts) -> np.ndarray:
+    def hidden(self, texts: Records) -> np.ndarray:
         """The vector that predicts each of `targets(texts)`: [N, D], or [N, K, D] for a mixture."""
         hidden_NKD = np.concatenate(self._measure(texts, _hidden))
         return hidden_NKD if self.model.experts > 1 else hidden_NKD[:, 0]
 
-    def prior_logits(self, texts: Texts) -> np.ndarray:
+    def prior_logits(self, texts: Records) -> np.ndarray:
         """[N, K] the experts' weights for each of `targets(texts)`, before their softmax."""
         return np.concatenate(self._measure(texts, _prior_logits))
 
@@ -165,11 +165,12 @@ class LanguageModelRun(SoftmaxRun):
         prompts = [prompt] if texts is None else _listed(texts)
         randoms = [np.random.default_rng([seed, first_line + n]) for n in range(len(prompts))]
         if self.has_chats or _has_records(prompts):
-            chats = [
-                without_last_answer(chat) for chat in self._as_chats(prompts, needs_answers=False)
-            ]
-            answers = self.chat_model.answer(self.params, chats, length, sampler, randoms)
-            return answers[0]["text"] if texts is None else answers
+            chats = list(map(without_last_answer, self._as_chats(prompts, needs_answers=False)))
+            extras = Extras.load(self.workdir)
+            if self.has_chats or (extras and "chat_template" in extras.tokenizer):
+                answers = self.chat_model.answer(self.params, chats, length, sampler, randoms)
+                return answers[0]["text"] if texts is None else answers
+            prompts = ["\n".join(turn["content"] for turn in chat) for chat in chats]
         return [
             {"text": self._continue(text, length, sampler, random).removeprefix(text)}
             for text, random in zip(as_lines(prompts), randoms, strict=True)
@@ -331,9 +332,7 @@ class LanguageModelRun(SoftmaxRun):
             texts = list(itertools.islice(self.dataset.chats("valid"), _CONTEXT_CHATS))
         texts = None if texts is None else _listed(texts)
         if texts and _has_records(texts):
-            measured = self.chat_model.measure(self.params, self._as_chats(texts), _hidden)
-            hidden, ids = map(np.concatenate, zip(*measured, strict=True))
-            return hidden, ids
+            return np.concatenate(self._measure(texts, _hidden)), self.targets(texts)
         if texts is None:
             ids = self._split("valid")[:CONTEXTS]
         else:
@@ -347,11 +346,19 @@ class LanguageModelRun(SoftmaxRun):
             for number, record in enumerate(records, start=1)
         ]
 
-    def _encode(self, texts: Texts) -> list[np.ndarray]:
-        return [np.array(ids, np.int32) for ids in self.vocabulary.encode(as_lines(texts))]
-
-    def _measure(self, texts: Texts, measure: evaluation.Measure) -> list[np.ndarray]:
+    def _measure(self, texts: Records, measure: evaluation.Measure) -> list[np.ndarray]:
+        """Applies `measure` at every token of each text, or of each chat's answers."""
+        texts = _listed(texts)
+        if _has_records(texts):
+            return self.chat_model.measure(self.params, self._as_chats(texts), measure)
         return self.measure_ids(self._encode(texts), measure)
+
+    def _encode(self, texts: Records) -> list[np.ndarray]:
+        texts = _listed(texts)
+        if _has_records(texts):
+            encoded = self.chat_model.template.encode(self._as_chats(texts))
+            return [chat.ids[chat.is_answer] for chat in encoded]
+        return [np.array(ids, np.int32) for ids in self.vocabulary.encode(as_lines(texts))]
 
     def _read_dataset(self) -> Any:
         return sources.load_text(self.config.data, self._data_dir)

@@ -72,7 +72,7 @@ class ChatTemplate:
             return self._template.render(
                 messages=chat,
                 add_generation_prompt=is_prompt,
-                enable_thinking=False,  # so that a prompt ends as it does before a trained answer
+                enable_thinking=False,  # so that a prompt ends as it does before a plain answer
                 tools=None,
                 documents=None,
             )
@@ -118,12 +118,15 @@ class ChatTemplate:
             raise UserError("The model's chat template leaves out one of the assistant's turns.")
         before, _, after = other.partition(_STAND_IN)
         start = _common_length(before, text)
-        return start, len(text) - _common_length(after[::-1], text[start:][::-1])
+        end = len(text) - _common_length(after[::-1], text[start:][::-1])
+        return len(text[:start].rstrip(" ")), end  # the model writes the space before them
 
     def _end_of_turn(self, ids: Sequence[int], start: int) -> int:
         for position in range(start, len(ids)):
             if ids[position] in self.tokenizer.added_ids:
                 return position
+            if position > start and self.tokenizer.spellings[ids[position]].strip():
+                break
         raise UserError("The model's chat template has no token that ends the assistant's turn.")
 
 

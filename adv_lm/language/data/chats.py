@@ -1,6 +1,8 @@
 """Reading chats: lists of messages, prompts with their answers, and Alpaca's instructions."""
 
 import json
+import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,9 @@ KEYS = "data.prompt_column and data.response_column"
 
 _LISTS = ("messages", "conversations")
 _PROMPTS, _ANSWERS = ("prompt", "instruction"), ("response", "completion", "output")
+_INPUTS, _SYSTEMS = ("input", "context"), ("system", "system_prompt")
+_REFUSED = ("history", "tools")  # leaving them out would change what an answer means
+_JSON_MESSAGES = re.compile(r'\s*\[\s*\{.*"(role|from)"\s*:.*\}\s*\]\s*$', re.DOTALL)
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", ASSISTANT, "tool")},
     "human": "user",
@@ -29,19 +34,24 @@ def chat_columns(data: ConfigDict, needs_answers: bool = True) -> Columns:
     prompts = [data.prompt_column] if data.prompt_column else [*_LISTS, *_PROMPTS]
     named_answer = [data.response_column] if data.response_column else []
     required = [(name, *named_answer) if needs_answers else (name,) for name in prompts]
-    optional = dict.fromkeys([*prompts, *(named_answer or _ANSWERS), "system", "input"])
-    return Columns(required, list(optional), keys=KEYS, advice="", takes_lists=True)
+    optional = dict.fromkeys(
+        [*_INPUTS, *_SYSTEMS, *prompts, *(named_answer or _ANSWERS), *_REFUSED]
+    )
+    hint = "Only a prompt, its answer, an input and a system prompt are."
+    return Columns(required, list(optional), keys=KEYS, advice="", hint=hint, takes_lists=True)
 
 
 def read_chats(
-    files: Iterable[Path], data: ConfigDict, needs_answers: bool = True
+    files: Iterable[Path], data: ConfigDict, needs_answers: bool = True, skips_blanks: bool = False
 ) -> Iterator[Chat]:
-    """Yields the chat of each record of some tables. One that has no words at all is skipped."""
+    """Yields the chat of each record of some tables, or of each that has any words."""
     columns = chat_columns(data, needs_answers)
     for path in files:
         for values, line in read_records(path, columns, data):
+            if len(values) <= len(columns.optional):
+                raise UserError(f"{path} is plain text, so it has no columns. Give data.format.")
             fields = dict(zip(columns.optional, values[-len(columns.optional) :], strict=True))
-            if any(map(_is_given, values)):
+            if any(map(_is_given, values)) or not skips_blanks:
                 yield as_chat(fields, data, f"{path}, record {line},", needs_answers)
 
 
@@ -58,29 +68,38 @@ def as_chat(record: Any, data: ConfigDict, where: str, needs_answers: bool = Tru
         record = {_PROMPTS[0]: record}
     fields = {_folded(name): value for name, value in record.items() if _is_given(value)}
 
-    def turns_in(names: Sequence[str], role: str) -> list[tuple[str, Any]]:
+    for name in (name for name in _REFUSED if fields.get(name, "[]") != "[]"):
+        raise UserError(f"{where} has {name}, which is not read. Give whole chats as messages.")
+
+    def turns_in(names: Sequence[str], role: str) -> Chat:
         """The turns of the first of these fields that has any."""
         name = next((name for name in map(_folded, names) if name in fields), None)
         if name is None:
             return []
-        if name in _LISTS or isinstance(fields[name], list):
-            return _turns(fields[name], where)
-        return [(role, fields[name])]
+        value = fields[name]
+        if name in _LISTS or isinstance(value, list) or _JSON_MESSAGES.match(str(value)):
+            return _turns(value, where)
+        return [{"role": role, "content": _text(value, where)}]
 
-    turns = turns_in([data.prompt_column, *_LISTS, *_PROMPTS], "user")
-    if not (turns or needs_answers or fields):  # an empty line keeps its place among the answers
-        turns = [("user", "")]
-    if not turns:
+    chat = turns_in([data.prompt_column, *_LISTS, *_PROMPTS], "user")
+    if not (chat or needs_answers or fields):  # an empty line keeps its place among the answers
+        chat = [{"role": "user", "content": ""}]
+    if not chat:
         raise UserError(f"{where} has no prompt. Give it one, or choose with {KEYS}.")
-    if "input" in fields and turns == [("user", fields.get("instruction"))]:  # as Alpaca has them
-        turns = [("user", f"{fields['instruction']}\n\n{fields['input']}")]
-    if turns[0][0] != "system":
-        turns = turns_in(["system"], "system") + turns
-    if turns[-1][0] != ASSISTANT:
-        turns += turns_in([data.response_column, *_ANSWERS], ASSISTANT)
-    if needs_answers and ASSISTANT not in [role for role, _ in turns[1:]]:
+    if data.response_column and _folded(data.response_column) in fields:
+        chat = without_last_answer(chat)
+    if chat[-1]["role"] != ASSISTANT:
+        taken = {_folded(data.prompt_column), _folded(data.response_column)}
+        for given in turns_in([name for name in _INPUTS if name not in taken], "user"):
+            chat[-1]["content"] += f"\n\n{given['content']}"
+        answer = turns_in([data.response_column, *_ANSWERS], ASSISTANT)
+        chat = answer if len(answer) > 1 and chat[-1] in answer else chat + answer  # a whole chat
+    if chat[0]["role"] != "system":
+        chat = turns_in(_SYSTEMS, "system") + chat
+    answers = [turn["content"] for turn in chat[1:] if turn["role"] == ASSISTANT]
+    if needs_answers and not (answers and all(map(_is_given, answers))):
         raise UserError(f"{where} has no answer. Give it one, or choose with {KEYS}.")
-    return [{"role": role, "content": _text(content, where)} for role, content in turns]
+    return chat
 
 
 def split_last_answer(chat: Chat) -> tuple[Chat, str]:
@@ -99,10 +118,11 @@ def without_last_answer(chat: Chat) -> Chat:
 
 
 def _is_given(value: Any) -> bool:
-    return value is not None and value != [] and bool(str(value).strip())
+    is_nan = isinstance(value, float) and math.isnan(value)  # as pandas has an empty cell
+    return value is not None and not is_nan and value != [] and bool(str(value).strip())
 
 
-def _turns(messages: Any, where: str) -> list[tuple[str, Any]]:
+def _turns(messages: Any, where: str) -> Chat:
     """Each message's role and content, from OpenAI's keys or ShareGPT's."""
     if isinstance(messages, str):
         try:
@@ -119,7 +139,10 @@ def _turns(messages: Any, where: str) -> list[tuple[str, Any]]:
             raise UserError(f"{where} has the role {role!r}, not one of {', '.join(_ROLES)}.")
         if message.get("tool_calls") or message.get("function_call"):
             raise UserError(f"{where} has tool_calls, which are not supported.")
-        turns.append((_ROLES[role], message.get("content", message.get("value"))))
+        if message.get("weight") not in (None, 1):
+            raise UserError(f"{where} gives a turn a weight, and every answer counts alike here.")
+        content = message.get("content", message.get("value"))
+        turns.append({"role": _ROLES[role], "content": _text(content, where)})
     return turns
 
 

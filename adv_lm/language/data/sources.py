@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from adv_core.data import folders
-from adv_core.data.cache import draft_folder
+from adv_core.data.cache import draft_folder, note
 from adv_core.data.columns import Columns, alternatives
 from adv_core.data.records import format_of, has_columns, read_records
 from adv_core.data.sources import Loader, Source
@@ -108,7 +108,9 @@ class TextLoader(Loader[Splits]):
             raise UserError(f"{source.name} holds chats, which need data.tokenizer=subwords.")
         else:
             found = find_files(Path(data.path), data.layout)
-            given = {split: read_chats(files, data) for split, files in found.items()}
+            given = {
+                split: read_chats(files, data, skips_blanks=True) for split, files in found.items()
+            }
             ChatCorpus.write(folder, given, data.hold_out, source.name)
 
     def _write_text(self, source: Source[Splits], folder: Path) -> None:
@@ -203,9 +205,11 @@ def _holds_chats(file: Path, data: ConfigDict) -> bool:
         return True
     if data.text_column != "text" or not (_is_table(file, data) and file.is_file()):
         return False
-    return not has_columns(file, _columns(data), data) and has_columns(
-        file, chat_columns(data), data
-    )
+    has_chats = has_columns(file, dataclasses.replace(chat_columns(data), hint=""), data)
+    if has_chats and has_columns(file, _columns(data), data):
+        note(f"{file} is read as its column text. To score only answers, set data.prompt_column.")
+        return False
+    return has_chats
 
 
 def _is_table(file: Path, data: ConfigDict) -> bool:

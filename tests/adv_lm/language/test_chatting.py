@@ -163,6 +163,8 @@ def test_what_needs_a_text_or_a_chat_refuses_the_other(run, trained):
         run.score([RECORDS[0], {"prompt": "5 sky"}])
     with pytest.raises(UserError, match="needs prompts with answers"):
         trained.evaluate(generate=True)
+    assert trained.generate(texts=[{"prompt": "our"}]) == trained.generate(texts=["our"])
+    assert len(run.hidden(RECORDS[0])) == len(run.targets(RECORDS[0])) == 2
     with pytest.raises(UserError, match="Chats need a model that has subwords"):
         trained.score(RECORDS[0])
 

@@ -46,7 +46,7 @@ def tokenizer(request):
     [
         (PLAIN, " the tide\n</s>a façade</s>"),
         (TRIMS, "the tide</s>a façade</s>"),
-        (MOVES, "the tide </s>a façade </s>"),
+        (MOVES, " the tide </s> a façade </s>"),
         (THINKS, " the tide\n</s>a façade</s>"),
     ],
     ids=["plain", "trims", "moves", "thinks"],
@@ -57,8 +57,6 @@ def test_the_answers_are_the_assistants_words_and_one_end_each(source, answers, 
     assert "{{ 7 * 7 }}" in template.render(CHAT)
     assert ids.tolist() == tokenizer.encode_open([template.render(CHAT)])[0]
     found = b"".join(tokenizer.spellings[token] for token in ids[is_answer]).decode()
-    if source == MOVES:  # the space before an answer may be part of its first token
-        found, answers = found.replace(" ", ""), answers.replace(" ", "")
     assert found == answers
 
 
@@ -78,6 +76,7 @@ def test_a_prompt_is_the_start_of_its_chat_up_to_the_answer(tokenizer):
         ("{% for %}", "cannot be read"),
         ("{{ messages[0].content }}</s>", "leaves out"),
         ("{% for m in messages %}{{ m.content }}{% endfor %}", "no token that ends"),
+        ("{% for m in messages %}{{ m.content }}\n{% endfor %}</s>", "no token that ends"),
     ],
 )
 def test_a_template_that_cannot_be_used_is_refused(source, message, tokenizer):

@@ -30,6 +30,8 @@ FORMS = {
     "completion": lambda p, a: {"prompt": p, "completion": a},
     "lists": lambda p, a: {"prompt": turns(p, a)[:1], "completion": turns(p, a)[1:]},
     "alpaca": lambda p, a: {"instruction": p[:-5], "input": "now", "output": a},
+    "dolly": lambda p, a: {"instruction": p[:-5], "context": "now", "response": a},
+    "whole": lambda p, a: {"prompt": p, "response": turns(p, a)},
     "named": lambda p, a: {"text": p, "label": a},
 }
 
@@ -61,7 +63,7 @@ def load(path, records, **keys):
 @pytest.mark.parametrize(
     ("form", "ending"),
     [(form, "jsonl") for form in FORMS]
-    + [(form, x) for form in ("messages", "alpaca", "named") for x in ("csv", "parquet")],
+    + [(form, x) for form in ("messages", "lists", "alpaca", "named") for x in ("csv", "parquet")],
 )
 def test_every_form_gives_the_same_chats_and_one_prompt_stays_in_one_split(form, ending, tmp_path):
     keys = {"prompt_column": "text", "response_column": "label"} if form == "named" else {}
@@ -97,6 +99,9 @@ def test_a_table_with_a_column_of_text_is_text_unless_the_keys_say_otherwise(tmp
         ({"messages": turns("a", None)}, {}, "a turn that is not text"),
         ({"messages": turns([{"type": "image"}], "b")}, {}, "a turn that is not text"),
         ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, {}, "tool_calls"),
+        ({"messages": turns("a", "")}, {}, "record 2, has no answer"),
+        ({"messages": [x | {"weight": 0} for x in turns("a", "b")]}, {}, "a weight"),
+        ({"prompt": "a", "response": "b", "history": [["c", "d"]]}, {}, "has history"),
         ({"messages": "Hello"}, {}, "no list of messages"),
         ({}, {"response_column": "reply"}, "no column"),
         ({}, {"prompt_column": "promt"}, "no column 'promt'. Its columns are 'prompt'"),
@@ -106,6 +111,22 @@ def test_a_table_with_a_column_of_text_is_text_unless_the_keys_say_otherwise(tmp
 def test_a_record_that_is_no_chat_is_refused_by_its_number(record, keys, message, tmp_path):
     with pytest.raises(UserError, match=message):
         load(tmp_path / "a.jsonl", [{"prompt": "a", "response": "b"}, record], **keys)
+
+
+def test_a_named_answer_replaces_the_last_and_an_unread_column_is_named(tmp_path, capsys):
+    records = [{"messages": turns(p, "old"), "better": a, "passage": "x"} for p, a in PAIRS]
+    corpus = load(tmp_path / "a.jsonl", records, response_column="better")
+    assert next(corpus.chats("train")) == turns(*PAIRS[0])
+    assert "Not read: 'passage'" in capsys.readouterr().err
+
+
+def test_a_blank_prompt_keeps_its_place_and_plain_text_has_no_columns(tmp_path):
+    path = write(tmp_path / "a.csv", [{"id": n, "prompt": x} for n, x in enumerate(["a", "", "b"])])
+    chats = read_input_chats(path, keys_for(""), True, False)
+    assert [chat[0]["content"] for chat in chats] == ["a", "", "b"]
+    (tmp_path / "a.txt").write_text("One line.\n")
+    with pytest.raises(UserError, match="is plain text"):
+        load_text(keys_for(tmp_path / "a.txt", prompt_column="q"), None)
 
 
 def test_an_input_may_have_the_usual_columns_in_place_of_the_runs(tmp_path):
