@@ -51,7 +51,7 @@ LANGUAGE_MODEL = (
         [
             Flag("prompt", "the text to continue or, for a run on chats, to answer"),
             INPUT,
-            Flag("length", "how many tokens to add (default: 100, or 256 in an answer)", int),
+            Flag("length", "how many tokens to add (default: 100)", int),
             Flag("temperature", "0 takes the likeliest token (default: 1)", float),
             Flag("top_k", "sample from only so many of the likeliest tokens", int),
             Flag("top_p", "sample from the likeliest tokens that hold this probability", float),

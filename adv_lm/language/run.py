@@ -42,7 +42,6 @@ from adv_lm.tokenizers.chat_template import Chat
 
 Records = str | Mapping[str, Any] | Iterable[Any]  # texts, records of a chat, or lists of messages
 
-_SAMPLE_LENGTH, _ANSWER_LENGTH = 100, 256
 _CONTEXT_CHATS = 200  # on which `diversity` looks for dominating words
 
 
@@ -129,7 +128,7 @@ class LanguageModelRun(SoftmaxRun):
     def generate(
         self,
         prompt: str = "",
-        length: int | None = None,
+        length: int = 100,
         temperature: float = 1.0,
         seed: int | None = None,
         *,
@@ -149,8 +148,6 @@ class LanguageModelRun(SoftmaxRun):
         """
         if not isinstance(prompt, str) or (prompt and texts is not None):
             raise UserError("Give one text as the prompt, or else many as --input or texts=.")
-        if length is None:
-            length = _ANSWER_LENGTH if self.has_chats else _SAMPLE_LENGTH
         seed = self.config.seed if seed is None else seed
         for name, value in {"length": length, "temperature": temperature, "seed": seed}.items():
             if not 0 <= value < math.inf:
@@ -169,6 +166,11 @@ class LanguageModelRun(SoftmaxRun):
             extras = Extras.load(self.workdir)
             if self.has_chats or (extras and "chat_template" in extras.tokenizer):
                 answers = self.chat_model.answer(self.params, chats, length, sampler, randoms)
+                cut = sum(not answer["finished"] for answer in answers)
+                if cut:
+                    say(
+                        f"Warning: --length={length} cut {cut:,} of {len(answers):,} answers short."
+                    )
                 return answers[0]["text"] if texts is None else answers
             prompts = ["\n".join(turn["content"] for turn in chat) for chat in chats]
         return [

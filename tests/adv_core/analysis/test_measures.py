@@ -55,7 +55,7 @@ def stand_in(name, settings):
     config = with_overrides(load_config(name), dict(x.split("=") for x in settings.split()))
     task = find_task(config.task)(config, None, None)
     manifest = SimpleNamespace(data_fingerprint=task.data_fingerprint)
-    run = SimpleNamespace(config=config, dataset=task.dataset)
+    run = SimpleNamespace(config=config, dataset=task.dataset, has_chats=False)
     run.folder = SimpleNamespace(manifest=lambda: manifest)
     if config.task == "documents":
         run.corpus = Corpus.of(task.dataset, config)

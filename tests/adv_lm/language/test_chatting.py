@@ -156,6 +156,12 @@ def test_generate_answers_a_file_with_the_answers_alone(run, name, content, tmp_
     assert lines == [{"text": "red", "finished": True}, {"text": "blue", "finished": True}]
 
 
+def test_an_answer_that_is_cut_short_says_so(run, capsys):
+    (answer,) = run.generate(texts=["3 rose"], length=1, temperature=0)
+    assert answer == {"text": "red", "finished": False}
+    assert "cut 1 of 1 answers short" in capsys.readouterr().err
+
+
 def test_what_needs_a_text_or_a_chat_refuses_the_other(run, trained):
     with pytest.raises(UserError, match="for text, not for chats"):
         run.evaluate(dynamic=True)
