@@ -6,7 +6,6 @@ import importlib.metadata
 import math
 import os
 import runpy
-import traceback
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from adv_core.errors import UserError, suggestion
+from adv_core.errors import UserError, place_in, suggestion
 
 if TYPE_CHECKING:
     from adv_core.progress import Progress
@@ -175,9 +174,7 @@ def load_config(name_or_path: str | os.PathLike[str]) -> ConfigDict:
     except UserError:
         raise
     except Exception as error:  # the file is the user's code, so any failure is theirs to mend
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-        raise UserError(f"{path}{''.join(lines[-1:])}: {error}") from error
+        raise UserError(f"{place_in(str(path), error)}: {error}") from error
     if not isinstance(config, ConfigDict) or "task" not in config:
         raise UserError(f"get_config in {path} must return a task's default_config(), changed.")
     return config.lock()

@@ -1,6 +1,7 @@
 """Errors that the user can cure."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -10,6 +11,13 @@ class UserError(ValueError):
 
 class DivergenceError(UserError):
     """Training has diverged. Only a new run with other settings can cure that."""
+
+
+def place_in(file: str, error: BaseException) -> str:
+    """A user's file, with the last of its lines that an error passed through, if any."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == file]
+    return f"{file}, line {lines[-1]}" if lines else file
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import inspect
 import re
-import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self
 
@@ -18,7 +17,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from ml_collections import ConfigDict
 
-from adv_core.errors import UserError
+from adv_core.errors import UserError, place_in
 from adv_lm import losses
 from adv_lm.registry import find_loss
 
@@ -150,12 +149,8 @@ class OwnLoss:
             raise
         except Exception as error:  # the function is the user's code
             file = inspect.unwrap(self.function.func).__code__.co_filename
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [f", line {frame.lineno}" for frame in frames if frame.filename == file]
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            raise UserError(
-                f"The loss {self.name} ({file}{''.join(lines[-1:])}): {cause}"
-            ) from error
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise UserError(f"The loss {self.name} ({place_in(file, error)}): {cause}") from error
 
     def _check_result(self, losses_BT: Any, metrics: Any, shape: tuple[int, ...]) -> None:
         found = getattr(losses_BT, "shape", type(losses_BT).__name__)
