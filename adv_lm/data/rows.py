@@ -74,7 +74,7 @@ def pack(lengths_NS: np.ndarray, row_length: int) -> np.ndarray:
     dtype = np.int16 if row_length < 2**15 else np.int32  # the narrow one is faster
     free_SGM = np.full((sides, len(groups_G), _GROUP), row_length, dtype)
     rows_GM, opened = np.zeros((len(groups_G), _GROUP), np.int64), 0
-    for next_G in np.argsort(-lengths_GMS.max(axis=2), axis=1, kind="stable").T:
+    for next_G in np.argsort(-lengths_GMS.max(axis=2), axis=1, kind="stable").T[:count]:
         size_SG = lengths_GMS[groups_G, next_G].T.astype(dtype)
         row_G = (free_SGM[..., : opened + 1] >= size_SG[..., None]).all(axis=0).argmax(axis=1)
         free_SGM[:, groups_G, row_G] -= size_SG
@@ -133,6 +133,7 @@ class TrainingBatches:
     ) -> None:
         shuffled = np.random.default_rng(seed).permutation(chosen)
         self.packed = Packed(examples, shuffled, row_length, is_packed)
+        self._sides, self.row_length = examples.sides, row_length
         rows = len(self.packed)
         self.steps_per_epoch = math.ceil(rows / (tokens // row_length))
         self._size = math.ceil(rows / self.steps_per_epoch)
@@ -144,8 +145,25 @@ class TrainingBatches:
 
     def batch_at(self, step: int) -> Batch:
         """A step's `Rows`, for each side."""
+        return self.packed.batch(self._rows_at(step), self._size)
+
+    def examples_at(self, step: int) -> list[list[list[int]]]:
+        """A step's examples, each as its sides' ids."""
+        chosen = self.packed.examples_in(self._rows_at(step))
+        return [[store[i].tolist() for store in self._sides.values()] for i in chosen]
+
+    def batch_of(self, examples: list[list[list[int]]]) -> Batch:
+        """A batch of the usual shape, with as many of the first examples as it has room for."""
+        stores = map(Store.of, zip(*examples, strict=True))
+        own = Examples(**dict(zip(self._sides, stores, strict=True)))
+        # Packing alone would always leave out the shortest, which it places last.
+        has_room = own.lengths.cumsum(axis=0).max(axis=1) <= self._size * self.row_length
+        packed = Packed(own, np.flatnonzero(has_room), self.row_length)
+        return packed.batch(np.arange(min(len(packed), self._size)), self._size)
+
+    def _rows_at(self, step: int) -> np.ndarray:
         epoch, index = divmod(step, self.steps_per_epoch)
-        return self.packed.batch(self._order(epoch)[index :: self.steps_per_epoch], self._size)
+        return self._order(epoch)[index :: self.steps_per_epoch]
 
 
 def _ranges(sizes: np.ndarray) -> np.ndarray:

@@ -29,10 +29,13 @@ from adv_lm.adversary_config import (
     with_default_radius,
 )
 
-WIDEST_BEAM = 100
+WIDEST_BEAM, FEWEST_SUBWORDS = 100, 300
 
 _EVEN: Rule = (lambda n: n > 0 and n % 2 == 0, "an even number above 0")
-_HOLDS_BYTES: Rule = (lambda n: n >= 300, "at least 300, since 256 of them stand for bytes")
+_HOLDS_BYTES: Rule = (
+    lambda n: n >= FEWEST_SUBWORDS,
+    "at least 300, since 256 of them stand for bytes",
+)
 
 KEYS = Keys(
     {
@@ -55,6 +58,7 @@ KEYS = Keys(
         "data.hold_out": Key("distinct", one_of("distinct", "rows"), splits=True),
         "data.lowercase": Key(False, inherited=True),
         "data.spaces": Key("kept", one_of("kept", "plain")),
+        "data.varied": Key(0.0, between(0, 1)),
         "data.subwords": Key(10_000, _HOLDS_BYTES),
         "data.max_length": Key(256, between(8, 4096)),
         "model.layers": Key(6, POSITIVE, inherited=True),

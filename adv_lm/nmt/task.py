@@ -1,6 +1,8 @@
 """The translation task: its data, its one phase of training and its results."""
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from ml_collections import ConfigDict
 
@@ -21,6 +24,7 @@ from adv_lm import migrations
 from adv_lm.adversary import Adversary
 from adv_lm.data.rows import Rows, TrainingBatches
 from adv_lm.nmt import teacher_forcing
+from adv_lm.nmt.capitals import follow_twins, learn_with_twins, ordinary_twins
 from adv_lm.nmt.config import KEYS, batch_rows, check_config, default_config
 from adv_lm.nmt.data import line_kinds
 from adv_lm.nmt.data.sources import load_pairs
@@ -28,10 +32,12 @@ from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.objective import TranslationLoss, make_optimizer
 from adv_lm.nmt.report import TranslationReporter
 from adv_lm.nmt.run import TranslationRun
+from adv_lm.nmt.variation import Variation
 from adv_lm.softmax import SoftmaxTask, steps_per_dispatch, validation_of
 from adv_lm.tokenizers.subwords import Subwords
 from adv_lm.transformer.blocks import Architecture
 
+_SAMPLE_SIZE = 10_000  # pairs, from which the sizes and the variation are worked out
 _NARROW, _CPU_CACHE_BYTES = 128, 48 << 20
 _MIN_TOKENS = 512  # a smaller micro-batch wastes more time than computing each layer again
 
@@ -52,8 +58,14 @@ class Translation(SoftmaxTask):
     ) -> None:
         self._config, data = config, config.data
         self.dataset = pairs = load_pairs(data, data_dir)
+        stride = math.ceil(pairs.counts["train"] / _SAMPLE_SIZE)
+        sample = list(itertools.islice(pairs.read("train"), 0, None, stride))
+        sources = [source for source, _ in sample]
         if vocabulary_from:
             self.tokenizer = Subwords.load(vocabulary_from, data.lowercase)
+        elif data.varied:
+            learn = functools.partial(pairs.learn_subwords, lowercase=data.lowercase)
+            self.tokenizer = learn_with_twins(learn, sources, data.subwords, data.lowercase)
         else:
             self.tokenizer = pairs.learn_subwords(data.subwords, data.lowercase)
         self.model = Transformer.from_config(config, self.tokenizer)
@@ -72,6 +84,11 @@ class Translation(SoftmaxTask):
             raise UserError(f"No training pair can be used: {left_out}")
         tokens = batch_rows(config) * data.max_length
         self.batches = TrainingBatches(train, kept, data.max_length, tokens, config.seed)
+        self._batch_at, self._twins_V = self.batches.batch_at, np.arange(len(self.tokenizer))
+        if data.varied:
+            variation = Variation(self.tokenizer, sample, data.varied, config.seed)
+            self._batch_at = functools.partial(variation.batch_at, self.batches)
+            self._twins_V = ordinary_twins(self.tokenizer, sources)
         self._train, self._kept, self._vocabulary_from = train, kept, vocabulary_from
         self.data_fingerprint, self._counts = pairs.fingerprint, pairs.counts | {"train": len(kept)}
         self.summary = (
@@ -108,7 +125,8 @@ class Translation(SoftmaxTask):
 
     def initial(self, key: Array) -> tuple[Params, ModelState]:
         rows = Rows(*jnp.zeros((4, 1, 1), jnp.int32))
-        return self.model.init(key, rows, rows)["params"], ModelState()
+        params = self.model.init(key, rows, rows)["params"]
+        return {**params, "embedding": params["embedding"][self._twins_V]}, ModelState()
 
     def recipe(self, fit: Callable[[Phase], None]) -> None:
         config = self._config
@@ -138,12 +156,15 @@ class Translation(SoftmaxTask):
         options = backend.transformer_options()
         if config.model.width <= _NARROW:
             options |= backend.small_matmul_options()
+        optimizer = make_optimizer(config.optimizer, config.steps)
+        if config.data.varied:
+            optimizer = optax.chain(optimizer, follow_twins(self._twins_V))
         fit(
             Phase(
                 name="train",
                 unit="tokens",
-                objectives=[Objective(loss, make_optimizer(config.optimizer, config.steps))],
-                batch_at=self._with_step(self.batches.batch_at),
+                objectives=[Objective(loss, optimizer)],
+                batch_at=self._with_step(self._batch_at),
                 next_check=next_multiple(every),
                 validate=self.validate,
                 last_step=ending.last_step,
