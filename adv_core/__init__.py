@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from adv_core.analysis.comparison import compare as compare
     from adv_core.config import load_config as load_config
+    from adv_core.ensemble import load_ensemble as load_ensemble
     from adv_core.errors import UserError as UserError
     from adv_core.run import Run as Run
     from adv_core.run import load_run as load_run
@@ -26,6 +27,7 @@ _HOMES = {
     "UserError": "errors",
     "compare": "analysis.comparison",
     "load_config": "config",
+    "load_ensemble": "ensemble",
     "load_run": "run",
     "train": "training",
 }

@@ -19,6 +19,14 @@ _DIVERSITY = Command(
     _INPUT_KEYS,
 )
 _BEAM = Flag("beam", "the width of a translator's search; 1 is greedy (default: the config's)", int)
+_REFERENCE = Flag(
+    "reference", "the translations of --input, unless that is a table of pairs", read_as="reference"
+)
+_FORMAT = Flag(
+    "format",
+    "what to write (default: word2vec)",
+    choices=("word2vec", "transformers", "peft", "ctranslate2"),
+)
 
 LANGUAGE_MODEL = (
     Command(
@@ -35,6 +43,7 @@ LANGUAGE_MODEL = (
             DISTRIBUTED,
         ],
         _INPUT_KEYS,
+        averages=True,
     ),
     Command(
         "score",
@@ -43,6 +52,7 @@ LANGUAGE_MODEL = (
         [INPUT.as_required()],
         _INPUT_KEYS,
         line_by_line=True,
+        averages=True,
     ),
     Command(
         "generate",
@@ -64,14 +74,7 @@ LANGUAGE_MODEL = (
         "export",
         "write a Transformer language model for `transformers`, or its adapters for `peft`",
         "--workdir=runs/gpt2 --format=transformers --output=my-gpt2",
-        [
-            OUTPUT,
-            Flag(
-                "format",
-                "what to write (default: word2vec)",
-                choices=("word2vec", "transformers", "peft"),
-            ),
-        ],
+        [OUTPUT, _FORMAT],
     ),
     _DIVERSITY,
 )
@@ -84,16 +87,13 @@ TRANSLATION = (
         [
             SPLIT,
             INPUT,
-            Flag(
-                "reference",
-                "the translations of --input, unless that is a table of pairs",
-                read_as="reference",
-            ),
+            _REFERENCE,
             _BEAM,
             Flag("against", "another translator's folder, to compare with by paired bootstrap"),
             DISTRIBUTED,
         ],
         _INPUT_KEYS,
+        averages=True,
     ),
     Command(
         "translate",
@@ -106,6 +106,22 @@ TRANSLATION = (
         ],
         _INPUT_KEYS,
         line_by_line=True,
+        averages=True,
+    ),
+    Command(
+        "score",
+        "print each sentence pair's log-probability as JSON",
+        "--workdir=runs/nmt --input=pairs.tsv",
+        [INPUT.as_required(), _REFERENCE],
+        _INPUT_KEYS,
+        line_by_line=True,
+        averages=True,
+    ),
+    Command(
+        "export",
+        "write a translator for CTranslate2",
+        "--workdir=runs/nmt --format=ctranslate2 --output=my-translator",
+        [OUTPUT, _FORMAT],
     ),
     _DIVERSITY,
 )

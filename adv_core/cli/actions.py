@@ -6,7 +6,7 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from adv_core.cli.commands import RUN_FLAGS, STEP
 from adv_core.cli.parser import Invocation
-from adv_core.cli.streaming import batches_as_they_come, is_live
+from adv_core.cli.streaming import batches_as_they_come, batches_once_read, is_live
 from adv_core.config import describe_task, find_task, load_config, split_config_name, with_overrides
 from adv_core.data.cache import private_folder
 from adv_core.devices.signals import acknowledged_interrupts
@@ -147,6 +147,7 @@ def _report(invocation: Invocation, _: ConfigDict | None) -> str:
 def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
     """Opens the run, and calls its method of the command's name with the flags as keywords."""
     from adv_core.devices import hosts
+    from adv_core.ensemble import join
     from adv_core.run import load_run
 
     command, flags, overrides = invocation
@@ -154,7 +155,9 @@ def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
     step = None
     if STEP in command.flags:  # a task may have a --step of its own
         step = flags.pop("step", None)
-    run = load_run(flags["workdir"], data_dir=flags.get("data_dir"), step=step)
+    workdirs = flags.pop("workdir") if command.averages else [flags.pop("workdir")]
+    runs = [load_run(workdir, data_dir=flags.get("data_dir"), step=step) for workdir in workdirs]
+    run = join(runs) if len(runs) > 1 else runs[0]
     described = f"{run.folder.name} holds a run of {describe_task(run.config.task)}"
     if not hasattr(run, command.name):
         raise UserError(f"{described}, which has no command {command.name}.")
@@ -189,25 +192,24 @@ def _answer_lines(
 
     A file is read whole first, so that a fault in it comes before any work.
     """
-    lines, first_line = keywords.pop("texts"), 1
-    parameters = inspect.signature(method).parameters
+    lines = keywords.pop("texts")
+    is_numbered = "first_line" in inspect.signature(method).parameters
 
-    def answer(batch: list[Any]) -> str:
-        return as_text(method(texts=batch, **keywords))
-
-    if not is_standard_output(output):
-        text = answer(list(lines))
-        with writing(output) as file:
-            file.write(text.encode())
-        return []
-    answer([])  # so that a bad flag is refused before a line is waited for
-    with printing():
-        batches = batches_as_they_come(lines) if is_input_live else [list(lines)]
-        for batch in batches:
-            if "first_line" in parameters:
-                keywords["first_line"] = first_line
-            print(answer(batch), end="", flush=True)
+    def answers() -> Iterator[str]:
+        first_line = 1
+        for batch in batches_as_they_come(lines) if is_input_live else batches_once_read(lines):
+            numbering = {"first_line": first_line} if is_numbered else {}
+            yield as_text(method(texts=batch, **keywords, **numbering))
             first_line += len(batch)
+
+    method(texts=[], **keywords)  # so that a bad flag is refused before a line is waited for
+    if is_standard_output(output):
+        with printing():
+            for text in answers():
+                print(text, end="", flush=True)
+    else:
+        with writing(output) as file:
+            file.writelines(text.encode() for text in answers())
     return []
 
 

@@ -55,6 +55,7 @@ class Command:
       line_by_line: whether the method gives one result for each line of `--input`. Such a command
         takes `--output`, and answers each line of a pipe as it comes. If the method has the keyword
         `first_line`, it gets the number of the first line that it is given.
+      averages: whether it takes several `--workdir`s, as an ensemble.
     """
 
     name: str
@@ -63,6 +64,7 @@ class Command:
     flags: Sequence[Flag] = ()
     input_keys: Sequence[str] = READING_KEYS
     line_by_line: bool = False
+    averages: bool = False
 
 
 INPUT = Flag("input", "a file, or - for standard input", read_as="texts")
@@ -82,6 +84,9 @@ _DATA_DIR = Flag("data_dir", "the folder of named corpora (default: $ADVTEXT_DAT
 
 LINES_OUTPUT = Flag("output", "a file to write the lines to (default: standard output)")
 RUN_FLAGS = (_WORKDIR.as_required(), _DEFINITIONS, _DATA_DIR)
+MEMBERS = Flag(
+    "workdir", f"{_WORKDIR.help}; give several for their ensemble", required=True, repeats=True
+)
 
 # These start from a config, so `--config.KEY` may set any key.
 CONFIG_COMMANDS = (

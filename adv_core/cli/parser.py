@@ -11,6 +11,7 @@ from adv_core.cli.commands import (
     CONFIG_COMMANDS,
     EXPORT,
     LINES_OUTPUT,
+    MEMBERS,
     REPORT,
     RUN_FLAGS,
     Command,
@@ -92,11 +93,16 @@ def _find(name: str) -> Command:
             flags[optional] = dataclasses.replace(flags[optional], required=False)
     if named[0].line_by_line:
         flags[LINES_OUTPUT.name] = LINES_OUTPUT
+    flags = {flag.name: flag for flag in RUN_FLAGS} | flags
+    averages = any(command.averages for command in named)
+    if averages:
+        flags[MEMBERS.name] = MEMBERS
     return dataclasses.replace(
         named[0],
         summary="; or ".join(dict.fromkeys(command.summary for command in named)),
-        flags=[*RUN_FLAGS, *flags.values()],
+        flags=list(flags.values()),
         input_keys=[key for command in named for key in command.input_keys],
+        averages=averages,
     )
 
 

@@ -1,9 +1,12 @@
-"""Answering the lines of a pipe or a terminal as they come."""
+"""An input's lines in batches: a pipe's or a terminal's as they come, and a file's of any size."""
 
+import itertools
 import os
+import pickle
 import queue
 import stat
 import sys
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,6 +25,18 @@ def is_live(path: str) -> bool:
     except OSError:  # the reader has the better message
         return False
     return not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
+
+
+def batches_once_read(items: Iterable[T]) -> Iterator[list[T]]:
+    """Reads all items, and then yields them in batches. They wait on disk, and not in memory."""
+    remaining, count = iter(items), 0
+    with tempfile.TemporaryFile() as file:
+        while batch := list(itertools.islice(remaining, _MAX_BATCH)):
+            pickle.dump(batch, file)
+            count += 1
+        file.seek(0)
+        for _ in range(count):
+            yield pickle.load(file)
 
 
 def batches_as_they_come(items: Iterable[T]) -> Iterator[list[T]]:

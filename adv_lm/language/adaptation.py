@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -38,56 +38,85 @@ def hedged(base: Score, adapted: Score) -> Score:
     return Score(-float(log_p) / base.tokens, base.tokens)
 
 
+def evaluate(
+    members: Sequence["Adaptation"],
+    stream: Stream,
+    max_batches: int | None,
+    is_dynamic: bool,
+    has_cache: bool,
+) -> tuple[Score, Score | None]:
+    """Returns the score of the members' mean probabilities, and that without any cache.
+
+    Each member adapts as it would alone. Each method is hedged with the model that lacks it, so
+    none can do much harm.
+    """
+
+    def cached_and_not(adapts: bool) -> tuple[Score, Score]:
+        log_ps = [member.with_cache(stream, max_batches, adapts) for member in members]
+        cached, alone = map(evaluation.score_of_mean, zip(*log_ps, strict=True))
+        return hedged(alone, cached), alone
+
+    if not has_cache:
+        plain = evaluation.evaluate_together([x.static for x in members], stream, max_batches)
+        adapted = evaluation.evaluate_together([x.learner for x in members], stream, max_batches)
+        return hedged(plain, adapted), None
+    cached, plain = cached_and_not(adapts=False)
+    if not is_dynamic:
+        return cached, plain
+    both, adapted = cached_and_not(adapts=True)
+    return hedged(cached, both), hedged(plain, adapted)
+
+
 class Adaptation:
-    """Scores a text while a run adapts to it. The corpus is read only for what is not yet kept."""
+    """One run's ways of adapting to a text. The corpus is read only for what is not yet kept.
+
+    Attributes:
+      static: the model that does not adapt.
+    """
 
     def __init__(self, run: Run) -> None:
-        self._run, self._model = run, run.model
+        self._run, self._config, self._cap = run, run.config, run.config.max_eval_batches
         # Frozen weights may be in half precision, which would round every update away.
-        self._params = jax.tree.map(lambda x: x.astype(np.float32), run.params)
-        self._config, self._cap = run.config, run.config.max_eval_batches
+        params = jax.tree.map(lambda x: x.astype(np.float32), run.params)
+        self.static = evaluation.StaticModel(run.model, params)
+        self._caches: dict[bool, neural_cache.Settings] = {}  # by whether the weights adapt
 
-    def evaluate(
-        self, stream: Stream, is_dynamic: bool, has_cache: bool
-    ) -> tuple[Score, Score | None, dict[str, Any]]:
-        """The score, that without any cache, and the settings of each method by its name.
-
-        Each method is hedged with the model that lacks it, so none can do much harm.
-        """
-        if not has_cache:
-            plain = evaluation.evaluate(self._model, self._params, stream, 1, self._cap)
-            adapted = self._dynamic.evaluate(stream, self._cap)
-            return hedged(plain, adapted), None, {"dynamic": self._dynamic.settings._asdict()}
-        cached, plain, used = self._evaluate_with_cache(stream, None)
-        if not is_dynamic:
-            return cached, plain, {"cache": used["cache"]}
-        both, adapted, used = self._evaluate_with_cache(stream, self._dynamic)
-        return hedged(cached, both), hedged(plain, adapted), used
+    def settings(self, is_dynamic: bool, has_cache: bool) -> dict[str, Any]:
+        """The settings of each method that `evaluate` has used, by its name."""
+        used: dict[str, Any] = {}
+        if is_dynamic:
+            used["dynamic"] = self.learner.settings._asdict()
+        if has_cache:
+            used["cache"] = self._caches[is_dynamic]._asdict()
+        return used
 
     def tune_dynamic(self) -> None:
         """Searches dynamic evaluation's settings on validation data, and keeps them."""
         valid = self._head("valid", self._config.dynamic.tune_tokens)
 
         def loss(settings: dynamic.Settings) -> float:
-            score = dataclasses.replace(self._dynamic, settings=settings).evaluate(valid, self._cap)
+            score = dataclasses.replace(self.learner, settings=settings).evaluate(valid, self._cap)
             say(f"Tuning: {describe(settings._asdict() | {'perplexity': score.perplexity})}")
             return score.loss
 
         # Always from the config's settings, so that a search which was killed repeats itself.
         best = dynamic.search(loss, self._configured_settings())
-        self._dynamic = dataclasses.replace(self._dynamic, settings=best)
+        self.learner = dataclasses.replace(self.learner, settings=best)
         self._run.keep(self._file("dynamic_settings"), json.dumps(best._asdict()).encode())
 
-    def _evaluate_with_cache(
-        self, stream: Stream, adapting: dynamic.DynamicModel | None
-    ) -> tuple[Score, Score, dict[str, Any]]:
-        """Returns the scores with the cache and without it, and both methods' settings."""
+    def with_cache(
+        self, stream: Stream, max_batches: int | None, is_dynamic: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each token's log p with the cache and without it."""
         name, tuned_under = self._file("cache_settings"), None
-        measure: Callable = functools.partial(evaluation.measure_stream, self._model, self._params)
-        if adapting:
-            name, tuned_under = self._file("dynamic_cache_settings"), adapting.settings._asdict()
-            measure = adapting.measure
-        batches = measure(stream, self._cap, neural_cache.predictions)
+        measure = self.static.measure
+        if is_dynamic:
+            name, tuned_under = (
+                self._file("dynamic_cache_settings"),
+                self.learner.settings._asdict(),
+            )
+            measure = self.learner.measure
+        batches: Iterable[Any] = measure(stream, max_batches, neural_cache.predictions)
         used = json.loads(self._run.kept(name) or "{}")
         if not used or used["dynamic"] != tuned_under:
             say("Tuning the neural cache on the validation text.")
@@ -95,17 +124,19 @@ class Adaptation:
             tuned_on = list(measure(valid, self._cap, neural_cache.predictions))
             used = {"dynamic": tuned_under, "cache": neural_cache.tune(tuned_on)._asdict()}
             self._run.keep(name, json.dumps(used).encode())
-            if len(valid) == len(stream) and np.array_equal(valid[:], stream[:]):
+            is_same = len(valid) == len(stream) and np.array_equal(valid[:], stream[:])
+            if is_same and max_batches == self._cap:
                 batches = tuned_on
-        settings = neural_cache.Settings(**used["cache"])
-        cached, alone = neural_cache.evaluate_with_cache(batches, settings)
-        return hedged(alone, cached), alone, used
+        self._caches[is_dynamic] = neural_cache.Settings(**used["cache"])
+        return neural_cache.with_cache(batches, self._caches[is_dynamic])
 
     @functools.cached_property
-    def _dynamic(self) -> dynamic.DynamicModel:
+    def learner(self) -> dynamic.DynamicModel:
+        """The model that learns from the text, under any tuned settings."""
         tuned = json.loads(self._run.kept(self._file("dynamic_settings")) or "{}")
         settings = self._configured_settings()._replace(**tuned)
-        return dynamic.DynamicModel(self._model, self._params, self._statistics(), settings)
+        model, params, _ = self.static
+        return dynamic.DynamicModel(model, params, self._statistics(), settings)
 
     def _configured_settings(self) -> dynamic.Settings:
         return dynamic.Settings(*(self._config.dynamic[name] for name in dynamic.Settings._fields))
@@ -117,7 +148,8 @@ class Adaptation:
             return jax.device_put(traverse_util.unflatten_dict(saved, sep="/"))
         say("Measuring gradients on the training text, for dynamic evaluation.")
         train = self._head("train", self._config.data.max_train_tokens)
-        statistics = dynamic.gradient_statistics(self._model, self._params, train, self._cap)
+        model, params, _ = self.static
+        statistics = dynamic.gradient_statistics(model, params, train, self._cap)
         self._run.keep_arrays(name, traverse_util.flatten_dict(statistics, sep="/"))
         return statistics
 

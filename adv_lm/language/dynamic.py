@@ -83,7 +83,7 @@ class DynamicModel:
         return Score.of((total, batch["weights"].sum()) for batch, total, _ in batches)
 
     def measure(self, stream: Stream, max_batches: int | None, measure: Measure) -> Iterator[Any]:
-        """`measure_stream`, under the weights that `evaluate` scores with."""
+        """`StaticModel.measure`, under the weights that `evaluate` scores with."""
         for batch, _, values in self._read(stream, max_batches, measure):
             yield at_real_tokens(values, batch)
 

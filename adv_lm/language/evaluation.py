@@ -8,13 +8,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from adv_core.devices.backend import float32_matmuls
+from adv_core.ensemble import log_mean
 from adv_core.evaluation import Score, mean_loss
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm import losses
@@ -55,10 +56,11 @@ def batches_of(
 def bits_per_byte(
     score: Score, sizes: np.ndarray | None, batches: Iterable[Window]
 ) -> dict[str, float]:
-    """The score of these batches in bits for each byte, if their tokens' `sizes` are known."""
+    """The score of these batches' first tokens in bits a byte, if the tokens' `sizes` are known."""
     if sizes is None:
         return {}
-    size = sum(int(sizes[batch["targets"][batch["weights"] > 0]].sum()) for batch in batches)
+    targets = np.concatenate([at_real_tokens(batch["targets"], batch) for batch in batches])
+    size = int(sizes[targets[: score.tokens]].sum())
     return {"bits_per_byte": score.loss * score.tokens / (size * math.log(2))}
 
 
@@ -69,6 +71,40 @@ def evaluate(
     windows = batches_of(model, stream, columns, max_batches)
     state = ModelState(rows=model.initial_state(columns))
     return mean_loss(_PlainLoss(model), params, state, map(Batch, windows))
+
+
+class StaticModel(NamedTuple):
+    """A model that learns nothing from a text, which it reads as `columns` pieces side by side."""
+
+    model: LanguageModel
+    params: Params
+    columns: int = 1
+
+    def evaluate(self, stream: Stream, max_batches: int | None) -> Score:
+        """Scores every token once."""
+        return evaluate(self.model, self.params, stream, self.columns, max_batches)
+
+    def measure(self, stream: Stream, max_batches: int | None, measure: Measure) -> Iterator[Any]:
+        """Applies `measure` at every token: `at_real_tokens` of each batch."""
+        state = self.model.initial_state(self.columns)
+        for batch in batches_of(self.model, stream, self.columns, max_batches):
+            tokens = np.concatenate([batch["inputs"][:, :1], batch["targets"]], axis=1)
+            values, state = _measure_window(self.model, measure, self.params, state, tokens)
+            yield at_real_tokens(values, batch)
+
+
+def evaluate_together(members: Sequence[Any], stream: Stream, max_batches: int | None) -> Score:
+    """Scores a stream under the mean probabilities of `StaticModel`s or `DynamicModel`s."""
+    if len(members) == 1:  # a total takes less work than its terms, and all devices share it
+        return members[0].evaluate(stream, max_batches)
+    measured = (member.measure(stream, max_batches, log_probabilities) for member in members)
+    return score_of_mean([np.concatenate(list(batches)) for batches in measured])
+
+
+def score_of_mean(log_ps: Sequence[np.ndarray]) -> Score:
+    """The score of the members' mean probabilities, on the tokens that all of them have reached."""
+    tokens = min(map(len, log_ps))
+    return Score(-float(log_mean([own[:tokens] for own in log_ps]).mean()), tokens)
 
 
 def evaluate_apart(model: LanguageModel, params: Params, windows: Iterable[Window]) -> Score:
@@ -146,20 +182,12 @@ def measure_lines(
     return [results[index] for index in range(len(lines))]
 
 
-def measure_stream(
-    model: LanguageModel, params: Params, stream: Stream, max_batches: int | None, measure: Measure
-) -> Iterator[Any]:
-    """Applies `measure` at every token of a stream, in order: [T, ...] arrays for each batch."""
-    state = model.initial_state(1)
-    for batch in batches_of(model, stream, 1, max_batches):
-        tokens = np.concatenate([batch["inputs"][:, :1], batch["targets"]], axis=1)
-        values, state = _measure_window(model, measure, params, state, tokens)
-        yield at_real_tokens(values, batch)
-
-
 def at_real_tokens(values: Any, batch: Window) -> Any:
-    """A tree of [B, T, ...] arrays, as NumPy arrays without the batch's padding."""
-    return jax.tree.map(lambda x: np.asarray(x)[batch["weights"] > 0], values)
+    """A tree of [B, T, ...] arrays, as NumPy arrays without the batch's padding.
+
+    They go by time and then by row, so a stream's order does not depend on its windows' length.
+    """
+    return jax.tree.map(lambda x: np.asarray(x).swapaxes(0, 1)[batch["weights"].T > 0], values)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -18,7 +18,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from adv_core.devices.backend import float32_matmuls
-from adv_core.evaluation import Score
 from adv_core.state import Params
 from adv_lm.language.evaluation import log_probabilities
 from adv_lm.language.model import Features
@@ -50,14 +49,11 @@ def predictions(params: Params, features: Features, targets: Array) -> Predictio
     return Predictions(log_probabilities(params, features, targets), features.last_layer, targets)
 
 
-def evaluate_with_cache(batches: Iterable[Predictions], settings: Settings) -> tuple[Score, Score]:
-    """Scores consecutive batches of one text with a cache that starts empty, and without it."""
+def with_cache(batches: Iterable[Predictions], settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    """Returns log p of each token of one text, with a cache that starts empty and without it."""
     pairs = _model_and_cache(batches, settings.size, np.array([settings.sharpness]))
-    mixed, alone = [], []
-    for model_T, cache_1T in pairs:
-        mixed.append((-_mix(model_T, cache_1T, settings.weight).sum(), len(model_T)))
-        alone.append((-model_T.sum(), len(model_T)))
-    return Score.of(mixed), Score.of(alone)
+    model, (cache,) = (np.concatenate(parts, axis=-1) for parts in zip(*pairs, strict=True))
+    return _mix(model, cache, settings.weight), model
 
 
 def tune(batches: Sequence[Predictions]) -> Settings:

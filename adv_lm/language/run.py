@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import json
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -18,23 +17,23 @@ from ml_collections import ConfigDict
 
 from adv_core.data.text import as_lines, normalise
 from adv_core.display import say
+from adv_core.ensemble import Member, log_mean
 from adv_core.errors import UserError
 from adv_core.evaluation import Score
-from adv_core.own_files import EVALUATION
 from adv_core.state import Params
+from adv_core.storage import read_json
 from adv_lm.head import Head
 from adv_lm.hub import export
 from adv_lm.hub.tokenizer_files import Extras
-from adv_lm.language import checks, evaluation
+from adv_lm.language import adaptation, chat_evaluation, checks, evaluation
 from adv_lm.language.adaptation import Adaptation, hedged
-from adv_lm.language.chatting import TEMPLATE_FILE, ChatModel, by_prompt, score_answers
+from adv_lm.language.chatting import TEMPLATE_FILE, ChatModel
 from adv_lm.language.data import sources
-from adv_lm.language.data.chat_corpus import windows_in_memory
 from adv_lm.language.data.chats import as_chat, without_last_answer
 from adv_lm.language.data.text import Stream, TextTokenizer, load_tokenizer
 from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.registry import BUILT_IN
-from adv_lm.language.sampling import MAX_ROWS, Sampler, continue_text
+from adv_lm.language.sampling import Sampler, continue_text
 from adv_lm.lora import ADAPTERS
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, choose_split
 from adv_lm.tokenizers.byte_pairs import BytePairs
@@ -45,10 +44,11 @@ Records = str | Mapping[str, Any] | Iterable[Any]  # texts, records of a chat, o
 _CONTEXT_CHATS = 200  # on which `diversity` looks for dominating words
 
 
-class LanguageModelRun(SoftmaxRun):
+class LanguageModelRun(Member, SoftmaxRun):
     """A trained language model. A text is a line or a record, without its end."""
 
     loader_class = sources.TextLoader
+    ensemble_commands = ("evaluate", "score")
 
     @functools.cached_property
     def vocabulary(self) -> TextTokenizer:
@@ -85,6 +85,10 @@ class LanguageModelRun(SoftmaxRun):
         """The model with its chat template."""
         return ChatModel.of(self.model, self.vocabulary, Extras.load(self.workdir), self.workdir)
 
+    def common_ground(self) -> dict[str, Any]:
+        template = read_json(self.workdir / TEMPLATE_FILE)
+        return super().common_ground() | {"chat template": template}
+
     def read_inputs(
         self, command: str, paths: Mapping[str, str], data: ConfigDict
     ) -> dict[str, Iterable[Any]]:
@@ -116,12 +120,13 @@ class LanguageModelRun(SoftmaxRun):
         """
         texts = _listed(texts)
         if _has_records(texts):
-            return self.chat_model.score(self.params, self._as_chats(texts))
-        texts = as_lines(texts)
-        log_ps = self._measure(texts, evaluation.log_probabilities)
-        unknowns = map(self.vocabulary.unknown_words, texts)
+            texts, unknowns = self._as_chats(texts), [0] * len(texts)
+        else:
+            unknowns = [len(self.vocabulary.unknown_words(text)) for text in as_lines(texts)]
+        measured = [run._measure(texts, evaluation.log_probabilities) for run in self.members]
+        log_ps = map(log_mean, zip(*measured, strict=True))
         return [
-            {"log_prob": math.fsum(log_p), "tokens": len(log_p), "unknown": len(unknown)}
+            {"log_prob": math.fsum(log_p), "tokens": len(log_p), "unknown": unknown}
             for log_p, unknown in zip(log_ps, unknowns, strict=True)
         ]
 
@@ -158,7 +163,7 @@ class LanguageModelRun(SoftmaxRun):
             raise UserError(f"top_p must be above 0 and at most 1, not {top_p}.")
         sampler = Sampler(temperature, top_k, top_p)
         if texts is None and not self.has_chats:
-            return self._continue(prompt, length, sampler, np.random.default_rng(seed))
+            return self._continue([prompt], length, sampler, [np.random.default_rng(seed)])[0]
         prompts = [prompt] if texts is None else _listed(texts)
         randoms = [np.random.default_rng([seed, first_line + n]) for n in range(len(prompts))]
         if self.has_chats or _has_records(prompts):
@@ -173,21 +178,26 @@ class LanguageModelRun(SoftmaxRun):
                     )
                 return answers[0]["text"] if texts is None else answers
             prompts = ["\n".join(turn["content"] for turn in chat) for chat in chats]
-        return [
-            {"text": self._continue(text, length, sampler, random).removeprefix(text)}
-            for text, random in zip(as_lines(prompts), randoms, strict=True)
-        ]
+        prompts = as_lines(prompts)
+        continued = zip(prompts, self._continue(prompts, length, sampler, randoms), strict=True)
+        return [{"text": text.removeprefix(start)} for start, text in continued]
 
     def _continue(
-        self, prompt: str, length: int, sampler: Sampler, random: np.random.Generator
-    ) -> str:
-        tokenizer, prompt = self.vocabulary, normalise(prompt).replace("\r\n", "\n")
-        unknown = tokenizer.unknown_words(prompt)
-        if unknown:
-            say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
+        self, prompts: list[str], length: int, sampler: Sampler, randoms: list[np.random.Generator]
+    ) -> list[str]:
+        tokenizer, params = self.vocabulary, self.model.body.for_many_calls(self.params)
         stops = () if tokenizer.end_id is None else (tokenizer.end_id,)
         sampler = dataclasses.replace(sampler, banned=tokenizer.banned, stops=stops)
-        return continue_text(self.model, self.params, tokenizer, prompt, length, sampler, random)
+        texts = []
+        for given, random in zip(prompts, randoms, strict=True):
+            prompt = normalise(given).replace("\r\n", "\n")
+            unknown = tokenizer.unknown_words(prompt)
+            if unknown:
+                say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
+            texts.append(
+                continue_text(self.model, params, tokenizer, prompt, length, sampler, random)
+            )
+        return texts
 
     def evaluate(
         self,
@@ -219,56 +229,30 @@ class LanguageModelRun(SoftmaxRun):
             raise UserError("--dynamic, --tune and --cache are for text, not for chats.")
         if generate and not are_chats:
             raise UserError("--generate needs prompts with answers, and this is a text.")
+        if texts is None:
+            self.check_same_splits()
         if are_chats:
-            return self._evaluate_chats(texts, split, generate)
+            chats = None if texts is None else self._as_chats(texts)
+            return chat_evaluation.evaluate(self, chats, split, generate)
         if texts is None:
             stream = self._split(split)
         else:
             stream = sources.input_stream(as_lines(texts), self.config.data, self.vocabulary)
-        return self._evaluate_stream(stream, split, dynamic, tune, cache)
-
-    def _evaluate_chats(
-        self, records: list[Any] | None, split: str, generate: bool
-    ) -> dict[str, Any]:
-        chat_model, limit, cap = (
-            self.chat_model,
-            self.model.max_length,
-            self.config.max_eval_batches,
-        )
-        if records is None:
-            chats = self.dataset.chats(split)
-            windows = self.dataset.windows(split, chat_model.template, limit)
-        else:
-            chats = self._as_chats(records)
-            windows = windows_in_memory(chats, chat_model.template, limit)
-            for warning in chat_model.describe_long(windows.chat_lengths):
-                say(warning)
-        batches = chat_model.evaluated_batches(windows, self.config)
-        score, more = chat_model.evaluate(self.params, batches)
-        results: dict[str, Any] = {"split": split, "step": self.step}
-        results |= {"perplexity": score.perplexity, **more}
-        results |= {"loss": score.loss, "tokens": score.tokens, "unknown_share": 0.0}
-        results["partial"] = score.tokens < len(windows.answer_ids)
-        if not generate:
-            return results
-
-        examples = by_prompt(chats)
-        answers = chat_model.answer_greedily(self.params, examples[: cap and cap * MAX_ROWS])
-        results["partial"] |= len(answers) < len(examples)
-        if records is None:  # a user's own input stays out of the run folder
-            lines = (json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
-            self.keep(f"{EVALUATION}/{split}.answers.jsonl", "".join(lines).encode())
-        return results | score_answers(answers)
+        return self._evaluate_stream(stream, split, dynamic or tune, tune, cache)
 
     def _evaluate_stream(
         self, stream: Stream, split: str, dynamic: bool, tune: bool, cache: bool
     ) -> dict[str, Any]:
-        extra: dict[str, Any] = {}
         one_piece = split in ("test", "input")
         plain_columns = self.config.evaluation["test_columns" if one_piece else "valid_columns"]
-        is_adapted = dynamic or tune or cache
-        columns = 1 if is_adapted else plain_columns
+        columns = 1 if dynamic or cache else plain_columns
         cap = self.config.max_eval_batches
+
+        def plain_score() -> Score:
+            models = [
+                evaluation.StaticModel(x.model, x.params, plain_columns) for x in self.members
+            ]
+            return evaluation.evaluate_together(models, stream, cap)
 
         def metrics_of(score: Score) -> dict[str, float]:
             batches = evaluation.batches_of(self.model, stream, columns, cap)
@@ -277,26 +261,33 @@ class LanguageModelRun(SoftmaxRun):
                 **evaluation.bits_per_byte(score, stream.sizes, batches),
             }
 
-        window = self.model.max_length or 0
+        window = min(member.model.max_length or 0 for member in self.members)
         if dynamic and len(stream) <= window:
             say(f"Warning: the text fits one window of {window:,} tokens, so nothing is adapted.")
-        if tune:
-            self._adaptation.tune_dynamic()
-        if is_adapted:
-            score, uncached, extra = self._adaptation.evaluate(stream, dynamic or tune, cache)
+        origin = self.origin()
+        extra: dict[str, Any] = {}
+        if dynamic or cache:
+            members = [member._adaptation for member in self.members]
+            if tune:
+                for member in members:
+                    member.tune_dynamic()
+            score, uncached = adaptation.evaluate(members, stream, cap, dynamic, cache)
             if plain_columns > 1 and score.tokens == len(stream):
                 # Read in several columns, the plain model may score better than it does in one.
-                plain = evaluation.evaluate(self.model, self.params, stream, plain_columns, cap)
+                plain = plain_score()
                 score = hedged(plain, score)
-                if uncached and (dynamic or tune):
+                if uncached and dynamic:
                     uncached = hedged(plain, uncached)
+            # Each member's settings stand beside its step.
+            for entry, member in zip(origin.get("ensemble", [extra]), members, strict=True):
+                entry |= member.settings(dynamic, cache)
             if uncached:
-                extra = extra | {"without_cache": metrics_of(uncached)}
+                extra["without_cache"] = metrics_of(uncached)
         else:
-            score = evaluation.evaluate(self.model, self.params, stream, columns, cap)
+            score = plain_score()
         return {
             "split": split,
-            "step": self.step,
+            **origin,
             **metrics_of(score),
             "loss": score.loss,
             "tokens": score.tokens,

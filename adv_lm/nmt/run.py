@@ -11,26 +11,30 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from adv_core.data.records import format_of
-from adv_core.data.text import as_lines
+from adv_core.data.text import as_lines, normalise
+from adv_core.ensemble import Member, log_mean
 from adv_core.errors import UserError
-from adv_core.own_files import EVALUATION
+from adv_core.own_files import EVALUATION, PathLike
 from adv_core.run import Run, load_run
+from adv_core.storage import digest
 from adv_lm.data.rows import Examples
 from adv_lm.data.store import Store
-from adv_lm.nmt import teacher_forcing
+from adv_lm.nmt import export, teacher_forcing
 from adv_lm.nmt.beam_search import LengthPenalty
 from adv_lm.nmt.config import WIDEST_BEAM
 from adv_lm.nmt.data import line_kinds
 from adv_lm.nmt.data.pairs import Pair, Pairs, aligned
 from adv_lm.nmt.data.sources import (
     PairLoader,
+    find_files,
     has_plain_spaces,
     load_pairs,
     read_input,
     read_input_pairs,
+    read_pairs,
 )
 from adv_lm.nmt.model import Transformer
-from adv_lm.nmt.translator import Translator
+from adv_lm.nmt.translator import Translator, warn_of_lines
 from adv_lm.scoring import Scorer
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
 from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
@@ -38,11 +42,12 @@ from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
 _SENTENCES_PER_BATCH = 64  # as `max_eval_batches` counts them
 
 
-class TranslationRun(SoftmaxRun):
+class TranslationRun(Member, SoftmaxRun):
     """A trained Transformer. Texts are sentences, in the form that it was trained on."""
 
     loader_class = PairLoader
     input_defaults: ClassVar = Run.input_defaults | {"data.columns": ""}
+    ensemble_commands = ("evaluate", "score", "translate", "translate_segments")
 
     @functools.cached_property
     def vocabulary(self) -> Subwords:
@@ -54,6 +59,12 @@ class TranslationRun(SoftmaxRun):
         """The Flax module."""
         return Transformer.from_config(self.config, self.vocabulary)
 
+    def common_ground(self) -> dict[str, Any]:
+        data = self.config.data
+        languages = data.source.lower(), data.target.lower()
+        own = {"source or target language": languages, "data.lowercase": data.lowercase}
+        return own | super().common_ground()
+
     def read_input(self, path: str, data: ConfigDict) -> Iterator[str]:
         return read_input(Path(path).expanduser(), data)
 
@@ -61,14 +72,22 @@ class TranslationRun(SoftmaxRun):
         self, command: str, paths: Mapping[str, str], data: ConfigDict
     ) -> dict[str, Iterable[Any]]:
         """References come from `--reference`, or else from a table of pairs given as `--input`."""
+        if command == "score" and "reference" not in paths:
+            path = Path(paths["texts"]).expanduser()
+            files = find_files(path, (data.source, data.target))["train"]
+            self.inputs += map(str, files)
+            return {"texts": read_pairs(files, data)}
         inputs = super().read_inputs(command, paths, data)
-        if command == "evaluate" and paths:
+        if command in ("evaluate", "score") and paths:
             path = Path(paths.get("reference") or paths["texts"]).expanduser()
             if format_of(path) or data.format not in ("", "lines"):
-                pairs = list(read_input_pairs(path, data))
-                inputs["reference"] = [target for _, target in pairs]
-                if "reference" not in paths:  # it was read once, since it may be a pipe
-                    inputs["texts"] = [source for source, _ in pairs]
+                pairs = read_input_pairs(path, data)
+                if "reference" not in paths:  # it is read once, since it may be a pipe
+                    pairs, again = itertools.tee(pairs)
+                    inputs["texts"] = (source for source, _ in again)
+                inputs["reference"] = (target for _, target in pairs)
+        if command == "score":
+            return {"texts": aligned(inputs["texts"], inputs["reference"], *paths.values())}
         return inputs
 
     def targets(self, texts: Texts, reference: Texts | None = None) -> np.ndarray:
@@ -138,7 +157,7 @@ class TranslationRun(SoftmaxRun):
         scorer = Scorer(data.target, data.lowercase, **self.config.evaluation.to_dict())
         metrics = {
             "split": split,
-            "step": self.step,
+            **self.origin(),
             "beam": beam_used,
             **scorer.score(hypotheses, references),
             "sentences": len(pairs),
@@ -152,6 +171,53 @@ class TranslationRun(SoftmaxRun):
             metrics["against"] = {"workdir": other.folder.name, **comparison}
         return metrics
 
+    def score(
+        self, texts: Iterable[Any], reference: Texts | None = None, *, first_line: int = 1
+    ) -> list[dict[str, Any]]:
+        """Each pair's `source` and `target`, with the target's scores in nats.
+
+        `log_prob` is over its `tokens`, which include its end, and `mean_log_prob` is for each.
+        `source_gain` is how far that mean is above the same target's under an empty source. A pair
+        that is too long to score has None for all three.
+
+        Args:
+          texts: pairs of a source and its translation or, with `reference`, the sources alone.
+          reference: their translations.
+          first_line: the number that warnings give the first pair.
+        """
+        pairs = _as_pairs(texts, reference)
+        lengths_N2 = self._encode_pairs(pairs).lengths
+        is_long = lengths_N2.max(axis=1) > teacher_forcing.LONGEST_SCORED
+        limit = f"over {teacher_forcing.LONGEST_SCORED:,} subwords, so not scored"
+        warn_of_lines(is_long.tolist(), limit, first_line)
+        scored = list(itertools.compress(pairs, ~is_long))
+        log_ps = iter(self._log_probabilities(scored))
+        unaided = iter(self._log_probabilities([("", target) for _, target in scored]))
+        lines = []
+        for index, (source, target) in enumerate(pairs):
+            tokens = int(lengths_N2[index, 1])
+            line: dict[str, Any] = dict.fromkeys(["log_prob", "mean_log_prob", "source_gain"])
+            if not is_long[index]:
+                line["log_prob"] = next(log_ps)
+                line["mean_log_prob"] = line["log_prob"] / tokens
+                line["source_gain"] = (line["log_prob"] - next(unaided)) / tokens
+            lines.append(line | {"tokens": tokens, "source": source, "target": target})
+        return lines
+
+    def export(self, output: PathLike, format: str = "word2vec") -> dict[str, Any]:
+        """Writes the subwords' vectors for word2vec, or the model as a folder for CTranslate2."""
+        if format == "word2vec":
+            return super().export(output)
+        if format != "ctranslate2":
+            raise UserError(f"A translator's format is word2vec or ctranslate2, not {format!r}.")
+        spec = export.describe(
+            self.model, self.params, self.vocabulary, self.config.data.max_length
+        )
+        with self.writing_folder(output) as folder:
+            spec.save(str(folder))
+            export.write_subwords(folder, self.vocabulary)
+        return {"output": str(Path(output).expanduser()), "parameters": self.parameters}
+
     def _beam(self, beam: int | None, n_best: int | None = None) -> int:
         """The search's width, from a command's flags, which it checks."""
         for name, value in {"beam": beam, "n_best": n_best}.items():
@@ -163,17 +229,18 @@ class TranslationRun(SoftmaxRun):
 
     @functools.cached_property
     def _trained_kinds(self) -> frozenset[str]:
-        return line_kinds.load_kinds(self.workdir, self.vocabulary)
+        kinds = (line_kinds.load_kinds(run.workdir, run.vocabulary) for run in self.members)
+        return frozenset.intersection(*kinds)
 
     @functools.cached_property
     def _translator(self) -> Translator:
         decoding = self.config.decoding
         return Translator(
-            self.model,
-            self.params,
+            tuple(run.model for run in self.members),
+            tuple(run.params for run in self.members),
             self.vocabulary,
             self.config.data.source,
-            self.config.data.max_length,
+            min(run.config.data.max_length for run in self.members),
             decoding.length_ratio,
             LengthPenalty(decoding.length_offset, decoding.length_power),
         )
@@ -190,12 +257,26 @@ class TranslationRun(SoftmaxRun):
         return self.hidden(*pairs)[:, None], self.targets(*pairs)
 
     def _encode(self, texts: Texts, reference: Texts | None) -> Examples:
-        sources = list(map(plain_spaces, as_lines(texts)))
+        sources = as_lines(texts)
         targets = self.translate_segments(sources) if reference is None else as_lines(reference)
-        if has_plain_spaces(self.config.data):
-            targets = list(map(plain_spaces, targets))
-        source, target = map(self.vocabulary.encode, zip(*_paired(sources, targets), strict=True))
-        return Examples(source=Store.of(source), target=Store.of(target))
+        return self._encode_pairs(_paired(sources, targets))
+
+    def _encode_pairs(self, pairs: list[Pair]) -> Examples:
+        spaces = plain_spaces if has_plain_spaces(self.config.data) else tidy
+        sources = self.vocabulary.encode([plain_spaces(source) for source, _ in pairs])
+        targets = self.vocabulary.encode([spaces(target) for _, target in pairs])
+        return Examples(source=Store.of(sources), target=Store.of(targets))
+
+    def _log_probabilities(self, pairs: list[Pair]) -> list[float]:
+        """Each target's log p, given its source."""
+        if not pairs:
+            return []
+        encoded = self._encode_pairs(pairs)
+        log_ps = [
+            teacher_forcing.log_probabilities(x.model, x.params, encoded, x.config.data.max_length)
+            for x in self.members
+        ]
+        return np.add.reduceat(log_mean(log_ps), encoded.sides["target"].starts).tolist()
 
     def _choose_pairs(
         self, texts: Texts | None, reference: Texts | None, split: str | None
@@ -209,6 +290,7 @@ class TranslationRun(SoftmaxRun):
         if texts is not None and reference is not None:
             pairs = _paired(as_lines(texts), as_lines(reference))
             return split, pairs, len(pairs)
+        self.check_same_splits()
         corpus, max_batches = self.dataset, self.config.max_eval_batches
         max_pairs = None if max_batches is None else max_batches * _SENTENCES_PER_BATCH
         pairs = list(itertools.islice(corpus.read(split), max_pairs))
@@ -228,8 +310,23 @@ class TranslationRun(SoftmaxRun):
 
     def _save(self, name: str, lines: list[str]) -> str | None:
         """Saves lines in the run folder. Returns their path, or None if that failed."""
+        if self.others:
+            name = f"ensemble-{digest([], self.origin())[:8]}.{name}"
         name, text = f"{EVALUATION}/{name}", "".join(f"{line}\n" for line in lines)
         return f"{self.folder.name}/{name}" if self.keep(name, text.encode()) else None
+
+
+def _as_pairs(texts: Iterable[Any], reference: Texts | None) -> list[Pair]:
+    if reference is not None:
+        texts = itertools.zip_longest(as_lines(texts), as_lines(reference))
+    pairs = []
+    for number, pair in enumerate(texts, start=1):
+        match pair:
+            case (str(source), str(target)):
+                pairs.append((normalise(source), normalise(target)))
+            case _:
+                raise UserError(f"Pair {number} is not two texts: a source and its translation.")
+    return pairs
 
 
 def _paired(sources: list[str], targets: list[str]) -> list[Pair]:

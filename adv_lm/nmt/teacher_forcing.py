@@ -1,9 +1,9 @@
-"""Teacher forcing on given translations: their loss, and the vectors that predict them."""
+"""Teacher forcing on given translations: their probabilities, and the vectors that predict them."""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import jax
@@ -16,6 +16,8 @@ from adv_core.errors import UserError
 from adv_core.evaluation import Score, mean_loss
 from adv_core.state import Batch, ModelState, Params
 from adv_lm.data.rows import Examples, Packed
+from adv_lm.head import Head
+from adv_lm.losses import adversarial_cross_entropy
 from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.objective import TranslationLoss
 
@@ -47,12 +49,22 @@ def loss(
 
 def hidden(model: Transformer, params: Params, pairs: Examples, row_length: int) -> np.ndarray:
     """[N, D] the vector that predicts each target token, in the order of the pairs."""
-    order, vectors = [], []
+    return _at_targets(functools.partial(_hidden, model, params), pairs, row_length)
+
+
+def log_probabilities(
+    model: Transformer, params: Params, pairs: Examples, row_length: int
+) -> np.ndarray:
+    """[N] log p of each target token, in the order of the pairs."""
+    return _at_targets(functools.partial(_log_probabilities, model, params), pairs, row_length)
+
+
+def _at_targets(measure: Callable[[dict], Array], pairs: Examples, row_length: int) -> np.ndarray:
+    order, values = [], []
     for chosen, batch in _batches(pairs, row_length, _TOKENS_PER_BATCH):
         order.append(np.repeat(chosen, pairs.sides["target"].lengths[chosen]))
-        hidden_BTD = np.asarray(_hidden(model, params, batch.rows))
-        vectors.append(hidden_BTD[batch.rows["target"].weights])
-    return np.concatenate(vectors)[np.argsort(np.concatenate(order), kind="stable")]
+        values.append(np.asarray(measure(batch.rows))[batch.rows["target"].weights])
+    return np.concatenate(values)[np.argsort(np.concatenate(order), kind="stable")]
 
 
 def _batches(pairs: Examples, row_length: int, tokens: int) -> Iterator[tuple[np.ndarray, Batch]]:
@@ -71,3 +83,10 @@ def _batches(pairs: Examples, row_length: int, tokens: int) -> Iterator[tuple[np
 def _hidden(model: Transformer, params: Params, rows: dict) -> Array:
     with float32_matmuls():
         return cast(Array, model.apply({"params": params}, rows["source"], rows["target"]))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _log_probabilities(model: Transformer, params: Params, rows: dict) -> Array:
+    hidden_BTD, targets_BT = _hidden(model, params, rows), rows["target"].tokens
+    with float32_matmuls():
+        return -adversarial_cross_entropy(hidden_BTD, Head.of(params).embedding, targets_BT)

@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import regex
+from jax import Array
 
 from adv_core.devices import backend, hosts
 from adv_core.devices.backend import float32_matmuls
@@ -46,17 +48,17 @@ class Translator:
     """Translates texts by beam search. Keep one for many calls: it holds the weights on devices.
 
     Attributes:
-      model: the Flax module.
-      params: its weights.
-      subwords: its vocabulary.
+      models: the Flax modules, whose probabilities are averaged.
+      params: the weights of each.
+      subwords: their vocabulary.
       language: the source's.
-      max_length: the longest source that it trained on. A longer one is translated in pieces.
+      max_length: the longest source that they trained on. A longer one is translated in pieces.
       length_ratio: a translation has at most this many subwords for each of its source's, plus 10.
       penalty: on a translation's length.
     """
 
-    model: Transformer
-    params: Params
+    models: tuple[Transformer, ...]
+    params: tuple[Params, ...]
     subwords: Subwords
     language: str
     max_length: int
@@ -81,10 +83,12 @@ class Translator:
             parts, was_cut = self._parts(text, kinds)
             lines.append(parts)
             is_long.append(was_cut)
-        _warn(is_long, f"over {self.max_length} subwords, so translated in pieces", first_line)
+        warn_of_lines(
+            is_long, f"over {self.max_length} subwords, so translated in pieces", first_line
+        )
         pieces_by_line = [[part for part in line if isinstance(part, tuple)] for line in lines]
         found = self._search(sorted(set(itertools.chain(*pieces_by_line))), beams, results)
-        _warn(
+        warn_of_lines(
             [any(self._is_cut(piece, found[piece]) for piece in line) for line in pieces_by_line],
             "the translation was stopped at its length limit (decoding.length_ratio)",
             first_line,
@@ -144,7 +148,7 @@ class Translator:
             length = _padded_length(batch[0])
             rows = layout.shard(self._padded(batch, size(length), length)).rows
             static = beams, results, int(self._limit(length)), self.subwords.eos_id
-            return jax.block_until_ready(_decode(self.model, layout, static, whole, rows))
+            return jax.block_until_ready(_decode(self.models, layout, static, whole, rows))
 
         # The few long sentences go first, so that their shapes compile while others decode.
         by_length = sorted(sources, key=len, reverse=True)
@@ -217,7 +221,8 @@ def _padded_length(ids: Sequence[int]) -> int:
     return max(_SHORTEST_SHAPE, 1 << (len(ids) - 1).bit_length())
 
 
-def _warn(applies: Sequence[bool], what: str, first_line: int) -> None:
+def warn_of_lines(applies: Sequence[bool], what: str, first_line: int) -> None:
+    """Gives one warning for the lines that it applies to."""
     lines = [str(number) for number, yes in enumerate(applies, first_line) if yes]
     if lines:
         noun = "lines" if len(lines) > 1 else "line"
@@ -227,16 +232,37 @@ def _warn(applies: Sequence[bool], what: str, first_line: int) -> None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _decode(
-    model: Transformer, layout: Layout, static: tuple[int, ...], whole: tuple, rows: dict
+    models: tuple[Transformer, ...],
+    layout: Layout,
+    static: tuple[int, ...],
+    whole: tuple,
+    rows: dict,
 ) -> Hypotheses:
     def search(whole: tuple, rows: dict) -> Hypotheses:
         beams, results, steps, eos_id = static
         params, is_writable_V, penalty = whole
-        advance: Any = functools.partial(model.apply, {"params": params}, method="advance")
-        cache = model.apply({"params": params}, rows["source"], beams, steps, method="begin")
+        members: list[Any] = [
+            functools.partial(model.apply, {"params": own})
+            for model, own in zip(models, params, strict=True)
+        ]
+
+        def advance(caches: tuple, *position: Array) -> tuple[Array, tuple]:
+            paired = zip(members, caches, strict=True)
+            found = [member(cache, *position, method="advance") for member, cache in paired]
+            logits, caches = zip(*found, strict=True)
+            return _mean_in_probability(logits), caches
+
+        caches = tuple(member(rows["source"], beams, steps, method="begin") for member in members)
         sizes = {"beams": beams, "results": results, "steps": steps}
-        ids = {"start_id": model.start_id, "eos_id": eos_id}
-        return beam_search(advance, cache, rows["limits"], is_writable_V, penalty, **sizes, **ids)
+        ids = {"start_id": models[0].start_id, "eos_id": eos_id}
+        return beam_search(advance, caches, rows["limits"], is_writable_V, penalty, **sizes, **ids)
 
     with float32_matmuls():
         return layout.map_rows(search)(whole, rows)
+
+
+def _mean_in_probability(logits: Sequence[Array]) -> Array:
+    """Returns logits whose softmax is the mean of the members' softmaxes."""
+    if len(logits) == 1:  # the search normalises them, so a lone model is spared that
+        return logits[0]
+    return functools.reduce(jnp.logaddexp, map(jax.nn.log_softmax, logits))

@@ -10,7 +10,7 @@ from adv_core import load_run, train
 from adv_core.evaluation import Score
 from adv_lm.language import dynamic, evaluation, neural_cache
 from adv_lm.language.evaluation import evaluate
-from adv_lm.language.neural_cache import Predictions, Settings, evaluate_with_cache
+from adv_lm.language.neural_cache import Predictions, Settings, with_cache
 from tests.adv_lm.language.test_evaluation import MODEL, PARAMS, stream
 from tests.adv_lm.language.test_model import read
 
@@ -27,6 +27,10 @@ def example(tokens, width=8, words=30, seed=0):
 def batches(text, length):
     starts = range(0, len(text.targets), length)
     return [Predictions(*(x[start : start + length] for x in text)) for start in starts]
+
+
+def evaluate_with_cache(batches, settings):
+    return [evaluation.score_of_mean([log_p]) for log_p in with_cache(batches, settings)]
 
 
 def true_loss(text, size, sharpness, weight):
@@ -68,7 +72,7 @@ def test_tuning_finds_the_same_gain_at_any_scale_and_no_cache_for_noise():
 
 def test_the_score_without_the_cache_is_that_of_plain_or_dynamic_evaluation():
     text, cache, rest = stream(237), Settings(7, 1.0, 0.3), (None, neural_cache.predictions)
-    plain = list(evaluation.measure_stream(MODEL, PARAMS, text, *rest))
+    plain = list(evaluation.StaticModel(MODEL, PARAMS).measure(text, *rest))
     _, without = evaluate_with_cache(plain, cache)
     assert without == pytest.approx(evaluate(MODEL, PARAMS, text, 1, None))
     assert evaluate_with_cache(plain, cache._replace(weight=0.0))[0] == without
@@ -124,13 +128,13 @@ def test_text_that_tuned_the_cache_is_scored_without_a_second_pass(
     run, monkeypatch, tune_tokens, passes
 ):
     run.config.cache.tune_tokens = tune_tokens
-    measure_stream, lengths = evaluation.measure_stream, []
+    measure, lengths = evaluation.StaticModel.measure, []
 
-    def counted(model, params, stream, *rest):
+    def counted(model, stream, *rest):
         lengths.append(len(stream))  # only once the pass is read
-        yield from measure_stream(model, params, stream, *rest)
+        yield from measure(model, stream, *rest)
 
-    monkeypatch.setattr(evaluation, "measure_stream", counted)
+    monkeypatch.setattr(evaluation.StaticModel, "measure", counted)
     first = run.evaluate(split="valid", cache=True)
     assert len(lengths) == passes
     assert first == run.evaluate(split="valid", cache=True)

@@ -33,7 +33,7 @@ def sources(batches):
 
 
 def copier(max_length=16):
-    return module.Translator(None, {}, SUBWORDS, "en", max_length, 2.0, LengthPenalty(0.0, 1.0))
+    return module.Translator((), (), SUBWORDS, "en", max_length, 2.0, LengthPenalty(0.0, 1.0))
 
 
 @pytest.mark.parametrize(("sentence", "space"), [("天气很好。", ""), ("घर।", " "), ("one.", " ")])
