@@ -3,6 +3,9 @@
 An entry is a folder. It is built as a draft, sealed with checksums and published by one rename.
 After that it is never changed, moved or removed, since on NFS that would kill any process on
 another node that has mapped one of its files. So there are no locks, which may bind only one node.
+
+Large files are read for their checksums once. From then on their size, inode and times stand for
+their content.
 """
 
 import contextlib
@@ -15,20 +18,23 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from adv_core.display import say
 from adv_core.errors import UserError
-from adv_core.storage import digest
+from adv_core.storage import digest, read_json, write_json
 
-_VERSION = 6  # raise it when the same inputs would give another entry
+_VERSION = 7  # raise it when the same inputs would give another entry
 _SEAL, _NOTES, _DRAFT_PREFIX = ".checksums.json", ".notes.json", ".draft-"
 _DRAFT_LIFETIME = 2 * 24 * 3600  # seconds; an older draft was left by a killed process
+_MIN_REMEMBERED_BYTES = 32 << 20  # less is read in a moment
 
 _temporary_roots = contextvars.ContextVar[Mapping[str, Path]]("temporary_roots")
+_shard_folder = contextvars.ContextVar[Path]("shard_folder")
 _notes: list[str] = []  # all that this process has given
 _say_once = functools.cache(say)
 
@@ -83,24 +89,47 @@ def cached(
       kind: the cache's subfolder.
       inputs: the files that `build` reads. They count by content, not by name.
       settings: all else that the entry depends on. It counts by its `repr`.
-      build: fills an empty folder. If it fails, nothing is left in the cache.
+      build: fills an empty folder. If it is interrupted, only its `shard_folder` is left.
     """
-    key, times = digest(inputs, _VERSION, settings), _modification_times(inputs)
-    # A damaged entry stays where it is, and its replacement takes the next number.
-    copies = (cache_folder(kind) / f"{key}.{number}" for number in itertools.count())
-    folder = next(copy for copy in copies if not copy.exists() or _is_intact(copy))
+
+    def current_key() -> str:
+        return digest([], _remembered("digest", inputs, lambda: digest(inputs)), _VERSION, settings)
+
+    times, key = _modification_times(inputs), current_key()
+
+    def build_from_unchanged(draft: Path) -> None:
+        build(draft)
+        # The times show a file that was written again as it was, and was perhaps read in part.
+        if current_key() != key or _modification_times(inputs) != times:
+            name = os.path.commonpath([path.absolute() for path in inputs])
+            raise UserError(f"{name} changed while it was read. Try again, or give a copy.")
+
+    folder = _usable_copy(cache_folder(kind), key)
     if not folder.exists():
-        with draft_folder(kind) as draft:
-            first_note = len(_notes)
-            build(draft)
-            # The times show a file that was written again as it was, and was perhaps read in part.
-            if digest(inputs, _VERSION, settings) != key or _modification_times(inputs) != times:
-                name = os.path.commonpath([path.absolute() for path in inputs])
-                raise UserError(f"{name} changed while it was read. Try again, or give a copy.")
-            _publish(draft, folder, _notes[first_note:])
+        shards = folder.with_name(_DRAFT_PREFIX + digest([], key, _signatures(inputs)))
+        with _keeping_shards(shards, folder), draft_folder(kind) as draft:
+            _publish(draft, folder, build_from_unchanged)
+    repeat_notes(folder)
+    return folder
+
+
+def shard_folder() -> Path | None:
+    """Where the entry that is being built keeps finished work, for an attempt that follows it."""
+    return _shard_folder.get(None)
+
+
+def sealed(parent: Path, name: str, build: Callable[[Path], object]) -> Path:
+    """An undamaged entry in any folder, which is built if there is none."""
+    folder = _usable_copy(parent, name)
+    if not folder.exists():
+        _publish(Path(tempfile.mkdtemp(dir=parent)), folder, build)
+    return folder
+
+
+def repeat_notes(folder: Path) -> None:
+    """Gives the notes that were given while an entry was built."""
     for message in json.loads((folder / _NOTES).read_bytes()):
         note(message)
-    return folder
 
 
 @contextlib.contextmanager
@@ -118,16 +147,63 @@ def draft_folder(kind: str) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def _keeping_shards(shards: Path, entry: Path) -> Iterator[None]:
+    """Sets `shard_folder`, and removes it once the entry is there or its inputs are refused."""
+    token = _shard_folder.set(shards)
+    try:
+        yield
+    except (UserError, OSError) as error:
+        if isinstance(error, UserError):
+            shutil.rmtree(shards, ignore_errors=True)
+        if not entry.exists():  # else another process has finished it, and removed the shards
+            raise
+    finally:
+        _shard_folder.reset(token)
+    shutil.rmtree(shards, ignore_errors=True)
+
+
 def _modification_times(paths: Sequence[Path]) -> list[int]:
     return [path.stat().st_mtime_ns for path in paths]
 
 
-def _publish(draft: Path, folder: Path, notes: list[str]) -> None:
-    """Seals a draft and renames it, unless another process was there first."""
-    (draft / _NOTES).write_text(json.dumps(notes), encoding="utf-8")
+def _signatures(paths: Sequence[Path]) -> list[tuple[int, int, int, int]]:
+    """What any edit changes. A program can set a file's modification time, but not its ctime."""
+    return [(x.st_size, x.st_ino, x.st_mtime_ns, x.st_ctime_ns) for x in map(Path.stat, paths)]
+
+
+def _remembered(name: str, files: Sequence[Path], measure: Callable[[], Any]) -> Any:
+    """Returns `measure()`, a function of the files' content, without reading large ones again."""
+    before = _signatures(files)
+    if sum(size for size, *_ in before) < _MIN_REMEMBERED_BYTES or any(map(Path.is_dir, files)):
+        return measure()
+    memo = cache_folder("checksums") / digest([], name, [file.name for file in files], before)
+    with contextlib.suppress(UserError, KeyError):  # it is damaged, or not there
+        return (read_json(memo) or {})[name]
+    # An edit within a tick of the last one leaves the times as they are, so the tick must pass.
+    has_whole_seconds = all(ctime % 10**9 == 0 for *_, ctime in before)
+    time.sleep(2 if has_whole_seconds else 0.02)
+    value = measure()
+    if _signatures(files) == before:
+        with contextlib.suppress(UserError, OSError):  # a cache that is read-only still serves
+            write_json(private_folder("checksums") / memo.name, {name: value})
+    return value
+
+
+def _usable_copy(parent: Path, name: str) -> Path:
+    """A damaged entry stays where it is, and its replacement takes the next number."""
+    copies = (parent / f"{name}.{number}" for number in itertools.count())
+    return next(copy for copy in copies if not copy.exists() or _is_intact(copy))
+
+
+def _publish(draft: Path, folder: Path, build: Callable[[Path], object]) -> None:
+    """Builds a draft, seals it and renames it, unless another process was there first."""
+    first_note = len(_notes)
+    build(draft)
+    (draft / _NOTES).write_text(json.dumps(_notes[first_note:]), encoding="utf-8")
     files = [path for path in draft.rglob("*") if path.is_file()]
-    checksums = {path.relative_to(draft).as_posix(): _checksum(path) for path in files}
-    (draft / _SEAL).write_text(json.dumps(checksums), encoding="utf-8")
+    names = [path.relative_to(draft).as_posix() for path in files]
+    (draft / _SEAL).write_text(json.dumps(_checksums(draft, names)), encoding="utf-8")
     try:
         draft.rename(folder)  # fails on a folder that is not empty
     except OSError:
@@ -138,13 +214,18 @@ def _publish(draft: Path, folder: Path, notes: list[str]) -> None:
 def _is_intact(folder: Path) -> bool:
     try:
         checksums = json.loads((folder / _SEAL).read_bytes())
-        return all(_checksum(folder / name) == value for name, value in checksums.items())
+        return _checksums(folder, checksums.keys()) == checksums
     except (OSError, ValueError, AttributeError):
         return False
 
 
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    files = [folder / name for name in names]
+    return _remembered("crc", files, lambda: {name: _checksum(folder / name) for name in names})
+
+
 def _checksum(path: Path) -> str:
-    """Size and CRC-32, which is fast enough to verify gigabytes on every use."""
+    """Size and CRC-32."""
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):

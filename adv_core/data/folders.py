@@ -1,5 +1,6 @@
 """Which files of the user's folder are data, and which split each belongs to."""
 
+import glob
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +19,9 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _WORD = re.compile(r"[^\W_]+")
-_SHARD = re.compile(r"-\d+-of-\d+(-\w+)?")
+_SHARD = re.compile(r"[-._]\d+[-_]of[-_]\d+(-\w+)?")
+_SERIAL = re.compile(r"(?<![v\d])\d+")  # any number but a version's
+_WILDCARD = re.compile(r"[*?[]")
 _HIDDEN = re.compile(r"\..*|thumbs\.db|desktop\.ini|__macosx")
 _NO_DATA = re.compile(  # at the top of a folder; the last two are what `embed` writes
     r"(readme|licen[cs]e|copying|citation)(\.\w+)?|dataset_(infos?|dict)\.json|~\$.*"
@@ -26,27 +29,57 @@ _NO_DATA = re.compile(  # at the top of a folder; the last two are what `embed` 
 )
 
 
+def is_glob(path: Path) -> bool:
+    """Returns whether a path is a pattern. A real file's name is none, whatever it holds."""
+    return bool(_WILDCARD.search(str(path))) and not path.exists()
+
+
+def has_files(path: Path) -> bool:
+    """Returns whether a path stands for the files of a `listing`, as a folder or a glob does."""
+    return path.is_dir() or is_glob(path)
+
+
+def top_folder(path: Path) -> Path:
+    """Returns the folder that a glob searches, or any other path as it is."""
+    return next(filter(Path.exists, path.parents)) if is_glob(path) else path
+
+
 def listing(folder: Path) -> list[Path]:
-    """Returns the user's files at any depth, in order: no hidden one, README or advtext's own."""
-    own = own_names(folder)
+    """Returns the user's files at any depth, in order: no hidden one, README or advtext's own.
+
+    For a glob, those are the ones that it matches, and that lie in a folder that it matches.
+    """
+    top, cache, files = top_folder(folder), cache_folder().resolve(), set()
+    own = own_names(top)
     own |= {REPORT} if own else set()
-    top = [x for x in folder.iterdir() if x.name not in own]
-    pending = [x for x in top if x.is_dir() or not _NO_DATA.fullmatch(x.name.lower())]
-    cache, files = cache_folder().resolve(), []
+    found = _matches(folder, cache) if is_glob(folder) else list(folder.iterdir())
+    found = [x for x in found if x.relative_to(top).parts[0] not in own]
+    pending = [x for x in found if x.is_dir() or not _NO_DATA.fullmatch(x.name.lower())]
     while pending:
         path = pending.pop()
         if _HIDDEN.fullmatch(path.name.lower()):
             continue
         if path.is_file():
-            files.append(path)
+            files.add(path)
         elif not own_names(path) and path.resolve() != cache:  # only the top's links are followed
             pending += [item for item in path.glob("*") if item.is_file() or not item.is_symlink()]
     return sorted(files)
 
 
-def find_splits(folder: Path, layout: str) -> tuple[Path, Splits]:
+def _matches(pattern: Path, cache: Path) -> list[Path]:
+    """What a glob matches, outside the cache and advtext's runs."""
+    top = top_folder(pattern)
+    names = glob.glob(str(pattern.relative_to(top)), root_dir=top, recursive=True)  # noqa: PTH207
+    if not names:
+        raise UserError(f"There is no file or folder that matches {pattern}.")
+    between = {parent for name in names for parent in Path(name).parents[:-1]}
+    ours = {one for one in between if own_names(top / one) or (top / one).resolve() == cache}
+    return [top / name for name in names if ours.isdisjoint(Path(name).parents)]
+
+
+def find_splits(path: Path, layout: str) -> tuple[Path, Splits]:
     """Returns the folder that holds the splits, and their files. Without any, the split is ""."""
-    files = listing(folder)
+    folder, files = top_folder(path), listing(path)
     roots = named_splits(folder, files)
     if layout == "auto":
         roots = _plain_splits(folder, files, roots)
@@ -54,9 +87,9 @@ def find_splits(folder: Path, layout: str) -> tuple[Path, Splits]:
         return folder, {"": files}
     root, splits = training_root(folder, roots)
     for split, own in splits.items():
-        loose = {_SHARD.sub("", file.name): file.name for file in own if file.parent == root}
-        if len(loose) > 1:
-            names = " and ".join(list(loose.values())[:2])
+        loose = [file for file in own if file.parent == root]
+        if loose and not is_glob(path) and not are_shards(loose, split):
+            names = " and ".join(file.name for file in loose[:2])
             raise UserError(f"{root} has more than one {split} file: {names}. Keep one there.")
     used = {file for own in splits.values() for file in own}
     note_left_out([file for file in files if file not in used], folder, "beside the splits")
@@ -131,9 +164,18 @@ def _split_names(folder: Path, file: Path) -> Iterator[tuple[Path, str, str]]:
         folder /= name
 
 
-def are_shards(files: Sequence[Path]) -> bool:
-    """Returns whether files are one, or its parts, such as `train-00000-of-00002.parquet`."""
-    return len({_SHARD.sub("", file.name) for file in files}) == 1
+def are_shards(files: Sequence[Path], split: str) -> bool:
+    """Returns whether files are one, or its parts, such as `train-00000-of-00002.parquet`.
+
+    Training files that are numbered in a row are parts too. `test2016` and `test2017` are not.
+    """
+    names = [file.name for file in files]
+    if len({_SHARD.sub("", name) for name in names}) == 1:
+        return True
+    if split != "train" or len({_SERIAL.sub("0", name) for name in names}) != 1:
+        return False
+    numbers = zip(*(map(int, _SERIAL.findall(name)) for name in names), strict=True)
+    return all(max(own) - min(own) < len(names) for own in numbers)
 
 
 def texts_or_tables(files: Sequence[Path], folder: Path) -> list[Path]:

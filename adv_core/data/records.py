@@ -21,6 +21,7 @@ from adv_core.data.columns import Columns, Record
 from adv_core.errors import UserError, suggestion
 
 _SEPARATORS = {"csv": ",;|\t", "tsv": tables.SEPARATORS}  # the likeliest first
+_JSON_FORMATS = ("jsonl", "json")
 _OTHER_ENDINGS = {"tab": "tsv", "ndjson": "jsonl", "pq": "parquet", "xlsm": "xlsx"}
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\[$')
 _LABELS = re.compile(r"^\s*+(?:__label__\S++\s*+)++|(?<=\S)(?:\s++__label__\S++)++\s*+$")
@@ -37,22 +38,47 @@ def format_of(path: Path) -> str:
     return name if name in _FORMATS[1:] else _OTHER_ENDINGS.get(name, "")
 
 
-def read_records(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
+def read_records(
+    path: Path, columns: Columns, data: ConfigDict, span: text.Span = text.WHOLE
+) -> Iterator[Record]:
     """Yields the records of a file or of `-` (standard input), read under a config's `data` keys.
 
-    A record has the required columns, and then the optional ones.
+    A record has the required columns, and then the optional ones. A `span` is for a file that
+    `has_a_record_a_line`.
     """
     name = data.format.lower() or format_of(path)
     if name and name not in _FORMATS:
         choices, hint = ", ".join(_FORMATS), suggestion(name, _FORMATS)
         raise UserError(f"data.format must be {choices} or empty, not {data.format!r}.{hint}")
+    if span.start:  # what a file's top says of it has been checked, and told, with its first span
+        columns = dataclasses.replace(columns, hint="")
+    if name in _JSON_FORMATS:
+        return _json_file(path, columns, data, span)
     if name in _CONTAINERS:
         return _CONTAINERS[name](path, columns, data)
-    lines = text.read_lines(path, data.encoding)
-    if name in _SEPARATORS or len(columns.required[0]) > 1 or (columns.numbered() and not name):
+    lines = text.read_lines(path, data.encoding, span)
+    if _is_delimited(name, columns):
         # Plain text has several columns only where it has tabs: sentences are full of commas.
         return tables.text_table(lines, path, columns, data.quoting, _SEPARATORS.get(name, "\t"))
-    return _plain_lines(lines if name else _unless_a_table(lines, path, columns), columns)
+    if not (name or span.start):
+        lines = _unless_a_table(lines, path, columns)
+    return _plain_lines(lines, columns, span.first_line)
+
+
+def has_a_record_a_line(path: Path, columns: Columns, data: ConfigDict) -> bool:
+    """Returns whether a file can be read from any line on: plain text or JSON Lines, unpacked."""
+    name = data.format.lower() or format_of(path)
+    if text.is_compressed(path) or not re.fullmatch("utf.?8(.sig)?", data.encoding.lower()):
+        return False
+    if name in _JSON_FORMATS:
+        first = next(filter(str.strip, text.read_lines(path)), "")
+        return not first.lstrip().startswith("[")
+    return name not in _CONTAINERS and not _is_delimited(name, columns)
+
+
+def _is_delimited(name: str, columns: Columns) -> bool:
+    is_numbered = bool(columns.numbered()) and not name
+    return name in _SEPARATORS or len(columns.required[0]) > 1 or is_numbered
 
 
 def has_columns(path: Path, columns: Columns, data: ConfigDict) -> bool:
@@ -63,9 +89,9 @@ def has_columns(path: Path, columns: Columns, data: ConfigDict) -> bool:
         return False
 
 
-def _plain_lines(lines: Iterable[str], columns: Columns) -> Iterator[Record]:
+def _plain_lines(lines: Iterable[str], columns: Columns, first: int) -> Iterator[Record]:
     """Every line is a record. Any optional column takes fastText's first `__label__x`."""
-    for number, line in enumerate(lines, start=1):
+    for number, line in enumerate(lines, first):
         label = ""
         labels = columns.optional and "__label__" in line and _LABELS.search(line)
         if labels:
@@ -94,10 +120,10 @@ def _unless_a_table(lines: Iterator[str], path: Path, columns: Columns) -> Itera
     yield from lines
 
 
-def _json_file(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Record]:
+def _json_file(path: Path, columns: Columns, data: ConfigDict, span: text.Span) -> Iterator[Record]:
     """Yields the records of JSON Lines, or of one array. A bare string is a record's one column."""
     positions = functools.lru_cache(64)(lambda names: columns.positions(names, where))
-    for unit, number, value in _json_values(path, data.encoding):
+    for unit, number, value in _json_values(path, data.encoding, span):
         where = f"{path}, {unit} {number},"
         if isinstance(value, str):
             value = {columns.required[0][0]: value}
@@ -113,10 +139,10 @@ def _json_file(path: Path, columns: Columns, data: ConfigDict) -> Iterator[Recor
             columns = dataclasses.replace(columns, hint="")
 
 
-def _json_values(path: Path, encoding: str) -> Iterator[tuple[str, int, Any]]:
-    lines, is_first = text.read_lines(path, encoding), True
+def _json_values(path: Path, encoding: str, span: text.Span) -> Iterator[tuple[str, int, Any]]:
+    lines, is_first = text.read_lines(path, encoding, span), True
     try:
-        for number, line in enumerate(lines, start=1):
+        for number, line in enumerate(lines, span.first_line):
             if is_first and line.lstrip().startswith("["):
                 rest, cure = itertools.chain([line], lines), "Save it as JSON Lines."
                 whole = text.join_lines(rest, text.MAX_LINE_LENGTH, path, cure)
@@ -251,11 +277,5 @@ def _check_size(size: int, path: Path) -> None:
         raise UserError(f"{path} unpacks to over {_MAX_HELD_BYTES:,} bytes. Save it as CSV.")
 
 
-_CONTAINERS = {
-    "jsonl": _json_file,
-    "json": _json_file,
-    "parquet": _parquet,
-    "xlsx": _workbook,
-    "tmx": _tmx,
-}
-_FORMATS = ("lines", *_SEPARATORS, *_CONTAINERS)
+_CONTAINERS = {"parquet": _parquet, "xlsx": _workbook, "tmx": _tmx}
+_FORMATS = ("lines", *_SEPARATORS, *_JSON_FORMATS, *_CONTAINERS)

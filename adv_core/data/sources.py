@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from ml_collections import ConfigDict
 
-from adv_core.data import tfds
+from adv_core.data import folders, tfds
 from adv_core.data.cache import cached
 from adv_core.data.corpora import Corpus, locate
 from adv_core.errors import UserError, suggestion
@@ -53,7 +53,7 @@ class Loader(abc.ABC, Generic[Examples]):
 
     @abc.abstractmethod
     def from_path(self, path: Path) -> Source[Examples]:
-        """The user's file or folder."""
+        """The user's file, folder or glob."""
 
     @abc.abstractmethod
     def sample(self) -> Source[Examples]:
@@ -89,9 +89,9 @@ class Loader(abc.ABC, Generic[Examples]):
         """The source that the keys name."""
         if self.data.path:
             path = Path(self.data.path)
-            if not path.exists():
+            if not (path.exists() or folders.is_glob(path)):
                 raise UserError(f"data.path: there is no file or folder {path}.")
-            if not (path.is_dir() or path.is_file()):  # it is read for its hash, and again as text
+            if not (folders.has_files(path) or path.is_file()):  # it is hashed, and then read
                 raise UserError(f"data.path: {path} can be read only once. Save it as a file.")
             return self.from_path(path)
         if self.name.startswith("tfds:"):

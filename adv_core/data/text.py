@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gzip
 import io
+import itertools
 import lzma
 import os
 import re
@@ -13,7 +14,7 @@ import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from adv_core.errors import UserError
 
@@ -28,6 +29,7 @@ MAX_LINE_LENGTH = 200_000_000  # characters; text8 is one line of half that
 _MAX_EXPANSION = 200  # unpacked bytes for each packed one; text has 3 to 10
 _FREE_BYTES = 2**24  # so much may unpack from anything
 _CHUNK = re.compile(r".{1,1000000}\S*", re.DOTALL)
+_OPENING = re.compile(r'\s*([^\W_]|["{])')
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -37,9 +39,25 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 
 
+class Span(NamedTuple):
+    """Consecutive lines of a file; by default all of them."""
+
+    start: int = 0  # in bytes
+    first_line: int = 1
+    lines: int | None = None  # None reads to the end
+
+
+WHOLE = Span()
+
+
+def is_compressed(path: Path) -> bool:
+    """Returns whether a file's name ends as a compressed one's does."""
+    return path.suffix.lower() in _DECOMPRESSORS
+
+
 def unpacked_name(path: Path) -> str:
     """Returns a file's name in lower case, without the ending of its compression."""
-    return (path.stem if path.suffix.lower() in _DECOMPRESSORS else path.name).lower()
+    return (path.stem if is_compressed(path) else path.name).lower()
 
 
 def ending(file: Path) -> str:
@@ -53,7 +71,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     name = os.dup(sys.stdin.fileno()) if str(path) == "-" else path.expanduser()
     try:
         with open(name, "rb") as file:  # noqa: PTH123
-            if path.suffix.lower() in _DECOMPRESSORS:
+            if is_compressed(path):
                 unpacked = io.BufferedReader(_Unpacked(file, path), 2 * _FREE_BYTES)
                 unpacked.peek()  # fills a buffer that is large enough to show a bomb
                 yield unpacked
@@ -94,12 +112,17 @@ def normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[str]:
+def read_lines(
+    path: str | os.PathLike[str], encoding: str = "utf-8", span: Span = WHOLE
+) -> Iterator[str]:
     r"""Yields a file's lines as they arrive, normalised and without their \n or \r\n."""
     try:
         with open_bytes(Path(path)) as stream:
+            if span.start:
+                stream.seek(span.start)
             file = io.TextIOWrapper(stream, encoding, newline="\n")
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
+            lines = iter(functools.partial(file.readline, MAX_LINE_LENGTH + 1), "")
+            for number, line in enumerate(itertools.islice(lines, span.lines), span.first_line):
                 _check_line(line, number, path)
                 if line != "\ufeff":  # files joined end to end have this mark on later lines too
                     yield normalise(
@@ -112,6 +135,28 @@ def read_lines(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterato
         ) from None
     except LookupError:
         raise UserError(f"data.encoding: Python has no text encoding {encoding!r}.") from None
+
+
+def spans_of(path: Path, size: int) -> Iterator[Span]:
+    """Cuts a UTF-8 file into spans of about `size` bytes.
+
+    A span begins with a word, a string or an object. What a blank line or a marker means depends on
+    the lines before it, so those stay with them.
+    """
+    start, first_line = 0, 1
+    with open_bytes(path) as file:
+        while True:
+            lines, is_line_start = file.read(size).count(b"\n"), False
+            for line in iter(functools.partial(file.readline, 1 << 16), b""):
+                if is_line_start and _OPENING.match(line.decode(errors="ignore")):
+                    break
+                is_line_start = line.endswith(b"\n")
+                lines += is_line_start
+            else:
+                yield Span(start, first_line)
+                return
+            yield Span(start, first_line, lines)
+            start, first_line = file.seek(-len(line), os.SEEK_CUR), first_line + lines
 
 
 def _check_line(line: str, number: int, path: object) -> None:

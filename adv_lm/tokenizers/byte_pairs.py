@@ -4,6 +4,7 @@ One class wraps any `tokenizer.json` that spells text: that of `bytes`, of a lan
 `subwords`, or of a pretrained model, whether byte-level or in SentencePiece's style.
 """
 
+import array
 import bisect
 import functools
 import json
@@ -27,6 +28,9 @@ FILE = "tokenizer.json"
 _PARTS = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\n|[^\S\n]{1,32}(?!\S)|\s"
 _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")  # all but a tab and a line's end
 _SPACES = re.compile(" |▁".encode())
+_WORD = re.compile(r"\s*+[^ ]*+(?:(?<=\s) \s*+[^ ]*+)*+")  # ends before a space, after no other
+_WORD_END = re.compile(r"\S ")
+_MAX_KNOWN_CHARACTERS = 2_000_000  # of the words whose ids are remembered
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -92,6 +96,8 @@ class BytePairs(Tokenizer):
         self.start_id = line_end if start_id is None else start_id
         self.end_id, self.has_records, self.are_lines = end_id, has_records, are_lines
         self.eos_id = end_id if has_records and end_id is not None else line_end
+        self._known_words: dict[str, bytes] = {}
+        self._known_characters = 0
 
     @classmethod
     def fit(cls, texts: Iterable[str], vocab_size: int, min_count: int = 1) -> Self:
@@ -172,6 +178,19 @@ class BytePairs(Tokenizer):
         """Each text's ids, with nothing added."""
         return [encoding.ids for encoding in self._encode(self._backend.encode_batch_fast, texts)]
 
+    def encode_corpus(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """`encode_open`, as arrays, and faster on much text: it encodes a word only once."""
+        if not self._ends_with_each_word:
+            return [np.array(ids, np.int32) for ids in self.encode_open(texts)]
+        if self._known_characters > _MAX_KNOWN_CHARACTERS:
+            self._known_words, self._known_characters = {}, 0
+        known, words = self._known_words, [_WORD.findall(text) for text in texts]
+        new = list(set().union(*words).difference(known))
+        for word, ids in zip(new, self.encode_open(new), strict=True):
+            known[word] = array.array("i", ids).tobytes()
+        self._known_characters += sum(map(len, new))
+        return [np.frombuffer(b"".join(map(known.__getitem__, own)), np.intc) for own in words]
+
     def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[list[int], list[int]]]:
         """Each text's `encode_open`, and where in the text each of those tokens ends."""
         encodings = self._encode(self._backend.encode_batch, texts)
@@ -238,6 +257,12 @@ class BytePairs(Tokenizer):
 
         first = bisect.bisect_left(self._sorted_ids, prefix, key=start)
         return self._sorted_ids[first : bisect.bisect_right(self._sorted_ids, prefix, key=start)]
+
+    @functools.cached_property
+    def _ends_with_each_word(self) -> bool:
+        """Whether a word has the same tokens alone as in a text."""
+        texts = (spelling.decode(errors="ignore") for spelling in self.spellings)
+        return not (self.adds_space or any(map(_WORD_END.search, texts)))
 
     @functools.cached_property
     def _sorted_ids(self) -> list[int]:

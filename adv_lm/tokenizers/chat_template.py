@@ -66,6 +66,9 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template cannot be read: {error}") from None
 
+    def __reduce__(self) -> Any:
+        return type(self), (self.source, self.special_tokens, self.tokenizer)  # Jinja's is code
+
     def render(self, chat: Chat, is_prompt: bool = False) -> str:
         """Returns a chat's text. That of a prompt goes on to where the assistant's words begin."""
         try:

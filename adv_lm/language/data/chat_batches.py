@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from adv_core.state import Batch
 from adv_lm.data.rows import Examples, TrainingBatches
-from adv_lm.data.store import Store
+from adv_lm.data.store import Store, blocks
 from adv_lm.language.data.windows import Window, spans
 from adv_lm.tokenizers.chat_template import EncodedChat
 
@@ -58,6 +58,11 @@ class ChatWindows(NamedTuple):
     def answer_ids(self) -> np.ndarray:
         """The scored tokens, in order."""
         return self.targets.values[self.targets.values != UNSCORED]
+
+    def answer_counts(self, vocab_size: int) -> np.ndarray:
+        """[V] how often each token is scored."""
+        scored = (block[block != UNSCORED] for block in blocks(self.targets.values))
+        return sum((np.bincount(ids, minlength=vocab_size) for ids in scored), np.zeros(1, int))
 
     def head(self, tokens: int | None) -> Self:
         """The first windows, until they hold so many tokens; all of them for None."""
@@ -102,7 +107,7 @@ class ChatBatches:
         examples = Examples(
             inputs=inputs.without_first(shared), targets=targets.without_first(shared)
         )
-        answers_N = np.add.reduceat(targets.values != UNSCORED, targets.starts, dtype=np.int64)
+        answers_N = np.concatenate([_answer_lengths(part) for _, part in targets.parts()])
         doublings_N = np.ceil(np.log2(np.maximum(inputs.lengths / length, 1))).astype(int)
         row_lengths_N = np.minimum(length << doublings_N, limit or np.iinfo(int).max)
 
@@ -160,11 +165,18 @@ class ChatBatches:
         return window | {"scored": scored_first[:, :answers].astype(np.int32)}
 
 
+def _answer_lengths(targets: Store) -> np.ndarray:
+    return np.add.reduceat(targets.values != UNSCORED, targets.starts, dtype=np.int64)
+
+
 def _shared_length(inputs: Store, targets: Store) -> int:
     """How many tokens all windows begin with, before any of them predicts an answer."""
-    for position in range(inputs.lengths.min()):
-        column = inputs.starts + position
-        is_alike = (inputs.values[column] == inputs.values[position]).all()
-        if not is_alike or (targets.values[column] != UNSCORED).any():
-            return position
-    raise AssertionError("Every window has an answer.")
+    opening = inputs[0]
+    for (_, own), (_, own_targets) in zip(inputs.parts(), targets.parts(), strict=True):
+        for position, token in enumerate(opening):  # it stops, since every window has an answer
+            column = own.starts + position
+            is_alike = (own.values[column] == token).all()
+            if not is_alike or (own_targets.values[column] != UNSCORED).any():
+                opening = opening[:position]
+                break
+    return len(opening)

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Self
@@ -11,21 +12,23 @@ from typing import ClassVar, Self
 import numpy as np
 from ml_collections import ConfigDict
 
-from adv_core.data import splits
+from adv_core.data import shards, splits
 from adv_core.data.cache import cached, draft_folder
 from adv_core.data.text import SPLITS
 from adv_core.errors import UserError
 from adv_core.storage import read_json, write_json
-from adv_lm.data.store import Store
+from adv_lm.data import records
+from adv_lm.data.store import Store, Writer, blocks, write_in_shards
 from adv_lm.language.data.chat_batches import ChatWindows, cut_windows
 from adv_lm.language.data.chats import split_last_answer
 from adv_lm.language.data.text import RawText
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.chat_template import Chat, ChatTemplate
 
-_ABOUT = "chats.json"
+_ABOUT, _LENGTHS = "chats.json", "lengths"
 _SHARE = splits.Share(0.05, limit=1000)  # of the prompts, for each of validation and test
-_CHATS_PER_PASS = 1000
+_CHATS_PER_PASS = 250
+_MAX_BYTES_TO_LEARN_FROM = 20_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,21 +56,18 @@ class ChatCorpus:
             for split, store in stores.items():
                 if not len(store):
                     raise UserError(f"{name} has no records for its {split} split.")
-            keys = {split: _prompt_keys(store) for split, store in stores.items()}
-            rows = {split: np.arange(len(store)) for split, store in stores.items()}
-            missing = [split for split in SPLITS if split not in stores]
-            if missing:
-                masks = _hold_out(keys["train"], missing, rule)
-                rows |= {split: np.flatnonzero(mask) for split, mask in masks.items()}
 
-            sha, kept_keys = hashlib.sha256(), {}
-            for split in SPLITS:
-                origin = "train" if split in missing else split
-                chats = ([stores[origin][row]] for row in rows[split].tolist())
-                sha.update(Store.write(folder / split, np.uint8, chats).values.data)
-                sha.update(split.encode())
-                kept_keys[split] = keys[origin][rows[split]]
-        notes = splits.describe_overlap(kept_keys, "prompts")
+            def draw(keys: np.ndarray, missing: list[str]) -> records.Drawn:
+                if rule == "tail":
+                    return _last_prompts(keys, missing)
+                return records.draw_sample(stores["train"], keys, missing, _SHARE, math.inf)
+
+            dealt, notes = records.deal(stores, folder, _prompt_key, draw, "prompts")
+        sha = hashlib.sha256()
+        for split, store in dealt.items():
+            for block in blocks(store.values):
+                sha.update(block.data)
+            sha.update(split.encode())
         write_json(folder / _ABOUT, {"notes": notes, "fingerprint": sha.hexdigest()[:24]})
 
     @classmethod
@@ -84,7 +84,10 @@ class ChatCorpus:
 
     def fit_tokenizer(self, data: ConfigDict) -> BytePairs:
         """Returns a tokenizer learned from the training chats, as the plain template has them."""
-        turns = itertools.chain.from_iterable(self.chats("train"))
+        train = self.splits["train"]
+        stride = math.ceil(len(train.values) / _MAX_BYTES_TO_LEARN_FROM)
+        sample = _chats(itertools.islice(train, 0, None, stride))
+        turns = itertools.chain.from_iterable(sample)
         texts = ([f"{turn['role'].capitalize()}:", turn["content"]] for turn in turns)
         with draft_folder("tokens") as scratch:
             text = RawText.write(scratch, {"train": texts})
@@ -92,16 +95,28 @@ class ChatCorpus:
 
     def windows(self, split: str, template: ChatTemplate, limit: int | None) -> ChatWindows:
         """Returns a split's windows. A corpus is tokenised once, into the cache."""
+        store = self.splits[split]
+
+        def write_shard(rows: slice, folder: Path) -> None:
+            lengths: list[int] = []
+            chats = (chat for _, part in store.parts(rows) for chat in _chats(part))
+            windows = _encode_windows(chats, template, limit, lengths)
+            Store.write(folder, np.int32, ([window] for window in windows))
+            Store.write(folder / _LENGTHS, np.int32, [[lengths]])
 
         def write(folder: Path) -> None:
-            lengths: list[int] = []
-            windows = _encode_windows(self.chats(split), template, limit, lengths)
-            Store.write(folder, np.int32, ([window] for window in windows))
-            np.save(folder / "lengths.npy", lengths)
+            title = f"Tokenising the {split} split"
+            with (
+                Writer(folder, np.int32) as windows,
+                Writer(folder / _LENGTHS, np.int32) as lengths,
+            ):
+                for shard in shards.write_shards(title, store.shards(), write_shard):
+                    windows.add_shard(shard)
+                    lengths.add_shard(shard / _LENGTHS)
 
         reader = template.source, template.special_tokens, template.tokenizer.definition
         folder = cached("encoded", [], (self.fingerprint, split, reader, limit), write)
-        return ChatWindows.of(Store.open(folder), np.load(folder / "lengths.npy"))
+        return ChatWindows.of(Store.open(folder), Store.open(folder / _LENGTHS).values)
 
 
 def windows_in_memory(
@@ -124,27 +139,29 @@ def _encode_windows(
             yield from cut_windows(chat, limit)
 
 
-def _hold_out(keys: np.ndarray, missing: list[str], rule: str) -> dict[str, np.ndarray]:
-    """[N] masks for the missing splits and train: of the last prompts, or of random ones."""
-    if rule != "tail":
-        return splits.hold_out_sample(keys, np.ones(len(keys), bool), missing, _SHARE)
+def _last_prompts(keys: np.ndarray, missing: list[str]) -> records.Drawn:
+    """The rows of the prompts that are the last to appear."""
     prompts, size = splits.eligible_keys(keys, _SHARE, len(missing))
-    last = prompts[-size * len(missing) :]
-    taken = zip(missing, np.split(last, len(missing)), strict=True)
-    return {split: np.isin(keys, own) for split, own in taken} | {"train": ~np.isin(keys, last)}
+    taken = zip(missing, np.split(prompts[-size * len(missing) :], len(missing)), strict=True)
+    return {split: np.flatnonzero(np.isin(keys, own)) for split, own in taken}
 
 
 def _store(folder: Path, chats: Iterable[Chat]) -> Store:
-    lines = ([json.dumps(chat, ensure_ascii=False).encode()] for chat in chats)
-    return Store.write(folder, np.uint8, lines)
+    sharded = shards.as_sharded(chats)
+
+    def write(job: object, shard: Path) -> None:
+        lines = ([json.dumps(chat, ensure_ascii=False).encode()] for chat in sharded.read(job))
+        Store.write(shard, np.uint8, lines)
+
+    title = f"Reading the {folder.name} split"
+    return write_in_shards(folder, np.uint8, title, sharded.jobs, write)
 
 
-def _chats(store: Store) -> Iterator[Chat]:
-    return (json.loads(line.tobytes()) for line in store)
+def _chats(lines: Iterable[np.ndarray]) -> Iterator[Chat]:
+    return (json.loads(line.tobytes()) for line in lines)
 
 
-def _prompt_keys(store: Store) -> np.ndarray:
-    """[N] equal for chats that are alike up to their last answer, whatever the case and spacing."""
-    prompts = (split_last_answer(chat)[0] for chat in _chats(store))
-    texts = ("\0".join(turn["content"] for turn in prompt) for prompt in prompts)
-    return np.fromiter(map(splits.copy_key, texts), np.int64)
+def _prompt_key(line: np.ndarray) -> int:
+    """Equal for chats that are alike up to their last answer, whatever the case and spacing."""
+    prompt, _ = split_last_answer(json.loads(line.tobytes()))
+    return splits.copy_key("\0".join(turn["content"] for turn in prompt))

@@ -1,5 +1,6 @@
 """Reading chats: lists of messages, prompts with their answers, and Alpaca's instructions."""
 
+import functools
 import json
 import math
 import re
@@ -9,9 +10,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from adv_core.data import shards
 from adv_core.data.columns import Columns
 from adv_core.data.records import read_records
-from adv_core.data.text import normalise
+from adv_core.data.text import WHOLE, normalise
 from adv_core.errors import UserError
 from adv_lm.tokenizers.chat_template import ASSISTANT, Chat
 
@@ -42,12 +44,24 @@ def chat_columns(data: ConfigDict, needs_answers: bool = True) -> Columns:
 
 
 def read_chats(
-    files: Iterable[Path], data: ConfigDict, needs_answers: bool = True, skips_blanks: bool = False
+    files: Iterable[Path], data: ConfigDict, needs_answers: bool = True
 ) -> Iterator[Chat]:
-    """Yields the chat of each record of some tables, or of each that has any words."""
+    """Yields the chat of each record of some tables."""
+    return _read([(file, WHOLE) for file in files], data, needs_answers, skips_blanks=False)
+
+
+def in_shards(files: Sequence[Path], data: ConfigDict) -> shards.Sharded[Chat]:
+    """Returns a corpus's chats: those of the records that have any words."""
+    read = functools.partial(_read, data=data, needs_answers=True, skips_blanks=True)
+    return shards.Sharded(shards.file_shards(files, chat_columns(data), data), read)
+
+
+def _read(
+    spans: shards.Spans, data: ConfigDict, needs_answers: bool, skips_blanks: bool
+) -> Iterator[Chat]:
     columns = chat_columns(data, needs_answers)
-    for path in files:
-        for values, line in read_records(path, columns, data):
+    for path, span in spans:
+        for values, line in read_records(path, columns, data, span):
             if len(values) <= len(columns.optional):
                 raise UserError(f"{path} is plain text, so it has no columns. Give data.format.")
             fields = dict(zip(columns.optional, values[-len(columns.optional) :], strict=True))

@@ -1,25 +1,33 @@
-"""A text's validation and test splits: drawing them, and measuring their overlap with training.
+"""A text's validation and test splits: whole records, or else blocks of a long text.
 
-Stored runs resume on these splits, so the rules must not change.
+A text may be larger than memory, so nothing here has an entry for each of its records or lines.
+The exception is `data.unit=line`, the rule of the released formats. Stored runs resume on these
+splits, so the rules must not change.
 """
 
+import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from adv_core.data import splits
+from adv_core.data.cache import draft_folder
 from adv_core.data.text import SPLITS
+from adv_lm.data import records
+from adv_lm.data.store import blocks, release
 from adv_lm.language.data.text import Lines, Text
 
-Splits = dict[str, Iterable[np.ndarray]]  # each one's sequences of a text's values
+Stretches = dict[str, Iterable[np.ndarray]]  # each split's pieces of a text's values
 
-_SHARE = splits.Share(0.05)  # for each of validation and test
+_FRACTION = 0.05  # for each of validation and test
+_LIMIT = {"tokens": 200_000, "bytes": 1_000_000}  # for each; about WikiText's validation text
 _LONG = {"tokens": 800, "bytes": 4000}  # about two pages
-_BLANK = splits.copy_key("")
-_MAX_BLOCKS = 50  # in each held-out split of a stream
+_MAX_BLOCKS = 50  # in each held-out split of a long text
 _MIN_BLOCK_LENGTH = 20  # tokens
 
 # A short line that recurs often, such as a speaker's name or "Thank you.", is part of the language.
@@ -37,79 +45,130 @@ def with_all_splits(text: Text, folder: Path, rule: str, unit: str) -> Text:
       rule: "blocks", or "tail" to take the missing splits from the end.
       unit: "record", or "line" to read any text as one stream of lines.
     """
-    if unit == "record" and _holds_records(text):
-        lines = text.by_lines()
-        if len(lines.splits["train"]) == len(text.splits["train"]):
-            text = lines
-        return _split_records(text, folder, rule)
-    text = text.rewrite(folder, split_long_text(text, rule, unit))
-    parts = {
-        split: text.lines(store.values, text.line_edges(store.values))
-        for split, store in text.splits.items()
-    }
-    phrases = _phrases(parts.values())
-    keys = {split: own.keys[~np.isin(own.keys, phrases)] for split, own in parts.items()}
-    return dataclasses.replace(text, notes=splits.describe_overlap(keys, "lines"))
+    with draft_folder("tokens") as scratch:
+        if unit == "record" and _holds_records(text):
+            return _split_records(text, folder, scratch, rule)
+        text = text.rewrite(folder, split_long_text(text, rule, unit))
+        return dataclasses.replace(text, notes=_describe_shared_lines(text, scratch))
+
+
+def _share(text: Text) -> splits.Share:
+    """Each held-out split's share of a text's values."""
+    return splits.Share(_FRACTION, _LIMIT[text.unit])
+
+
+def _longest_record(text: Text) -> int:
+    """A longer training text has pages, and is as large as both held-out splits together."""
+    return max(_LONG[text.unit], 2 * _share(text).of(len(text.splits["train"].values)))
 
 
 def _holds_records(text: Text) -> bool:
     """Whether the training texts are records, and not one long text or a few."""
-    train, is_long = text.splits["train"], _is_long(text)
-    is_mostly_long = 2 * train.lengths[is_long].sum() > len(train.values)
+    train, longest = text.splits["train"], _longest_record(text)
+    in_long_texts = sum(part.lengths[part.lengths > longest].sum() for _, part in train.parts())
     # Beside long texts, the others must be enough to give each held-out split its share.
-    needed = 1 / _SHARE.fraction if is_mostly_long else len(SPLITS)
-    different = {_BLANK}
-    for index in np.flatnonzero(~is_long).tolist():
-        different.add(splits.copy_key(text.decode(train[index])))
+    needed = 1 / _FRACTION if 2 * in_long_texts > len(train.values) else len(SPLITS)
+    different = {records.BLANK}
+    for one in train:
+        if len(one) <= longest:
+            different.add(text.copy_key(one))
         if len(different) > needed:
             return True
     return False
 
 
-def _split_records(text: Text, folder: Path, rule: str) -> Text:
+def _split_records(text: Text, folder: Path, scratch: Path, rule: str) -> Text:
     """Deals out whole records, less blank ones. Copies stay on one side, and long ones train."""
-    keys = {
-        split: np.fromiter((splits.copy_key(text.decode(one)) for one in store), np.int64)
-        for split, store in text.splits.items()
-    }
-    rows = {split: np.flatnonzero(own != _BLANK) for split, own in keys.items()}
-    missing, train = [split for split in SPLITS if split not in rows], rows["train"]
-    if rule == "tail":
-        rows = hold_out_tail(rows, _SHARE)
-    elif missing:
-        is_short = ~_is_long(text)[train]
-        masks = splits.hold_out_sample(keys["train"][train], is_short, missing, _SHARE)
-        rows |= {split: train[mask] for split, mask in masks.items()}
-    records: Splits = {}
-    kept_keys = {}
-    for split in SPLITS:
-        origin = "train" if split in missing else split
-        records[split] = map(text.splits[origin].__getitem__, rows[split].tolist())
-        kept_keys[split] = keys[origin][rows[split]]
-    notes = splits.describe_overlap(kept_keys, "records")
-    return dataclasses.replace(text, has_records=True, notes=notes).rewrite(folder, records)
+    train = text.splits["train"]
+    lines = sum(np.count_nonzero(text.is_line_end(block)) for block in blocks(train.values))
+    if lines == len(train):
+        text = text.by_lines(scratch / "lines")
+    longest, mean_length = _longest_record(text), len(train.values) / len(train)
+    share = splits.Share(_FRACTION, math.ceil(_share(text).limit / mean_length))
+
+    def draw(keys: np.ndarray, missing: list[str]) -> records.Drawn:
+        if rule == "tail":
+            return _last_records(keys, missing, share)
+        return records.draw_sample(train, keys, missing, share, longest)
+
+    text = text.as_records(scratch / "records")
+    stores, notes = records.deal(
+        text.splits, folder, text.copy_key, draw, "records", keeps_blanks=False
+    )
+    return dataclasses.replace(text, splits=stores, notes=notes)
 
 
-def split_long_text(text: Text, rule: str, unit: str) -> Splits:
-    """Returns all three splits' stretches. Missing ones are "blocks", or the "tail".
+def _last_records(keys: np.ndarray, missing: list[str], share: splits.Share) -> records.Drawn:
+    """The last rows that are not blank, the test split's last."""
+    rows, count, first = np.zeros(0, np.int64), 0, 0
+    for block in blocks(keys):
+        filled = first + np.flatnonzero(block != records.BLANK)
+        rows = np.append(rows, filled)[-len(missing) * int(share.limit) :]
+        count, first = count + len(filled), first + len(block)
+    taken = rows[-len(missing) * share.of(count) :]
+    return dict(zip(missing, np.split(taken, len(missing)), strict=True))
 
-    Where the `unit` is the line, a line's copies leave the training text with it.
-    """
+
+def split_long_text(text: Text, rule: str, unit: str) -> Stretches:
+    """Returns all three splits' stretches. Missing ones are "blocks", or the "tail"."""
     given = {split: store.values for split, store in text.splits.items()}
     missing, train = [split for split in SPLITS if split not in given], given["train"]
+    share = splits.Share(_FRACTION) if unit == "line" else _share(text)
     if rule == "tail" or not missing:
-        parts = hold_out_tail(given, _SHARE, text.cut)
-        return {split: [own] for split, own in parts.items()}
-    edges = text.line_edges(train, max_length=_SHARE.of(len(train)))
-    own_keys = np.arange(len(edges) - 1)
-    masks = hold_out_blocks(np.diff(edges), own_keys, missing, _SHARE)
+        return {split: [own] for split, own in hold_out_tail(given, share, text.cut).items()}
+    stretches: Stretches = {split: [own] for split, own in given.items()}
     if unit == "line":
-        lines = text.lines(train, edges)
-        keys = np.where(np.isin(lines.keys, _phrases([lines])), own_keys, lines.keys)
-        with_copies = hold_out_blocks(lines.lengths, keys, missing, _SHARE)
-        if all(lines.words[mask].any() for mask in with_copies.values()):
-            masks = with_copies
-    stretches: Splits = {split: [own] for split, own in given.items()}
+        return stretches | _blocks_with_copies(text, missing, share)
+
+    size = share.of(len(train))
+    next_edge = functools.partial(_next_line, text, max_length=size)
+    held_out = list(_lay_blocks(len(train), size, missing, next_edge))
+    for split in missing:
+        stretches[split] = [train[start:end] for own, start, end in held_out if own == split]
+    edges = [0, *(edge for _, start, end in held_out if start < end for edge in (start, end))]
+    between = zip(edges[::2], [*edges[1::2], len(train)], strict=True)
+    stretches["train"] = [train[start:end] for start, end in between]
+    return {split: [one for one in own if len(one)] for split, own in stretches.items()}
+
+
+def _lay_blocks(
+    length: int, size: int, missing: Sequence[str], next_edge: Callable[[int], int]
+) -> Iterator[tuple[str, int, int]]:
+    """Yields the split, start and end of blocks at even distances, with `size` for each split."""
+    count = int(np.clip(size // _MIN_BLOCK_LENGTH, 1, _MAX_BLOCKS))
+    taken, end = dict.fromkeys(missing, 0), 0
+    for turn in range(count * len(missing)):
+        block, split = turn // len(missing), missing[turn % len(missing)]
+        middle = length * (turn + 0.5) / (count * len(missing))
+        start = max(end, next_edge(max(0, math.ceil(middle - size / count / 2))))
+        # A block that ran over, to finish a line, makes the later ones shorter.
+        wanted = max(0, size * (block + 1) / count - taken[split])
+        end = next_edge(min(length, math.ceil(start + wanted)))
+        taken[split] += end - start
+        yield split, start, end
+
+
+def _next_line(text: Text, position: int, max_length: int) -> int:
+    """The first start of a line at or after a position of the training text, or else its end."""
+    train = text.splits["train"].values
+    reach = max_length + 4  # so a line that is cut short here is too long all the same
+    start = int(text.cut(train, np.array(max(0, position - reach))))
+    edges = start + text.line_edges(train[start : position + reach], max_length)
+    release(train)
+    return int(edges[np.searchsorted(edges, position)])
+
+
+def _blocks_with_copies(text: Text, missing: list[str], share: splits.Share) -> Stretches:
+    """Blocks of lines, whose copies leave the training text with them, unless they are phrases."""
+    train = text.splits["train"].values
+    edges = text.line_edges(train, max_length=share.of(len(train)))
+    lines, own_keys = text.lines(train, edges), np.arange(len(edges) - 1)
+    _, which, uses = np.unique(lines.keys, return_inverse=True, return_counts=True)
+    keys = np.where(_are_phrases(lines, uses[which]), own_keys, lines.keys)
+    masks = hold_out_blocks(lines.lengths, keys, missing, share)
+    if not all(lines.words[mask].any() for mask in masks.values()):
+        masks = hold_out_blocks(lines.lengths, own_keys, missing, share)
+    stretches: Stretches = {}
     for split, mask in masks.items():
         changes = np.flatnonzero(np.diff(mask, prepend=False, append=False))
         stretches[split] = [train[start:end] for start, end in edges[changes].reshape(-1, 2)]
@@ -140,19 +199,12 @@ def hold_out_blocks(
     _, firsts, copies = np.unique(keys, return_index=True, return_counts=True)
     # A line whose copies are more than a whole split should hold would swamp it.
     firsts = np.sort(firsts[copies * lengths[firsts] <= share.of(int(lengths.sum()))])
-    starts = np.concatenate([[0], np.cumsum(lengths[firsts], dtype=np.int64)])
-    size = share.of(int(starts[-1]))
-    blocks = int(np.clip(size // _MIN_BLOCK_LENGTH, 1, _MAX_BLOCKS))
-    owners, taken, end = np.full(len(firsts), -1), [0] * len(missing), 0
-    for turn in range(blocks * len(missing)):
-        block, owner = divmod(turn, len(missing))
-        middle = starts[-1] * (turn + 0.5) / (blocks * len(missing))
-        start = max(end, int(np.searchsorted(starts[:-1], middle - size / blocks / 2)))
-        # A block that ran over, to finish a line, makes the later ones shorter.
-        wanted = max(0, size * (block + 1) / blocks - taken[owner])
-        end = min(len(firsts), int(np.searchsorted(starts, starts[start] + wanted)))
-        owners[start:end] = owner
-        taken[owner] += starts[end] - starts[start]
+    edges = np.concatenate([[0], np.cumsum(lengths[firsts], dtype=np.int64)])
+    length, owners = int(edges[-1]), np.full(len(firsts), -1)
+    for split, *ends in _lay_blocks(
+        length, share.of(length), missing, lambda position: edges[np.searchsorted(edges, position)]
+    ):
+        owners[slice(*np.searchsorted(edges, ends))] = missing.index(split)
     masks = {split: np.isin(keys, keys[firsts[owners == i]]) for i, split in enumerate(missing)}
     return masks | {"train": ~np.isin(keys, keys[firsts[owners >= 0]])}
 
@@ -178,18 +230,26 @@ def hold_out_tail(
     return parts
 
 
-def _is_long(text: Text) -> np.ndarray:
-    """[N] whether a training text has pages, and is as large as both held-out splits together."""
-    train = text.splits["train"]
-    return train.lengths > max(_LONG[text.unit], 2 * _SHARE.of(len(train.values)))
+def _describe_shared_lines(text: Text, scratch: Path) -> list[str]:
+    """Notes on the held-out lines, other than phrases, that the training text has too."""
+    by_lines = text.by_lines(scratch / "lines").splits
+    keys = {x: records.copy_keys(by_lines[x], text.copy_key, scratch / x) for x in SPLITS}
+    held_out = {split: keys[split] for split in SPLITS[1:]}
+    shared, uses = records.count_uses(held_out.values(), blocks(keys["train"]))
+    uses_of = collections.Counter(dict(zip(shared.tolist(), uses.tolist(), strict=True)))
+    uses_of.update(np.concatenate(list(held_out.values())).tolist())
+    for split, own in held_out.items():
+        lines = text.lines(by_lines[split].values, np.append(0, by_lines[split].ends))
+        own_uses = np.array([uses_of[key] for key in own.tolist()], np.int64)
+        held_out[split] = own[~_are_phrases(lines, own_uses)]
+    return splits.describe_overlap(held_out | {"train": shared}, "lines")
 
 
-def _phrases(parts: Iterable[Lines]) -> np.ndarray:
-    """The keys of the lines that recur without being copies: the empty one, and common phrases."""
-    lengths, keys, words = map(np.concatenate, zip(*parts, strict=True))
-    distinct, firsts, uses = np.unique(keys, return_index=True, return_counts=True)
-    words = words[firsts]
+def _are_phrases(lines: Lines, uses: np.ndarray) -> np.ndarray:
+    """[N] whether a line recurs without being a copy, as the empty one and common phrases do."""
+    _, firsts, which = np.unique(lines.keys, return_index=True, return_inverse=True)
+    words, lengths = lines.words[firsts][which], lines.lengths[firsts][which]  # the first copy's
     is_phrase = (words <= _MAX_WORDS_OF_A_PHRASE) & (uses >= _MIN_USES_OF_A_PHRASE)
-    if np.sum(((lengths[firsts] - 1) * uses)[is_phrase]) > _MAX_SHARE_OF_PHRASES * lengths.sum():
-        return distinct[words == 0]
-    return distinct[is_phrase | (words == 0)]
+    if np.sum(lengths[is_phrase] - 1) > _MAX_SHARE_OF_PHRASES * lines.lengths.sum():
+        return words == 0
+    return is_phrase | (words == 0)

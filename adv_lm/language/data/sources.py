@@ -1,10 +1,8 @@
 """A language model's text: how it is read from each kind of source, and how it is stored."""
 
 import dataclasses
-import itertools
-import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +10,7 @@ from ml_collections import ConfigDict
 
 from adv_core.data import folders
 from adv_core.data.cache import draft_folder, note
-from adv_core.data.columns import Columns, alternatives
-from adv_core.data.records import format_of, has_columns, read_records
+from adv_core.data.records import has_columns
 from adv_core.data.sources import Loader, Source
 from adv_core.data.tfds import read_splits
 from adv_core.errors import UserError
@@ -21,14 +18,19 @@ from adv_lm.language.data import chats, held_out
 from adv_lm.language.data.chat_corpus import ChatCorpus
 from adv_lm.language.data.chats import chat_columns, read_chats
 from adv_lm.language.data.corpora import CORPORA, sample_lines
+from adv_lm.language.data.reading import (
+    in_shards,
+    is_table,
+    read_rows,
+    read_texts,
+    row_texts,
+    text_columns,
+)
 from adv_lm.language.data.text import TEXT_CLASSES, Stream, Text, Texts, TextTokenizer
-from adv_lm.tokenizers.base import END_OF_TEXT
 from adv_lm.tokenizers.chat_template import Chat
 
-Splits = Mapping[str, Texts]
+Splits = Mapping[str, Any]  # as `Text.write` takes them
 Check = Callable[[Text], None]
-
-_MARKER = re.compile(rf" ?({re.escape(END_OF_TEXT)}) ?")
 
 
 def load_text(
@@ -49,13 +51,12 @@ def input_stream(texts: Sequence[str], data: ConfigDict, tokenizer: TextTokenize
     if tokenizer.are_lines:
         texts = [line for text in texts for line in text.split("\n") if line.strip()]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        text = TEXT_CLASSES[data.tokenizer].write(
-            Path(scratch), {"read": (one.split("\n") for one in texts)}
-        )
-        if not text.has_words("read"):
+        lines = (one.split("\n") for one in texts)
+        text = TEXT_CLASSES[data.tokenizer].write(Path(scratch), {"input": lines})
+        if not text.has_words("input"):
             raise UserError("The input has no words.")
-        text = dataclasses.replace(text, has_records=tokenizer.has_records)
-        text = text.rewrite(Path(scratch), {"input": text.splits["read"]})
+        if tokenizer.has_records:
+            text = text.as_records(Path(scratch) / "records")
         return text.stream("input", tokenizer)
 
 
@@ -79,7 +80,7 @@ class TextLoader(Loader[Splits]):
         self._check, self._text_class = check, TEXT_CLASSES[data.tokenizer]
 
     def from_path(self, path: Path) -> Source[Splits]:
-        return Source.of_splits(path, find_files(path, self.data.layout), read_texts, self.data)
+        return Source.of_splits(path, find_files(path, self.data.layout), in_shards, self.data)
 
     def sample(self) -> Source[Splits]:
         lines = sample_lines(is_tokenised=self.data.tokenizer == "words")
@@ -91,7 +92,7 @@ class TextLoader(Loader[Splits]):
         splits: dict[str, Texts] = {}
         for split, rows in read_splits(builder, [column], "data.text_column").items():
             texts = (text for (text,) in rows)
-            splits[split] = [texts] if is_named else _row_texts(texts, self.data)
+            splits[split] = [texts] if is_named else row_texts(texts, self.data)
         return splits
 
     def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, Any]]:
@@ -108,9 +109,7 @@ class TextLoader(Loader[Splits]):
             raise UserError(f"{source.name} holds chats, which need data.tokenizer=subwords.")
         else:
             found = find_files(Path(data.path), data.layout)
-            given = {
-                split: read_chats(files, data, skips_blanks=True) for split, files in found.items()
-            }
+            given = {split: chats.in_shards(files, data) for split, files in found.items()}
             ChatCorpus.write(folder, given, data.hold_out, source.name)
 
     def _write_text(self, source: Source[Splits], folder: Path) -> None:
@@ -133,40 +132,16 @@ def _check_words(text: Text, name: str, cure: str) -> None:
 
 def find_files(path: Path, layout: str) -> folders.Splits:
     """Returns each split's files in order, for the splits that are there."""
-    if not path.is_dir():
+    if not folders.has_files(path):
         return {"train": [path]}
     root, found = folders.find_splits(path, layout)
     return {split or "train": folders.texts_or_tables(own, root) for split, own in found.items()}
 
 
-def read_texts(files: Iterable[Path], data: ConfigDict) -> Iterator[Iterable[str]]:
-    """Yields the lines of each text: a table's row, a plain file, or what lies between markers.
-
-    A text's lines are read as they are asked for, and before the next text is.
-    """
-    for file in files:
-        rows = _rows(file, data)
-        if _is_table(file, data) or _columns(data).numbered():
-            yield from _row_texts(rows, data)
-        elif data.unit == "line":
-            yield rows
-        else:
-            yield from _between_markers(rows)
-
-
-def _row_texts(rows: Iterable[str], data: ConfigDict) -> Iterator[Iterable[str]]:
-    for row in rows:
-        lines = row.removesuffix("\n").split("\n")
-        if data.unit == "record" and END_OF_TEXT in row:
-            yield from _between_markers(lines)
-        else:
-            yield lines
-
-
 def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
     """Yields one text for each line or row of a command's `--input`, as it arrives."""
     for file in find_files(path, layout="flat")["train"]:
-        for row in _rows(file, data):
+        for row in read_rows(file, data):
             yield row.removesuffix("\n")
 
 
@@ -187,7 +162,7 @@ def read_input_chats(
       needs_answers: whether each chat must have one.
     """
     files = find_files(path, layout="flat")["train"]
-    if not (_is_table(files[0], data) and (expects_chats or _holds_chats(files[0], data))):
+    if not (is_table(files[0], data) and (expects_chats or _holds_chats(files[0], data))):
         return None
     if not files[0].is_file():  # a pipe can be read only once
         return read_chats(files, data, needs_answers)
@@ -195,7 +170,7 @@ def read_input_chats(
     for keys in (data, usual):
         if has_columns(files[0], chat_columns(keys, needs_answers), keys):
             return read_chats(files, keys, needs_answers)
-    is_text = has_columns(files[0], _columns(data), data)
+    is_text = has_columns(files[0], text_columns(data), data)
     return None if is_text else read_chats(files, data, needs_answers)
 
 
@@ -203,54 +178,10 @@ def _holds_chats(file: Path, data: ConfigDict) -> bool:
     """Whether the keys name a chat's columns, or a table has those and no column `text`."""
     if data.prompt_column or data.response_column:
         return True
-    if data.text_column != "text" or not (_is_table(file, data) and file.is_file()):
+    if data.text_column != "text" or not (is_table(file, data) and file.is_file()):
         return False
     has_chats = has_columns(file, dataclasses.replace(chat_columns(data), hint=""), data)
-    if has_chats and has_columns(file, _columns(data), data):
+    if has_chats and has_columns(file, text_columns(data), data):
         note(f"{file} is read as its column text. To score only answers, set data.prompt_column.")
         return False
     return has_chats
-
-
-def _is_table(file: Path, data: ConfigDict) -> bool:
-    return (data.format.lower() or format_of(file)) not in ("", "lines")
-
-
-def _columns(data: ConfigDict) -> Columns:
-    label = [""] if data.strip_labels else []  # a nameless column, which takes fastText's labels
-    return Columns(alternatives(data.text_column), label, keys=f"data.text_column, or {chats.KEYS}")
-
-
-def _rows(path: Path, data: ConfigDict) -> Iterator[str]:
-    """Yields a table's texts, or a plain file's lines."""
-    columns = _columns(data)
-    for values, _ in read_records(path, columns, data):
-        texts = values[: len(values) - len(columns.optional)]
-        yield "\n".join(texts).replace("\r\n", "\n")
-
-
-def _between_markers(lines: Iterable[str]) -> Iterator[Iterable[str]]:
-    for is_marker, text in itertools.groupby(_split_markers(lines), END_OF_TEXT.__eq__):
-        if not is_marker:
-            yield text
-
-
-def _split_markers(lines: Iterable[str]) -> Iterator[str]:
-    """Yields the lines with each marker on one of its own, and no blank line beside a marker.
-
-    >>> list(_split_markers(["a", "", "b", "", "<|endoftext|> c"]))
-    ['a', '', 'b', '<|endoftext|>', 'c']
-    """
-    blanks: list[str] = []
-    previous = ""
-    for line in lines:
-        for part in _MARKER.split(line) if END_OF_TEXT in line else [line]:
-            if not part or part.isspace():
-                blanks.append(part)
-                continue
-            if END_OF_TEXT not in (previous, part):
-                yield from blanks
-            yield part
-            blanks, previous = [], part
-    if previous != END_OF_TEXT:
-        yield from blanks

@@ -4,44 +4,47 @@ import abc
 import array
 import codecs
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from adv_core.data import shards
 from adv_core.data.cache import cached
 from adv_core.data.splits import copy_key
 from adv_core.data.text import SPLITS, chunks
 from adv_core.errors import UserError
-from adv_core.storage import write_json
-from adv_lm.data.store import Store
+from adv_core.storage import digest, write_json
+from adv_lm.data.store import BLOCK, Store, Writer, blocks, release, write_in_shards
 from adv_lm.tokenizers.base import END_OF_TEXT
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import EOS, Words, join_words
 
 Texts = Iterable[Iterable[str]]  # each one as its lines
+EndedLines = Iterable[str | None]  # the lines of texts, with None where a text ends
 TextTokenizer = Words | BytePairs
 
-_ABOUT = "about.json"
-_TOKENS_PER_PASS = 1 << 22  # NumPy widens ids to count them, so a long stream goes in pieces
+_ABOUT, _COUNTS, _WORDS = "about.json", "counts.npy", "words.json"
 _PIECES_PER_LINE, _MIN_PIECE_LENGTH = 50, 20  # for a line that is too long
 # A piece ends after a word, where no token can cross, so the pieces have the whole text's tokens.
 # A space is safest, since Llama 3 and Qwen join a line's end to the punctuation before it.
 _PIECE = re.compile(
     r".{1,65536}\Z|.{1,65536}(?<=\S)(?= )|.{1,65536}(?<=\S)(?=\n)|.{1,65536}", re.DOTALL
 )
-_BYTES_PER_PASS, _PIECES_PER_PASS = 1 << 20, 64
+_PIECES_PER_PASS = 32
 _MAX_BYTES_OF_A_WORD = 8  # to count the words of a script without spaces
 _SUBWORDS_PER_ROOT_BYTE, _MAX_SUBWORDS = 1.5, 32_768
-_MAX_BYTES_TO_LEARN_FROM = 20_000_000
+_MAX_BYTES_TO_LEARN_FROM, _BYTES_PER_SAMPLE = 20_000_000, 1 << 16
 _RANKED_TOKENS = 10_000_000  # enough to tell common tokens from rare ones
 
 
@@ -55,6 +58,8 @@ class Stream:
       unknown: how many tokens were words outside the vocabulary. A literal `<unk>` is inside it.
       start_id: the token that the first is predicted from.
       sizes: [V] each token's length in bytes, under a lossless tokenizer.
+      ends: [N] where each record ends, if the text is of records.
+      key: what tells `raw` from all others in the cache, if it is a corpus's.
     """
 
     raw: np.ndarray
@@ -62,6 +67,8 @@ class Stream:
     unknown: int = 0
     start_id: int = 0
     sizes: np.ndarray | None = None
+    ends: np.ndarray | None = None
+    key: object = None
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -71,14 +78,26 @@ class Stream:
 
     def head(self, tokens: int | None) -> "Stream":
         """The first tokens; all of them for None."""
-        return dataclasses.replace(self, raw=self.raw[:tokens])
+        raw, ends = self.raw[:tokens], self.ends
+        if ends is not None:
+            ends = ends[: np.searchsorted(ends, len(raw), side="right")]
+        return dataclasses.replace(self, raw=raw, ends=ends)
 
     def counts(self, vocab_size: int) -> np.ndarray:
-        """[V] how often each id occurs."""
-        counts = np.zeros(vocab_size, np.int64)
-        for start in range(0, len(self), _TOKENS_PER_PASS):
-            counts += np.bincount(self[start : start + _TOKENS_PER_PASS], minlength=vocab_size)
-        return counts
+        """[V] how often each id occurs. A corpus is counted once, into the cache."""
+
+        def count() -> np.ndarray:
+            size = len(self.lookup)
+            each = (np.bincount(block, minlength=size) for block in blocks(self.raw))
+            return sum(each, np.zeros(size, np.int64))
+
+        if self.key and len(self) > BLOCK:
+            settings = self.key, len(self)
+            folder = cached("counts", [], settings, lambda new: np.save(new / _COUNTS, count()))
+            raw_counts = np.load(folder / _COUNTS)
+        else:
+            raw_counts = count()
+        return np.bincount(self.lookup, raw_counts, vocab_size).astype(np.int64)
 
 
 class Lines(NamedTuple):
@@ -115,14 +134,29 @@ class Text(abc.ABC):
     dtype: ClassVar[type]
 
     @classmethod
-    def write(cls, folder: Path, splits: Mapping[str, Texts]) -> Self:
-        """Reads each split's texts once, a line at a time, into stores in a folder."""
+    def write(cls, folder: Path, splits: Mapping[str, Texts | shards.Sharded[str | None]]) -> Self:
+        """Reads each split's texts, or its shards of `EndedLines`, into stores in a folder."""
         word_ids: dict[str, int] = {}
-        stores = {}
         for split, texts in splits.items():
-            spelled = ((cls.spell(line, word_ids) for line in lines) for lines in texts)
-            stores[split] = Store.write(folder / split, cls.dtype, spelled)
-        return cls(stores, words=list(word_ids))
+            lines = texts if isinstance(texts, shards.Sharded) else shards.Sharded([texts], ended)
+            write = functools.partial(cls._write_shard, lines.read)
+            with Writer(folder / split, cls.dtype) as writer:
+                for shard in shards.write_shards(f"Reading the {split} split", lines.jobs, write):
+                    words = json.loads((shard / _WORDS).read_bytes())  # a shard numbers its own
+                    ids = [word_ids.setdefault(word, len(word_ids)) for word in words]
+                    writer.add_shard(shard, np.array(ids, cls.dtype) if ids else None)
+        return cls({split: Store.open(folder / split) for split in splits}, words=list(word_ids))
+
+    @classmethod
+    def _write_shard(cls, read: Callable[[Any], EndedLines], job: object, folder: Path) -> None:
+        word_ids: dict[str, int] = {}
+        with Writer(folder, cls.dtype) as writer:
+            for line in read(job):
+                if line is None:
+                    writer.end(keeps_empty=False)
+                else:
+                    writer.add(cls.spell(line, word_ids))
+        (folder / _WORDS).write_text(json.dumps(list(word_ids)), encoding="utf-8")
 
     def rewrite(self, folder: Path, splits: Mapping[str, Iterable[np.ndarray]]) -> Self:
         """Returns a corpus of these sequences of this one's values, with its stores in a folder."""
@@ -131,6 +165,10 @@ class Text(abc.ABC):
             for split, sequences in splits.items()
         }
         return dataclasses.replace(self, splits=stores)
+
+    def as_records(self, folder: Path) -> Self:
+        """Returns the corpus with its sequences as records. It may be stored in a new folder."""
+        return dataclasses.replace(self, has_records=True)
 
     def save_description(self, folder: Path) -> None:
         """Writes all that `open` needs beside the stores."""
@@ -144,13 +182,19 @@ class Text(abc.ABC):
         stores = {split: Store.open(folder / split) for split in SPLITS}
         return cls(stores, **json.loads((folder / _ABOUT).read_bytes()))
 
-    def by_lines(self) -> Self:
-        """Returns the corpus with each line as a sequence of its own."""
+    def by_lines(self, folder: Path) -> Self:
+        """Returns the corpus with each line as a sequence of its own, indexed in a new folder."""
         stores = {
-            split: Store(store.values, np.flatnonzero(self.is_line_end(store.values)) + 1)
+            split: store.cut_after(self.is_line_end, folder / split)
             for split, store in self.splits.items()
         }
         return dataclasses.replace(self, splits=stores, are_lines=True)
+
+    def copy_key(self, values: np.ndarray) -> int:
+        """Returns the key of a record or a line and its copies, from at most its first block."""
+        if len(values) > BLOCK:
+            values = values[: self.cut(values, np.array(BLOCK))]
+        return copy_key(self.decode(values))
 
     def examples(self, split: str) -> Iterator[str]:
         """Yields a split's records or, from a long text, its lines."""
@@ -213,9 +257,9 @@ class Text(abc.ABC):
         sizes = [len(store.values) for store in stores]
         sha = hashlib.sha256(json.dumps([self.words, sizes] if self.words else sizes).encode())
         for store in stores:
-            sha.update(store.values.data)
-            if self.has_records:
-                sha.update(store.ends.data)
+            for numbers in [store.values, store.ends] if self.has_records else [store.values]:
+                for block in blocks(numbers):
+                    sha.update(block.data)
         return sha.hexdigest()[:24]
 
 
@@ -233,17 +277,15 @@ class WordText(Text):
         ids.append(word_ids.setdefault(EOS, len(word_ids)))
         return ids
 
-    def rewrite(self, folder: Path, splits: Mapping[str, Iterable[np.ndarray]]) -> Self:
-        """As `Text.rewrite`, with the end token after each record's last `<eos>`."""
-        if not self.has_records:
-            return super().rewrite(folder, splits)
+    def as_records(self, folder: Path) -> Self:
+        """As `Text.as_records`, with the end token after each record's last `<eos>`."""
         words = list(dict.fromkeys([*self.words, END_OF_TEXT]))
-        end = words.index(END_OF_TEXT)
-        closed = {
-            split: (np.append(record, end) for record in records)
-            for split, records in splits.items()
+        end = [words.index(END_OF_TEXT)]
+        stores = {
+            split: Store.write(folder / split, self.dtype, ([one, end] for one in store))
+            for split, store in self.splits.items()
         }
-        return dataclasses.replace(super().rewrite(folder, closed), words=words)
+        return dataclasses.replace(self, splits=stores, words=words, has_records=True)
 
     def decode(self, values: np.ndarray) -> str:
         text = join_words(self.words[index] for index in values.tolist())
@@ -255,11 +297,12 @@ class WordText(Text):
     def counts(self, split: str) -> dict[str, int]:
         """Returns how often each word occurs in a split, for those that do."""
         size = len(self.words)
-        counts = Stream(self.splits[split].values, np.arange(size)).counts(size).tolist()
+        key = self.fingerprint and (self.fingerprint, split)
+        counts = Stream(self.splits[split].values, np.arange(size), key=key).counts(size).tolist()
         return {word: count for word, count in zip(self.words, counts, strict=True) if count}
 
     def has_words(self, split: str) -> bool:
-        return EOS in self.words and not self.is_line_end(self.splits[split].values).all()
+        return not all(self.is_line_end(one).all() for one in blocks(self.splits[split].values))
 
     def lines(self, values: np.ndarray, edges: np.ndarray) -> Lines:
         caseless: dict[str, int] = {}
@@ -269,8 +312,10 @@ class WordText(Text):
 
     def stream(self, split: str, tokenizer: Words) -> Stream:
         unknown = sum(n for word, n in self.counts(split).items() if word not in tokenizer)
-        lookup = tokenizer.lookup(self.words)
-        return Stream(self.splits[split].values, lookup, unknown, tokenizer.start_id)
+        lookup, store = tokenizer.lookup(self.words), self.splits[split]
+        ends = store.ends if self.has_records else None
+        key = self.fingerprint and (self.fingerprint, split)
+        return Stream(store.values, lookup, unknown, tokenizer.start_id, ends=ends, key=key)
 
     def fit_tokenizer(self, data: ConfigDict) -> Words:
         counts, limit = self.counts("train"), data.max_vocabulary
@@ -331,15 +376,29 @@ class RawText(Text):
 
     def stream(self, split: str, tokenizer: BytePairs) -> Stream:
         """Returns a split in a tokenizer's ids. A corpus is tokenised once, into the cache."""
-        pieces, dtype = self._encode(split, tokenizer), np.min_scalar_type(len(tokenizer) - 1)
+        store, dtype = self.splits[split], np.min_scalar_type(len(tokenizer) - 1)
+
+        def write_shard(job: slice, folder: Path) -> None:
+            with Writer(folder, dtype) as writer:
+                _encode(self._shard_pieces(store, job), tokenizer, writer)
+
+        def write(folder: Path) -> Store:
+            jobs = store.shards() if self.has_records else self._stretches(store.values)
+            return write_in_shards(
+                folder, dtype, f"Tokenising the {split} split", jobs, write_shard
+            )
+
+        key = None
         if split in SPLITS:
-            settings = self.fingerprint, split, tokenizer.definition, tokenizer.eos_id
-            folder = cached("encoded", [], settings, lambda new: Store.write(new, dtype, [pieces]))
-            ids = Store.open(folder).values
+            key = digest([], self.fingerprint, split, tokenizer.definition, tokenizer.eos_id)
+            ids = Store.open(cached("encoded", [], key, write))
         else:
-            ids = np.fromiter(itertools.chain.from_iterable(pieces), dtype)
-        lookup = np.arange(len(tokenizer), dtype=np.int32)
-        return Stream(ids, lookup, start_id=tokenizer.start_id, sizes=tokenizer.sizes)
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                ids = write(Path(scratch))
+        lookup, ends = np.arange(len(tokenizer), dtype=np.int32), None
+        if self.has_records:
+            ends = ids.ends
+        return Stream(ids.values, lookup, 0, tokenizer.start_id, tokenizer.sizes, ends, key)
 
     def fit_tokenizer(self, data: ConfigDict) -> BytePairs:
         if data.tokenizer == "bytes":
@@ -348,9 +407,15 @@ class RawText(Text):
         # Each subword needs examples to learn from, so a short text does better with few.
         suited = min(256 + round(_SUBWORDS_PER_ROOT_BYTE * math.sqrt(size)), _MAX_SUBWORDS)
         vocab_size = data.subwords or min(suited, data.max_vocabulary or suited)
-        stride = 1 + size // _MAX_BYTES_TO_LEARN_FROM
-        sample = itertools.islice(_pieces(self.splits["train"].values), 0, None, stride)
-        return BytePairs.fit(sample, vocab_size - int(self.has_records), data.min_count)
+        settings = vocab_size - int(self.has_records), data.min_count
+        if size <= _MAX_BYTES_TO_LEARN_FROM:
+            return BytePairs.fit(_pieces(self.splits["train"].values), *settings)
+
+        def write(folder: Path) -> None:
+            BytePairs.fit(self._sample(), *settings).save(folder)
+
+        key = self.fingerprint or self._hash(), settings
+        return BytePairs.load(cached("byte_pairs", [], key, write))
 
     def frequency_ranks(self, tokenizer: BytePairs) -> np.ndarray:
         counts_V = self.stream("train", tokenizer).head(_RANKED_TOKENS).counts(len(tokenizer))
@@ -360,12 +425,31 @@ class RawText(Text):
         per_token = len(self.splits["valid"].values) / len(valid)
         return f"a vocabulary of {size:,}; {per_token:.1f} bytes a token"
 
-    def _encode(self, split: str, tokenizer: BytePairs) -> Iterator[list[int]]:
-        store = self.splits[split]
-        pieces = _record_pieces(store) if self.has_records else _pieces(store.values)
-        while batch := list(itertools.islice(pieces, _PIECES_PER_PASS)):
-            for piece, ids in zip(batch, tokenizer.encode_open(batch), strict=True):
-                yield ids if piece else [tokenizer.eos_id]
+    def _sample(self) -> Iterator[str]:
+        """Yields stretches at even distances in the training text."""
+        content, count = self.splits["train"].values, _MAX_BYTES_TO_LEARN_FROM // _BYTES_PER_SAMPLE
+        for start in np.linspace(0, len(content), count, endpoint=False, dtype=int):
+            yield str(content[start : start + _BYTES_PER_SAMPLE].data, "utf-8", "ignore")
+            release(content)
+
+    def _stretches(self, content: np.ndarray) -> list[slice]:
+        """Returns a long text in shards, each of which ends where a piece may."""
+        edges = [0]
+        while edges[-1] + shards.SHARD_SIZE < len(content):
+            start = int(self.cut(content, np.array(edges[-1] + shards.SHARD_SIZE)))
+            edges.append(start + len(next(_pieces(content[start:])).encode()))
+            release(content)
+        return [slice(start, end) for start, end in itertools.pairwise([*edges, len(content)])]
+
+    def _shard_pieces(self, store: Store, shard: slice) -> Iterator[str]:
+        """Yields a shard's pieces, and in place of a record's last line's end, "" for its end."""
+        if not self.has_records:
+            yield from _pieces(store.values[shard])
+            return
+        for _, part in store.parts(shard):
+            for record in part:
+                yield from _pieces(record[:-1])
+                yield ""
 
 
 TEXT_CLASSES: dict[str, type[Text]] = {"words": WordText, "subwords": RawText, "bytes": RawText}
@@ -376,19 +460,31 @@ def load_tokenizer(data: ConfigDict, folder: Path) -> TextTokenizer:
     return Words.load(folder) if data.tokenizer == "words" else BytePairs.load(folder)
 
 
-def _record_pieces(records: Store) -> Iterator[str]:
-    """Yields each record's pieces, and in place of its last line's end, "" for the end token."""
-    for record in records:
-        yield from _pieces(record[:-1])
-        yield ""
+def ended(texts: Texts) -> Iterator[str | None]:
+    """Yields texts as `EndedLines`."""
+    for lines in texts:
+        yield from lines
+        yield None
+
+
+def _encode(pieces: Iterator[str], tokenizer: BytePairs, writer: Writer) -> None:
+    """Writes the pieces' ids. An empty piece ends a record."""
+    end = np.array([tokenizer.eos_id])
+    while batch := list(itertools.islice(pieces, _PIECES_PER_PASS)):
+        encoded = iter(tokenizer.encode_corpus(list(filter(None, batch))))
+        for piece in batch:
+            writer.add(next(encoded) if piece else end)
+            if not piece:
+                writer.end()
 
 
 def _pieces(content: np.ndarray) -> Iterator[str]:
     """Yields a text in pieces that can be tokenised one by one."""
-    starts = range(0, len(content), _BYTES_PER_PASS)
-    blocks = (content[start : start + _BYTES_PER_PASS].tobytes() for start in starts)
+    if len(content) <= 65536:  # most records are
+        yield from filter(None, [str(content.data, "utf-8")])
+        return
     rest = ""
-    for block in codecs.iterdecode(blocks, "utf-8"):
+    for block in codecs.iterdecode(map(np.ndarray.tobytes, blocks(content)), "utf-8"):
         *whole, rest = _PIECE.findall(rest + block)
         yield from whole
     if rest:

@@ -5,14 +5,16 @@ real token to score, and 0 for padding and for what is there only as context.
 """
 
 import bisect
+import copy
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from adv_core.state import Batch
+from adv_lm.data.store import blocks
 from adv_lm.language.config import SHORTEST_WINDOW
 from adv_lm.language.data.text import Stream
 
@@ -22,15 +24,21 @@ Window = dict[str, Any]  # NumPy arrays here, and JAX arrays in compiled code
 _SPREAD, _SHORT_CHANCE, _LONGEST = 5 / 70, 0.05, 90 / 70
 _PADDED_LENGTHS = (40 / 70, 65 / 70, 1, 75 / 70, 80 / 70, _LONGEST)  # each is compiled once
 _MIN_PADDED_LENGTH = 20  # a shorter shape saves less than its compilation costs
+_MAX_GROUPS = 1 << 18  # of records; an epoch's order has an entry for each
 
 
-def window_at(stream: Stream, positions_BT: np.ndarray, is_real_BT: np.ndarray) -> Window:
-    """The window whose targets stand at these positions of the stream."""
+def window_at(
+    stream: Stream,
+    positions_BT: np.ndarray,
+    is_real_BT: np.ndarray,
+    order: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> Window:
+    """The window whose targets stand at these positions of the stream, or of another `order`."""
     positions_BT = np.where(is_real_BT, positions_BT, 0)
-    inputs_BT = np.where(positions_BT > 0, stream[positions_BT - 1], stream.start_id)
+    inputs_BT, targets_BT = stream[order(np.stack([np.maximum(positions_BT - 1, 0), positions_BT]))]
     return {
-        "inputs": inputs_BT.astype(np.int32),
-        "targets": stream[positions_BT],
+        "inputs": np.where(positions_BT > 0, inputs_BT, stream.start_id).astype(np.int32),
+        "targets": targets_BT,
         "weights": is_real_BT.astype(np.float32),
     }
 
@@ -58,10 +66,51 @@ def evaluation_windows(
         yield window
 
 
+class ShuffledRecords:
+    """A stream's records in a new order for each epoch, with no table of them all.
+
+    Consecutive records form groups, of one each unless there are very many. An epoch shuffles the
+    groups, and the places within them. Any tokens after the last whole record stay where they are.
+
+    Shape key: G groups, K records in a group, U groups that a batch reads from.
+    """
+
+    def __init__(self, ends: np.ndarray, seed: int) -> None:
+        self._ends, self._seed, self._size = ends, seed, math.ceil(len(ends) / _MAX_GROUPS)
+        group_ends, first = [], self._size - 1
+        for block in blocks(ends):
+            group_ends += block[first :: self._size].tolist()
+            first = (first - len(block)) % self._size
+        if len(ends) % self._size:
+            group_ends.append(ends[-1])
+        self._lengths_G = np.diff(group_ends, prepend=0)
+        self._order = functools.lru_cache(maxsize=2)(self._draw_order)
+
+    def source_of(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """Returns where in the stream the tokens are that an epoch has at these positions."""
+        groups_G, starts_G, places_K = self._order(epoch)
+        turns = np.searchsorted(starts_G, positions, side="right") - 1
+        turns_U = np.unique(turns)
+        rows_UK = groups_G[turns_U, None] * self._size + places_K
+        last = len(self._ends) - 1  # the rows after it fill up its group, and are empty
+        ends_UK = self._ends[np.minimum(rows_UK, last)]
+        starts_UK = np.where(rows_UK > 0, self._ends[np.clip(rows_UK - 1, 0, last)], 0)
+        new_ends_UK = starts_G[turns_U, None] + np.cumsum(ends_UK - starts_UK, axis=1)
+        shifts = np.append(ends_UK - new_ends_UK, 0)
+        return positions + shifts[np.searchsorted(new_ends_UK.ravel(), positions, side="right")]
+
+    def _draw_order(self, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        random = np.random.default_rng([self._seed, epoch, 3])
+        groups_G = random.permutation(len(self._lengths_G))
+        lengths_G = self._lengths_G[groups_G]
+        return groups_G, np.cumsum(lengths_G) - lengths_G, random.permutation(self._size)
+
+
 class TrainingWindows:
     """The training batches, as a function of the seed and the step alone.
 
-    As in the published code, the last `len(stream) % columns` tokens are left out.
+    As in the published code, the last `len(stream) % columns` tokens are left out. With `shuffle`,
+    each epoch has the records in a new order or, in a long text, each column rotated anew.
 
     Attributes:
       variable: whether batches differ in length.
@@ -77,11 +126,17 @@ class TrainingWindows:
         padded = (5 * math.ceil(round(length * share, 6) / 5) for share in _PADDED_LENGTHS)
         padded = (min(max(n, _MIN_PADDED_LENGTH), self.longest) for n in padded)
         self._padded_lengths = sorted(padded) if variable else [length]
-        self._first_steps = [0]  # of each epoch, as far as has been asked
+        self._records = None
+        if shuffle and stream.ends is not None and len(stream.ends):
+            self._records = ShuffledRecords(stream.ends, seed)
+        self._first_steps = [0]  # of each epoch of variable lengths, as far as has been asked
+        self._fixed_steps = math.ceil(self._height / length)
         self._plan = functools.lru_cache(maxsize=2)(self._draw_plan)
 
     def first_step(self, epoch: int) -> int:
         """The number of steps before an epoch."""
+        if not self.variable:
+            return epoch * self._fixed_steps
         while len(self._first_steps) <= epoch:
             edges, _ = self._plan(len(self._first_steps) - 1)
             self._first_steps.append(self._first_steps[-1] + len(edges) - 1)
@@ -89,6 +144,8 @@ class TrainingWindows:
 
     def epoch_at(self, step: int) -> int:
         """The epoch that a step falls in, both counted from 0."""
+        if not self.variable:
+            return step // self._fixed_steps
         while self._first_steps[-1] <= step:
             self.first_step(len(self._first_steps))
         return bisect.bisect_right(self._first_steps, step) - 1
@@ -97,28 +154,36 @@ class TrainingWindows:
         """A step's window, with its real `length`, and whether to `reset` the carried state."""
         epoch = self.epoch_at(step)
         index, (edges, offsets_B1) = step - self.first_step(epoch), self._plan(epoch)
-        drawn = int(edges[index + 1] - edges[index])
-        length = min(drawn, self._height - int(edges[index]))
+        start, drawn = int(edges[index]), int(edges[index + 1] - edges[index])
+        length = min(drawn, self._height - start)
         times_T = np.arange(next(n for n in self._padded_lengths if n >= length))
-        positions_BT = (edges[index] + offsets_B1 + times_T) % self._height
+        positions_BT = (start + offsets_B1 + times_T) % self._height
         positions_BT += self._height * np.arange(self._columns)[:, None]
         is_real_BT = np.broadcast_to(times_T < length, positions_BT.shape)
+        order = functools.partial(self._records.source_of, epoch) if self._records else np.asarray
         return Batch(
-            rows=window_at(self._stream, positions_BT, is_real_BT),
+            rows=window_at(self._stream, positions_BT, is_real_BT, order),
             shared={"length": np.int32(length), "reset": np.bool(index == 0)},
             # The published code scales by the drawn length, though an epoch's end cuts it short.
             rate_scale=(drawn if self.variable else length) / self._length,
         )
 
-    def _draw_plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_plan(self, epoch: int) -> tuple[range | np.ndarray, np.ndarray]:
         """Where an epoch's windows start and would end, and how far each column is rotated."""
         random = np.random.default_rng([self._seed, epoch])
         offsets_B1 = random.integers(self._height, size=(self._columns, 1))
-        if not self._shuffle:  # drawn all the same, so that the lengths do not depend on shuffling
+        if self._records or not self._shuffle:  # drawn all the same, for the lengths' sake
             offsets_B1 = np.zeros_like(offsets_B1)
-        lengths = np.full(self._height // SHORTEST_WINDOW + 1, self._length)
-        if self.variable:
-            means = np.where(random.random(len(lengths)) < _SHORT_CHANCE, lengths / 2, lengths)
-            lengths = random.normal(means, self._length * _SPREAD).astype(int)
-        edges = np.cumsum(lengths.clip(SHORTEST_WINDOW, self.longest))
-        return np.array([0, *edges[: np.searchsorted(edges, self._height) + 1]]), offsets_B1
+        if not self.variable:
+            return range(0, self._height + self._length, self._length), offsets_B1
+        # Stored runs drew a chance for every window that could fit, and only then the lengths.
+        later = copy.deepcopy(random)
+        later.bit_generator.advance(self._height // SHORTEST_WINDOW + 1)
+        edges = np.zeros(1, int)
+        while edges[-1] < self._height:
+            is_short = random.random(self._fixed_steps) < _SHORT_CHANCE
+            means = np.where(is_short, self._length / 2, self._length)
+            lengths = later.normal(means, self._length * _SPREAD).astype(int)
+            lengths = lengths.clip(SHORTEST_WINDOW, self.longest)
+            edges = np.append(edges, edges[-1] + np.cumsum(lengths))
+        return edges[: np.searchsorted(edges, self._height) + 1], offsets_B1

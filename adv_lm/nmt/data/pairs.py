@@ -1,7 +1,7 @@
 """A parallel corpus on disk, as text and as subword ids. It is written and read as a stream."""
 
-import array
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -10,22 +10,22 @@ from pathlib import Path
 
 import numpy as np
 
+from adv_core.data import shards
 from adv_core.data.cache import cached, draft_folder
-from adv_core.data.splits import Share, copy_key, describe_overlap, hold_out_sample
+from adv_core.data.splits import Share, copy_key, hold_out_sample
 from adv_core.data.text import SPLITS, normalise
 from adv_core.errors import UserError
 from adv_core.storage import digest, write_json
+from adv_lm.data import records
 from adv_lm.data.rows import Examples
-from adv_lm.data.store import Store, values_file
+from adv_lm.data.store import Store, values_file, write_in_shards
 from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
 
 Pair = tuple[str, str]
 
 _HELD_OUT = Share(0.05, limit=1000)  # for each of validation and test
 _SIDES = ("source", "target")
-_PAIRS_PER_BLOCK, _TEXTS_PER_PASS = 1000, 20_000
 _MAX_PAIRS_FOR_SUBWORDS = 500_000  # SentencePiece holds its text in memory
-_INCOMPLETE = 0  # the key of a pair with an empty side
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,31 +65,26 @@ class Pairs:
           name: the source, for messages.
           hold_out: "distinct" keeps pairs of one source sentence on one side, and "rows" does not.
         """
-        held_out, keys = [split for split in SPLITS if split not in splits], {}
-        with draft_folder("pairs") as whole:
-            for split, pairs in splits.items():
-                is_divided = split == "train" and held_out
-                keys[split] = _write(whole if is_divided else folder / split, pairs)
-                if not len(keys[split]):
+        with draft_folder("pairs") as scratch:
+            given = {split: _store(scratch / split, pairs) for split, pairs in splits.items()}
+            for split, store in given.items():
+                if not len(store):
                     raise UserError(f"{name} has no {split} pairs.")
-            if held_out:
-                keys |= _divide(Store.open(whole), keys["train"], folder, held_out, hold_out)
-        complete = {split: own[own != _INCOMPLETE] for split, own in keys.items()}
+            draw = functools.partial(_draw, hold_out)
+            stores, notes = records.deal(given, folder, _source_key, draw, "source sentences")
         about = {
-            "counts": {split: len(own) for split, own in keys.items()},
-            "held_out": held_out,
+            "counts": {split: len(store) for split, store in stores.items()},
+            "held_out": [split for split in SPLITS if split not in splits],
             "fingerprint": digest(values_file(folder / split) for split in SPLITS),
-            "notes": describe_overlap(complete, "source sentences"),
+            "notes": notes,
         }
         write_json(folder / "about.json", about)
         return cls.load(folder)
 
     def read(self, split: str) -> Iterator[Pair]:
         """Yields a split's pairs, in order."""
-        store = Store.open(self.folder / split)
-        for block in np.split(store.values, store.ends[::_PAIRS_PER_BLOCK]):
-            sides = block.tobytes().decode().replace("\n", "\t").split("\t")[:-1]
-            yield from zip(sides[::2], sides[1::2], strict=True)
+        for _, part in Store.open(self.folder / split).parts():
+            yield from zip(*_sides(part), strict=True)
 
     def learn_subwords(self, size: int, lowercase: bool) -> Subwords:
         """Fits subwords to both sides of the training pairs, or to an even sample of many."""
@@ -104,15 +99,17 @@ class Pairs:
 
     def encode(self, split: str, subwords: Subwords) -> Examples:
         """A split's ids, memory-mapped from the cache. Each sentence is closed by its end token."""
+        store, dtype = Store.open(self.folder / split), np.min_scalar_type(len(subwords))
 
-        def ids(side: int) -> Iterator[list[list[int]]]:
-            texts = (pair[side] for pair in self.read(split))
-            while some := list(itertools.islice(texts, _TEXTS_PER_PASS)):
-                yield from ([one] for one in subwords.encode(some))
+        def write_shard(side: int, rows: slice, folder: Path) -> None:
+            encoded = (subwords.encode(_sides(part)[side]) for _, part in store.parts(rows))
+            Store.write(folder, dtype, ([ids] for some in encoded for ids in some))
 
         def write(folder: Path) -> None:
             for side, name in enumerate(_SIDES):
-                Store.write(folder / name, np.min_scalar_type(len(subwords)), ids(side))
+                title = f"Tokenising the {split} split's {name}s"
+                write_side = functools.partial(write_shard, side)
+                write_in_shards(folder / name, dtype, title, store.shards(), write_side)
 
         settings = self.fingerprint, split, subwords.model, subwords.lowercase, _SIDES
         folder = cached("subword_ids", [], settings, write)
@@ -141,27 +138,31 @@ def aligned(
         )
 
 
-def _divide(
-    whole: Store, keys: np.ndarray, folder: Path, missing: list[str], hold_out: str
-) -> dict[str, np.ndarray]:
-    """Writes the missing splits and train, and returns their keys. "rows" draws any pair."""
+def _draw(hold_out: str, keys: np.ndarray, missing: list[str]) -> records.Drawn:
+    """Draws among all pairs, as stored runs did. "rows" ignores copies, and draws any pair."""
     if hold_out == "rows":
-        masks = hold_out_sample(np.arange(len(keys)), np.full(len(keys), True), missing, _HELD_OUT)
-    else:
-        masks = hold_out_sample(keys, keys != _INCOMPLETE, missing, _HELD_OUT)
-    for split, mask in masks.items():
-        Store.write(folder / split, np.uint8, ([one] for one in itertools.compress(whole, mask)))
-    return {split: keys[mask] for split, mask in masks.items()}
+        keys = np.arange(len(keys))
+    masks = hold_out_sample(keys, keys != records.BLANK, missing, _HELD_OUT)
+    return {split: np.flatnonzero(masks[split]) for split in missing}
 
 
-def _write(folder: Path, pairs: Iterable[Pair]) -> np.ndarray:
-    """Writes pairs, and returns the `copy_key` of each one's source."""
-    keys = array.array("q")
+def _store(folder: Path, pairs: Iterable[Pair]) -> Store:
+    sharded = shards.as_sharded(pairs)
 
-    def line(source: str, target: str) -> list[bytes]:
-        is_complete = source.strip() and target.strip()
-        keys.append(copy_key(normalise(source)) if is_complete else _INCOMPLETE)
-        return [normalise(f"{plain_spaces(source)}\t{tidy(target)}\n").encode()]
+    def write(job: object, shard: Path) -> None:
+        lines = (f"{plain_spaces(text)}\t{tidy(target)}\n" for text, target in sharded.read(job))
+        Store.write(shard, np.uint8, ([normalise(line).encode()] for line in lines))
 
-    Store.write(folder, np.uint8, itertools.starmap(line, pairs))
-    return np.asarray(keys)
+    title = f"Reading the {folder.name} split"
+    return write_in_shards(folder, np.uint8, title, sharded.jobs, write)
+
+
+def _sides(part: Store) -> tuple[list[str], list[str]]:
+    texts = part.values.tobytes().decode().replace("\n", "\t").split("\t")[:-1]
+    return texts[::2], texts[1::2]
+
+
+def _source_key(line: np.ndarray) -> int:
+    """A pair's key is its source's. One with an empty side is no example."""
+    source, target = line.tobytes().decode().split("\t")
+    return copy_key(source) if target.strip() else records.BLANK

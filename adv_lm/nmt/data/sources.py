@@ -1,13 +1,14 @@
 """Sentence pairs: how they are read from each kind of source, and how they are stored."""
 
+import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from adv_core.data import folders
+from adv_core.data import folders, shards
 from adv_core.data.columns import Columns, Positions, Row
 from adv_core.data.records import format_of, read_records
 from adv_core.data.sources import Loader, Source
@@ -20,7 +21,7 @@ from adv_lm.tokenizers.subwords import plain_spaces
 
 Splits = Mapping[str, Iterable[Any]]  # each split's sources and targets
 Languages = tuple[str, str]
-Files = tuple[Path, ...]  # a source file and its target file, or a table, or a table's shards
+Files = tuple[Path, ...]  # source files, each before its target file; or else tables
 
 
 def load_pairs(data: ConfigDict, data_dir: Path | None) -> Pairs:
@@ -65,58 +66,85 @@ class PairLoader(Loader[Splits]):
             yield {"source": source, "target": target}
 
     def write(self, source: Source[Splits], folder: Path) -> None:
-        splits = source.read()
+        splits = {split: shards.as_sharded(pairs) for split, pairs in source.read().items()}
         if has_plain_spaces(self.data):
             splits = {
-                split: ((text, plain_spaces(target)) for text, target in pairs)
-                for split, pairs in splits.items()
+                split: shards.Sharded(own.jobs, functools.partial(_with_plain_spaces, own.read))
+                for split, own in splits.items()
             }
         Pairs.write(folder, splits, source.name, self.data.hold_out)
 
 
+def _with_plain_spaces(read: Callable[[Any], Iterable[Pair]], job: object) -> Iterator[Pair]:
+    return ((source, plain_spaces(target)) for source, target in read(job))
+
+
 def find_files(path: Path, languages: Languages) -> dict[str, Files]:
     """For each split that is there, its source and target files, or its table."""
-    if not path.is_dir():
+    if not folders.has_files(path):
         return {"train": _with_sibling(path, languages)}
-    files = folders.listing(path)
-    likely = [file for file in files if _language(file, languages) or format_of(file)]
+    is_glob, files, path = folders.is_glob(path), folders.listing(path), folders.top_folder(path)
+    if is_glob:
+        files = sorted({own for file in files for own in _with_sibling(file, languages)})
+    likely = [file for file in files if is_glob or _language(file, languages) or format_of(file)]
     roots = folders.named_splits(path, files)
     if not any("train" in splits for splits in roots.values()):
         # Then those that are named for no split train: the folder's own, or else its subfolders'.
         named = {file for splits in roots.values() for own in splits.values() for file in own}
         unnamed = [file for file in likely if file not in named]
         at_the_top = [file for file in unnamed if file.parent == path]
-        roots.setdefault(path, {})["train"] = at_the_top or unnamed
+        roots.setdefault(path, {})["train"] = unnamed if is_glob else at_the_top or unnamed
     root, splits = folders.training_root(path, roots)
-    found = {split: _pair_or_table(own, languages, root, split) for split, own in splits.items()}
+    found = {
+        split: _pairs_or_tables(own, languages, root, split, is_glob)
+        for split, own in splits.items()
+    }
     used = {file for own in found.values() for file in own}
     unused = [file for file in likely if file not in used]
     folders.note_left_out(unused, path, "as not the train, valid or test files")
     return found
 
 
-def _pair_or_table(files: list[Path], languages: Languages, folder: Path, split: str) -> Files:
-    """Which of a split's files to read: one for each language, or else a table or its shards."""
+def _pairs_or_tables(
+    files: list[Path], languages: Languages, folder: Path, split: str, is_glob: bool
+) -> Files:
+    """Which of a split's files to read: those of the two languages, or else tables.
+
+    There may be several of each if they are shards, or if a glob has chosen them.
+    """
     sides = [[file for file in files if _language(file, languages) == one] for one in languages]
     if not any(sides):
+        texts = [file for file in files if ending(file) == ".txt"]
         tables = (
             [file for file in files if re.search(r"\.[ct]sv", file.name.lower())]
             or [file for file in files if format_of(file)]
-            or [file for file in files if ending(file) == ".txt" and len(files) == 1]
+            or (texts if texts == files and folders.are_shards(texts, split) else [])
         )
-        if folders.are_shards(tables):
-            return tuple(tables)
-        sides = [tables]
+        sides = [files if is_glob else tables]
     for side in sides:
         if not side:
             raise UserError(
                 f"{folder} has no {split} table, and not both {split}.{languages[0]} and "
                 f"{split}.{languages[1]}. data.source and data.target name the two endings."
             )
-        if len(side) > 1:
-            listed = ", ".join(file.name for file in side)
-            raise UserError(f"{folder} has several files for one split: {listed}. Keep one there.")
-    return tuple(file for (file,) in sides)
+        if not (is_glob or folders.are_shards(side, split)):
+            listed = ", ".join(file.name for file in side[:12])
+            raise UserError(
+                f"{folder} has several files for one split: {listed}. Keep one there, or choose "
+                "them with a glob."
+            )
+    if len(sides) == 1 or len(sides[0]) == len(sides[1]) == 1:
+        return tuple(file for side in sides for file in side)
+    return _side_by_side(sides, languages)
+
+
+def _side_by_side(sides: list[list[Path]], languages: Languages) -> Files:
+    """Each source file and then its target file, whose name differs only in the language."""
+    either = "|".join(map(re.escape, languages))
+    sources, targets = ({re.sub(f"(?i){either}", "", str(x)): x for x in side} for side in sides)
+    for name in sorted(sources.keys() ^ targets.keys()):
+        raise UserError(f"{(sources | targets)[name]} has no file in the other language beside it.")
+    return tuple(file for name in sources for file in (sources[name], targets[name]))
 
 
 def _language(file: Path, languages: Languages) -> str:
@@ -140,12 +168,12 @@ def _with_sibling(file: Path, languages: Languages) -> Files:
     return (file,)
 
 
-def read_pairs(files: Files, data: ConfigDict) -> Iterator[Pair]:
+def read_pairs(files: Files, data: ConfigDict) -> shards.Sharded[Pair]:
     """The pairs in one split's files, read under a config's `data` keys."""
     languages, chosen = (data.source, data.target), _chosen(data.columns)
-    if len(files) == 2 and all(_language(file, languages) for file in files):
-        sources, targets = (read_lines(file, data.encoding) for file in files)
-        return aligned(sources, targets, *files)
+    if len(files) > 1 and all(_language(file, languages) for file in files):
+        both = list(zip(files[::2], files[1::2], strict=True))
+        return shards.Sharded(both, functools.partial(_read_aligned, data.encoding))
     if len(chosen) not in (0, 2):
         raise UserError(f"data.columns takes two columns, such as 2,1, not {data.columns!r}.")
     columns = Columns(
@@ -154,8 +182,19 @@ def read_pairs(files: Files, data: ConfigDict) -> Iterator[Pair]:
         advice="data.source and data.target name the languages. In plain text, a tab parts a pair.",
         headerless=lambda rows: None if chosen else _first_two(rows),
     )
-    records = (record for file in files for record in read_records(file, columns, data))
-    return ((source, target) for (source, target), _ in records)
+    jobs = shards.file_shards(files, columns, data)
+    return shards.Sharded(jobs, functools.partial(_read_tables, columns, data))
+
+
+def _read_aligned(encoding: str, files: Files) -> Iterator[Pair]:
+    source, target = files
+    return aligned(read_lines(source, encoding), read_lines(target, encoding), source, target)
+
+
+def _read_tables(columns: Columns, data: ConfigDict, spans: shards.Spans) -> Iterator[Pair]:
+    for file, span in spans:
+        for (source, target), _ in read_records(file, columns, data, span):
+            yield source, target
 
 
 def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
@@ -172,7 +211,7 @@ def read_input(path: Path, data: ConfigDict) -> Iterator[str]:
 
 def read_input_pairs(path: Path, data: ConfigDict) -> Iterator[Pair]:
     """The pairs of a command's `--input`: a table, or one of two files named by language."""
-    return read_pairs(_with_sibling(path, (data.source, data.target)), data)
+    return iter(read_pairs(_with_sibling(path, (data.source, data.target)), data))
 
 
 def _chosen(key: object) -> tuple[str, ...]:

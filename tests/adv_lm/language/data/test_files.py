@@ -2,7 +2,8 @@ import pytest
 
 from adv_core import UserError
 from adv_lm.language.config import default_config
-from adv_lm.language.data.sources import find_files, read_input, read_texts
+from adv_lm.language.data.reading import read_texts
+from adv_lm.language.data.sources import find_files, read_input
 from tests.adv_core.data.formats import TABLES, encoded, write
 
 
