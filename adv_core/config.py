@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
+from ml_collections import ConfigDict, FieldReference
 
 from adv_core.errors import UserError, place_in, suggestion
 
@@ -59,6 +58,7 @@ class Key(NamedTuple):
       splits: whether it decides what is held out. A run on its parent's data takes it from the
         parent, which would otherwise have trained on the held-out examples.
       automatic: for an inherited key whose value depends on other keys, what it stands for.
+      chosen: whether None stands for a value that suits the data. See `Task.choose`.
       ignored_if: whether it has no effect under a config, and so cannot be compared.
     """
 
@@ -71,7 +71,13 @@ class Key(NamedTuple):
     inherited: bool = False
     splits: bool = False
     automatic: Callable[[ConfigDict], Any] | None = None
+    chosen: bool = False
     ignored_if: Callable[[ConfigDict], bool] = lambda _: False
+
+    @property
+    def may_be_none(self) -> bool:
+        """Whether None is one of its values."""
+        return self.default is None or self.chosen
 
 
 class Keys(dict[str, Key]):
@@ -83,14 +89,15 @@ class Keys(dict[str, Key]):
         for name, key in self.items():
             section, _, last = name.rpartition(".")
             holder = nested.setdefault(section, {}) if section else nested
-            holder[last] = placeholder(key.type) if key.default is None else key.default
+            holder[last] = key.default
+            if key.may_be_none:  # a reference keeps its type while it holds None
+                holder[last] = FieldReference(key.default, key.type or type(key.default))
         return ConfigDict(nested)
 
     def rules(self) -> dict[str, Rule]:
-        """Each key's rule, for `check_values`. A key may be None if its default is."""
+        """Each key's rule, for `check_values`."""
         return {
-            name: _or_none(key.rule) if key.default is None else key.rule
-            for name, key in self.items()
+            name: _or_none(key.rule) if key.may_be_none else key.rule for name, key in self.items()
         }
 
     def resuming(self, config: ConfigDict, *kinds: str) -> set[str]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import itertools
 import os
+import statistics
 import sys
 from collections.abc import Iterator, Mapping
 from time import monotonic
@@ -12,6 +14,8 @@ from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 20
 _DAY = 86_400
+# The first estimate of a phase's time waits for one of these, or for `_SECONDS_BETWEEN_LINES`.
+_UPDATES_TO_TIME, _SHARE_TO_TIME = 16, 0.04
 
 _is_silent = False
 
@@ -78,6 +82,18 @@ def duration(seconds: float) -> str:
     return f"{days:,.0f} days" if days >= 2 else tqdm.format_interval(seconds)
 
 
+def in_words(seconds: float) -> str:
+    """A rough length of time, in the largest unit of which it has two.
+
+    >>> in_words(0.2), in_words(100), in_words(5400), in_words(30_000)
+    ('2 seconds', '100 seconds', '90 minutes', '8 hours')
+    """
+    for unit, size in (("days", _DAY), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{max(seconds, 2):.0f} seconds"
+
+
 class ProgressDisplay:
     """Shows one phase's step, loss, speed and time left."""
 
@@ -96,6 +112,7 @@ class ProgressDisplay:
         )
         self._first: tuple[float, int] | None = None
         self._count = 0.0
+        self._early: list[tuple[float, int]] | None = []  # times and steps, until the estimate
         self._last_line = monotonic()
 
     def update(self, step: int, last_step: int, loss: float, count: float) -> None:
@@ -108,6 +125,7 @@ class ProgressDisplay:
             seconds, steps = max(now - self._first[0], 1e-9), step - self._first[1]
             left = max(0, last_step - step) * seconds / steps
             status += f", {self._count / seconds:,.0f} {self._unit}/s, {duration(left)} left"
+        self._estimate(now, step, last_step)
         if not self._bar.disable:
             self._bar.total = last_step
             self._bar.set_postfix_str(status, refresh=False)
@@ -119,3 +137,21 @@ class ProgressDisplay:
     def close(self) -> None:
         """Removes the bar."""
         self._bar.close()
+
+    def _estimate(self, now: float, step: int, last_step: int) -> None:
+        """Says once how long the phase will take. The median leaves out later compilations."""
+        if self._early is None:
+            return
+        self._early.append((now, step))
+        start, first_step = self._early[0]
+        has_enough = len(self._early) > _UPDATES_TO_TIME or now - start > _SECONDS_BETWEEN_LINES
+        if not has_enough and step - first_step <= _SHARE_TO_TIME * (last_step - first_step):
+            return
+        pace = statistics.median(
+            (later - time) / (later_step - own)
+            for (time, own), (later, later_step) in itertools.pairwise(self._early)
+        )
+        self._early = None
+        if step < last_step:
+            wait = in_words(pace * (last_step - step))
+            say(f"{self._name}: at this speed, {last_step:,} steps will take about {wait} more.")

@@ -55,6 +55,7 @@ _ABOUT = (
     "data_summary",
     "dependencies",
     "inherited",
+    "chosen",
 )
 
 
@@ -74,6 +75,8 @@ def migrate_manifest(
         about = _about_in_format_2(about, settings, read_words)
     if about["first_format_version"] == 1:
         about["inherited"] = []  # under format 2, such a run listed its whole recipe here
+    if version < 3:  # the run's config gave values that the same config may now leave to the task
+        about["chosen"] = [name for name, x in find_task(settings["task"]).keys.items() if x.chosen]
     return about, migrate_settings(settings, version)
 
 

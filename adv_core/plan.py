@@ -62,6 +62,14 @@ def with_settings(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict
     return resolve(flatten(config) | dict(settings))
 
 
+def with_choices(config: ConfigDict, stored: Manifest | None) -> ConfigDict:
+    """The config, with what a stored run's task chose for the keys that it leaves None."""
+    if stored is None or stored.settings["task"] != config.task:
+        return config
+    unset = [key for key in stored.chosen if config[key] is None]
+    return with_settings(config, {key: stored.settings[key] for key in unset})
+
+
 def _absolute(path: str) -> str:
     if not path or is_in_bucket(path):
         return path
@@ -71,6 +79,7 @@ def _absolute(path: str) -> str:
 def make_plan(config: ConfigDict, folder: RunFolder, data_dir: Path | None) -> Plan:
     """Returns the plan to train a checked config in a folder. It writes nothing there."""
     task_class, stored = find_task(config.task), folder.manifest()
+    config = with_choices(config, stored)
     changed: set[str] = set()
     settings = {}
     if stored is None:
@@ -111,6 +120,7 @@ def is_finished(config: ConfigDict, folder: RunFolder) -> bool:
     stored = folder.manifest()
     if stored is None:
         return False
+    config = with_choices(config, stored)
     inert = find_task(config.task).keys.resuming(config, "inert") | _path_keys(config, stored)
     return _changed_keys(config, stored, folder) <= inert and bool(folder.results())
 
@@ -121,7 +131,7 @@ def finished_run(
     """The folder's finished run, once its inputs have proved to be those of `config`."""
     stored, run = folder.manifest(), open_run(folder, data_dir)
     assert stored is not None
-    config = _inherit(config, stored.kept_settings)
+    config = _inherit(with_choices(config, stored), stored.kept_settings)
     run.dataset = _read_again(config, stored, folder, data_dir, strict=strict).dataset
     if not run.results or folder.manifest() != stored:
         raise UserError(f"Another process has changed the run in {folder.name}. Try again.")
@@ -155,7 +165,8 @@ def _read_inputs(
     if parent:
         dependencies["init_from"] = parent_digest(parent)
     sizes = task.summary.splitlines()[0]
-    return task, Manifest(flatten(config), task.data_fingerprint, sizes, dependencies)
+    manifest = Manifest(flatten(config), task.data_fingerprint, sizes, dependencies)
+    return task, manifest._replace(chosen=task.chosen)
 
 
 def _path_keys(config: ConfigDict, stored: Manifest) -> set[str]:

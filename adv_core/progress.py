@@ -19,6 +19,7 @@ class Progress:
 
     step: int = 0
     phase: int = 0
+    phase_start: int = 0  # the step count at which it began
     # This phase's validations, as steps and scores. Stored runs fix the field's name.
     checks: list[tuple[int, float]] = dataclasses.field(default_factory=list)
     best_step: int | None = None  # over all phases
@@ -62,7 +63,8 @@ class Progress:
 
     def enter_phase(self, phase: int) -> None:
         """Forgets the last phase's history. Its best score stays the one to beat."""
-        self.phase, self.checks, self.averaging_start = phase, [], None
+        self.phase, self.phase_start = phase, self.step
+        self.checks, self.averaging_start = [], None
 
     def add_step(self, loss: float | None, loss_limit: Callable[[float], float]) -> None:
         """Records a step's training loss, or None for a step that was skipped."""

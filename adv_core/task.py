@@ -33,6 +33,7 @@ class Task(abc.ABC):
       dependencies: a hash of each other input that is at hand, by the config key that names it.
       starting_weights: reads the weights that a new run starts from, if they are not random.
       summary: a line about the data, for the user.
+      chosen: the keys that `choose` has set.
     """
 
     keys: ClassVar[Keys] = SHARED_KEYS
@@ -46,6 +47,7 @@ class Task(abc.ABC):
     dependencies: Mapping[str, str] = {}
     starting_weights: Callable[[], Params] | None = None
     summary: str
+    chosen: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def __init__(
@@ -82,6 +84,20 @@ class Task(abc.ABC):
     def adversary_settings(config: ConfigDict) -> dict[str, Any]:
         """The keys that both arms of `adversary_switch` get, so that nothing else differs."""
         return {}
+
+    def choose(self, config: ConfigDict, values: Mapping[str, Any]) -> str:
+        """Gives these values to those of their keys that are None in `config`, which it changes.
+
+        For `__init__`, and keys that are `Key.chosen`. The run stores the values and resumes with
+        them, so the rule behind them may change.
+
+        Returns:
+          What was set, such as "steps=500, model.width=64", or "" if the config had it all.
+        """
+        unset = {key: value for key, value in values.items() if config[key] is None}
+        config.update_from_flattened_dict(unset)
+        self.chosen += tuple(unset)
+        return ", ".join(f"{key}={value}" for key, value in unset.items())
 
     @abc.abstractmethod
     def save_vocabulary(self, folder: Path) -> None:

@@ -46,6 +46,8 @@ LANGUAGE_MODEL = {
     3: Step(
         added={
             **_LOSS_IN_FORMAT_3,
+            "steps": None,
+            "validate_every": None,
             "model.tied": True,
             "data.prompt_column": "",
             "data.response_column": "",

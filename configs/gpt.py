@@ -11,7 +11,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.update(body="transformer", embedding_size=128, layers=4, heads=4)
     config.batch_size = 16
     config.window.update(length=128, variable=False)
-    config.epochs = 20
+    config.epochs = None  # the length suits the text
     config.dropout.update(word=0.0, input=0.1, hidden=0.1, output=0.0)
     config.penalty.update(activation=0.0, temporal=0.0)
     config.adversary.update(alpha=0.0, margin=0.05, input_noise=0.0)

@@ -12,7 +12,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.update(embedding_size=128, layer_sizes=(128,))
     config.batch_size = 16
     config.window.update(length=35, variable=False)
-    config.epochs = 20
+    config.epochs = None  # the length suits the text
     config.dropout.update(word=0.05, input=0.2, recurrent=0.2, output=0.0)
     config.penalty.update(activation=1.0, temporal=0.0)
     config.adversary.input_noise = 0.0

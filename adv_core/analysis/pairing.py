@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from adv_core.config import find_task, flatten
 from adv_core.errors import UserError
+from adv_core.plan import with_choices
 from adv_core.workdir.folder import Manifest, RunFolder
 
 
@@ -54,6 +55,7 @@ def check_limits(run: RunFolder, arm: ConfigDict) -> None:
     manifest = run.manifest()
     if manifest is None:
         return
+    arm = with_choices(arm, manifest)
     now = flatten(arm)
     for key in sorted(find_task(arm.task).keys.resuming(arm, "free") - {"max_eval_batches"}):
         before = manifest.settings.get(key)

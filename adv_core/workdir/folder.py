@@ -34,6 +34,7 @@ class Manifest(NamedTuple):
         values for them hold, whatever a config says.
       kept: the keys that name an older release's rules, which hold in the same way.
       first_version: the format version in which the run began.
+      chosen: the keys that the task chose. Their stored values hold where a config has None.
     """
 
     settings: dict[str, Any]
@@ -43,6 +44,7 @@ class Manifest(NamedTuple):
     inherited: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()
     first_version: int = FORMAT_VERSION
+    chosen: tuple[str, ...] = ()
 
     @property
     def kept_settings(self) -> dict[str, Any]:
@@ -104,6 +106,7 @@ class RunFolder:
             tuple(about["inherited"]),
             kept_keys(about["first_format_version"], settings["task"]),
             about["first_format_version"],
+            tuple(about.get("chosen", ())),
         )
 
     def write_manifest(self, config: ConfigDict, manifest: Manifest) -> None:
@@ -116,6 +119,7 @@ class RunFolder:
             "data_summary": manifest.data_summary,
             "dependencies": manifest.dependencies,
             "inherited": manifest.inherited,
+            "chosen": manifest.chosen,
         }
         write_json(self.path / MANIFEST, about | config.to_dict())
 

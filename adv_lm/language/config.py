@@ -54,8 +54,18 @@ def _has_no_adapters(config: ConfigDict) -> bool:
     return not config.lora.rank
 
 
-def _plans_by_epochs(config: ConfigDict) -> bool:
+def _plans_by_length(config: ConfigDict) -> bool:
     return config.optimizer.schedule != "constant" or config.sampled_softmax.share > 0
+
+
+def _has_steps(config: ConfigDict) -> bool:
+    return config.steps is not None
+
+
+def _fixes_epochs(config: ConfigDict) -> bool:
+    """A run knows how many epochs it has reached only if it validates once in each."""
+    counts_steps = _has_steps(config) or config.validate_every or config.epochs is None
+    return counts_steps or _plans_by_length(config)
 
 
 KEYS = Keys(
@@ -67,10 +77,22 @@ KEYS = Keys(
             1000,
             POSITIVE,
             resuming="free",
-            fixed_if=_plans_by_epochs,
+            fixed_if=_fixes_epochs,
             reached=lambda progress: len(progress.checks),
+            chosen=True,
+            ignored_if=_has_steps,
         ),
-        "min_steps": Key(0, NOT_NEGATIVE),
+        "steps": Key(
+            None,
+            POSITIVE,
+            int,
+            resuming="free",
+            fixed_if=_plans_by_length,
+            reached=lambda progress: progress.step - progress.phase_start,
+            chosen=True,
+        ),
+        "min_steps": Key(0, NOT_NEGATIVE, ignored_if=_has_steps),
+        "validate_every": Key(None, POSITIVE, int, chosen=True),
         "rematerialise": Key(False, resuming="inert", ignored_if=_is_not_llama),
         "data.tokenizer": Key("words", one_of("words", "subwords", "bytes"), inherited=True),
         "data.subwords": Key(None, between(256, 1_000_000), int, inherited=True),
@@ -118,7 +140,7 @@ KEYS = Keys(
         "adversary.input_noise": Key(0.15, NOT_NEGATIVE),
         "optimizer.name": Key("sgd", one_of("sgd", "adamw", "muon")),
         "optimizer.learning_rate": Key(30.0, POSITIVE),
-        "optimizer.schedule": Key("constant", one_of("constant", "linear")),
+        "optimizer.schedule": Key("constant", one_of("constant", "linear", "cosine")),
         "optimizer.warmup_steps": Key(0, NOT_NEGATIVE),
         "optimizer.clip_norm": Key(0.25, POSITIVE),
         "optimizer.weight_decay": Key(1.2e-6, NOT_NEGATIVE),

@@ -105,6 +105,8 @@ def make_optimizer(
     def schedule(step: Array) -> Array:
         warm = jnp.minimum(1, (step + 1) / (settings.warmup_steps + 1))
         decay = 1 if decay_steps is None else 1 - step / decay_steps
+        if settings.schedule == "cosine":
+            decay = jnp.sin(jnp.pi / 2 * decay) ** 2  # (1 + cos)/2, which would lose digits near 0
         return learning_rate * warm * decay
 
     return build_optimizer(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,6 +37,7 @@ from adv_lm.language.objective import TrainingLoss, make_optimizer
 from adv_lm.language.registry import BUILT_IN, find_body, source_hash
 from adv_lm.language.report import LanguageModelReporter
 from adv_lm.language.run import LanguageModelRun
+from adv_lm.language.timetable import Timetable, suitable_length
 from adv_lm.lora import ADAPTERS, Lora
 from adv_lm.softmax import SoftmaxTask, steps_per_dispatch
 
@@ -95,12 +95,7 @@ class LanguageModelling(SoftmaxTask):
         self.windows = self._material.windows
         self.data_fingerprint = text.fingerprint
         self.summary = "\n".join(self._material.notes)
-        self._epochs = max(config.epochs, math.ceil(config.min_steps / self.windows.first_step(1)))
-        if self._epochs > config.epochs:
-            self.summary += (
-                f"\nThe text is short, so training takes {self._epochs} epochs, to reach "
-                f"min_steps={config.min_steps}."
-            )
+        self._timetable = self._plan_length()
         shape_BT = config.batch_size, self.windows.longest
         self._choose_loss(vocabulary_from, shape_BT, self.model.embedding_size, self.model.experts)
         # A run that has begun has its own copy of all that it needs, and asks the Hub for nothing.
@@ -166,8 +161,8 @@ class LanguageModelling(SoftmaxTask):
             input_noise=config.adversary.input_noise,
             dtype=matmul_dtype(config.precision, gains_on_a_cpu=config.model.body == "llama"),
         )
-        decays = config.optimizer.schedule == "linear"
-        decay_steps = self.windows.first_step(self._epochs) if decays else None
+        decays = config.optimizer.schedule != "constant"
+        decay_steps = self._timetable.last_step(Progress()) if decays else None
         phase = self._phase("train", model, config.optimizer.learning_rate, decay_steps)
         if config.sampled_softmax.share and config.sampled_softmax.words < model.vocab_size:
             phase = self._with_sampled_softmax(phase)
@@ -216,6 +211,22 @@ class LanguageModelling(SoftmaxTask):
         results["partial"] = any(own["partial"] for one in passes for own in one.values())
         return results
 
+    def _plan_length(self) -> Timetable:
+        """Returns the timetable, and adds to the summary what the config had left open."""
+        config, windows = self._config, self.windows
+        if config.epochs is None:
+            chosen = self.choose(config, suitable_length(config, windows))
+            if chosen:
+                passes = config.steps / windows.first_step(1)
+                self.summary += f"\nTo suit the text, {chosen}. Epochs: {passes:.3g}."
+        timetable = Timetable(config, windows)
+        if timetable.epochs not in (None, config.epochs):
+            self.summary += (
+                f"\nThe text is short, so training takes {timetable.epochs} epochs, to reach "
+                f"min_steps={config.min_steps}."
+            )
+        return timetable
+
     def _phase(
         self, name: str, model: LanguageModel, learning_rate: float, decay_steps: int | None
     ) -> Phase:
@@ -239,7 +250,7 @@ class LanguageModelling(SoftmaxTask):
             objectives=[Objective(loss, optimizer, moves=(ADAPTERS,) if model.lora else None)],
             freezes_rest=bool(model.lora),
             batch_at=self._with_step(windows.batch_at),
-            next_check=lambda step: windows.first_step(windows.epoch_at(step) + 1),
+            next_check=self._timetable.next_check,
             validate=self.validate,
             last_step=self._last_step,
             should_average=self._should_average,
@@ -255,11 +266,9 @@ class LanguageModelling(SoftmaxTask):
         """Returns the phase with sampled negatives in its first batches."""
         config, settings = self._config, self._config.sampled_softmax
         chances_V = sampled_softmax.inclusion_chances(self._target_counts(), settings.words)
-        epochs = round(settings.share * self._epochs, 6)
-        if epochs >= 1:
-            end = self.windows.first_step(int(epochs))
-        else:  # no validation parts the two kinds of step, which cannot share a dispatch
-            end = math.ceil(epochs * self.windows.first_step(1))
+        end = self._timetable.steps_in(settings.share)
+        if self._timetable.next_check(max(end - 1, 0)) != end:
+            # No validation parts the two kinds of step, which cannot share a dispatch.
             phase = dataclasses.replace(phase, steps_per_dispatch=1)
 
         def batch_at(step: int) -> Batch:
@@ -276,12 +285,10 @@ class LanguageModelling(SoftmaxTask):
         return self._material.target_counts()
 
     def _last_step(self, progress: Progress) -> int:
-        epochs_left = self._epochs - len(progress.checks)
         patience, start = self._config.averaging.patience, progress.averaging_start
-        has_stalled = start is not None and is_out_of_patience(progress, patience, start)
-        if epochs_left <= 0 or has_stalled:
+        if start is not None and is_out_of_patience(progress, patience, start):
             return progress.step
-        return self.windows.first_step(self.windows.epoch_at(progress.step) + epochs_left)
+        return max(progress.step, self._timetable.last_step(progress))
 
     def _last_finetuning_step(self, progress: Progress) -> int:
         config = self._config
@@ -294,7 +301,8 @@ class LanguageModelling(SoftmaxTask):
         averaging = self._config.averaging
         if averaging.start == "nonmonotone":
             return is_nonmonotone(progress.scores, averaging.interval)
-        return averaging.start == "epoch" and len(progress.checks) >= averaging.epoch
+        epochs = self._timetable.epochs_done(progress)
+        return averaging.start == "epoch" and epochs >= averaging.epoch
 
     def _check_own_body(self, vocabulary_from: Path | None) -> None:
         """Checks a body that a config registered, and records the hash of its code."""

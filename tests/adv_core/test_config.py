@@ -39,3 +39,10 @@ def test_a_limit_is_fixed_once_a_schedule_depends_on_it(name, limit, change):
     assert limit in keys.resuming(config, "free")
     config.update_from_flattened_dict(change)
     assert limit not in keys.resuming(config, "free")
+
+
+def test_a_key_that_is_left_to_the_task_keeps_its_type():
+    config = load_config("lm")
+    assert config.epochs is None
+    override(config, "epochs", "5")
+    assert config.epochs == 5

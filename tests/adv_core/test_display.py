@@ -46,3 +46,12 @@ def test_steps_that_arrive_together_do_not_count_as_instant(quick, tmp_path, mon
     steps, counts = zip(*updates, strict=True)
     assert len(steps) < steps[-1] == 40
     assert np.array_equal(counts, config.batch_size * np.diff(steps, prepend=0))
+
+
+def test_the_first_estimate_comes_once_and_leaves_out_a_later_compilation(monkeypatch, capsys):
+    clock = itertools.accumulate(itertools.chain([0, 60, 0.1, 9], itertools.repeat(0.1)))
+    monkeypatch.setattr(display, "monotonic", lambda: next(clock))
+    progress = display.ProgressDisplay("train", "tokens", step=0, last_step=6000)
+    for step in range(1, 50):
+        progress.update(step, last_step=6000, loss=4.5, count=100)
+    assert capsys.readouterr().err.count("6,000 steps will take about 10 minutes") == 1

@@ -73,9 +73,10 @@ def test_the_mos_recipe_fine_tunes_four_times_without_noise_and_with_the_adversa
 def test_averaging_starts_by_its_rule(start, epoch, tiny):
     config = tiny(averaging__start=start, averaging__interval=5, averaging__epoch=4)
     (phase,), progress, starts = phases_of(config)[1], Progress(), []
-    for progress.step, score in enumerate([9, 8, 5, 7, 7, 7, 7, 7, 6, 6], start=1):
+    for number, score in enumerate([9, 8, 5, 7, 7, 7, 7, 7, 6, 6], start=1):
+        progress.step = phase.next_check(progress.step)
         progress.add_validation(score)
-        starts += [progress.step] * phase.should_average(progress)
+        starts += [number] * phase.should_average(progress)
     assert min(starts, default=None) == epoch  # the 5 is first over five checks old at the ninth
 
 
