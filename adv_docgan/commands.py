@@ -4,7 +4,8 @@ from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, READING_KEYS, SPLI
 
 TITLES = {"documents": "a document model"}
 
-_INPUT_KEYS = (*READING_KEYS, "data.layout", "data.text_column", "data.label_column")
+_COLUMNS = ("data.text_column", "data.label_column", "data.id_column")
+_INPUT_KEYS = (*READING_KEYS, "data.layout", *_COLUMNS)
 _TOP = Flag("top", "how many to list (default: 10)", int)
 
 COMMANDS = (
@@ -22,7 +23,7 @@ COMMANDS = (
     ),
     Command(
         "embed",
-        "write each document's vector, and its source",
+        "write each document's vector, and its id or source",
         "--workdir=runs/adm --input=posts.csv --output=posts.npy",
         [INPUT.as_required(), OUTPUT],
         _INPUT_KEYS,

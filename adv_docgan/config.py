@@ -83,6 +83,7 @@ KEYS = Keys(
         "figures": Key(True, resuming="free"),
         "data.text_column": Key("text", resuming="reading"),
         "data.label_column": Key("label", resuming="reading"),
+        "data.id_column": Key("", resuming="reading"),
         "data.layout": Key("auto", one_of("auto", "splits", "labels", "flat"), resuming="reading"),
         "data.hold_out": Key("distinct", one_of("distinct", "rows"), splits=True),
         "data.word_rule": Key("any", one_of("any", "english"), inherited=True),

@@ -11,6 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from adv_core.display import say
+from adv_core.errors import UserError
 from adv_core.own_files import EVALUATION
 from adv_core.run import Run
 from adv_core.state import Params
@@ -56,7 +57,13 @@ class IndexedRun(Run):
         return {"model": {"encoder": layer}}
 
     def read_input(self, path: str, data: ConfigDict) -> list[Document]:
-        return list(read_documents(Path(path).expanduser(), data))
+        documents = list(read_documents(Path(path).expanduser(), data))
+        if documents and data.id_column and not any(document.id for document in documents):
+            fault = f"{path} has no ids in data.id_column={data.id_column!r}"
+            if data.id_column != self.config.data.id_column:  # it was given for this very input
+                raise UserError(f"{fault}.")
+            say(f"{fault}, so its documents are known by their sources.")
+        return documents
 
     def check_vocabulary(self) -> None:
         if len(self.encoder.bag.weights) != len(self.params["model"]["encoder"]["kernel"]):
@@ -139,8 +146,8 @@ class IndexedRun(Run):
             return migrate_index(arrays | json.loads(lists), blank_code)
         say("Indexing the documents.")
         index = self._index_of(*self._vectors_and_origin(self.encoder_params))
-        lists = json.dumps({"sources": index.sources, "labels": index.labels}).encode()
-        if self.keep(f"{name}.json", lists):
+        names = {"sources": index.sources, "labels": index.labels, "ids": index.ids}
+        if self.keep(f"{name}.json", json.dumps(names).encode()):
             arrays = {k: x for k, x in index._asdict().items() if isinstance(x, np.ndarray)}
             self.keep_arrays(f"{name}.npz", arrays)
         return index
@@ -157,4 +164,5 @@ class IndexedRun(Run):
             in_database=np.isin(np.arange(len(vectors)), self.corpus.database("test")),
             sources=collection.sources,
             labels=collection.labels,
+            ids=collection.ids if any(collection.ids) else (),
         )

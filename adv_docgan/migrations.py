@@ -22,7 +22,7 @@ STEPS = {
     ),
     # A stored run has its vocabulary, so the key that chooses a new one changes nothing for it.
     3: Step(
-        added={"data.hash_rare_words": True, "data.layout": "auto"},
+        added={"data.hash_rare_words": True, "data.layout": "auto", "data.id_column": ""},
         kept={"data.fold_unicode": False},
     ),
 }

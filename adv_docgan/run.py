@@ -28,8 +28,8 @@ class DocumentRun(IndexedRun):
     def embed(self, texts: Texts, output: str | os.PathLike[str] | None = None) -> Any:
         """[N, size] vectors, a row for every text. One with no known word has zeros.
 
-        With `output` (`X.npy`), writes them there and their sources to `X.ids.txt`, and returns a
-        summary in their place. Standard output (`-`) and other streams get only the vectors.
+        With `output` (`X.npy`), writes them there and their ids, or else sources, to `X.ids.txt`,
+        and returns a summary in their place. Streams, such as `-`, get only the vectors.
         """
         ids_path = None if output is None else self._check_vectors_output(output)
         collection = self.encoder.collect(texts)
@@ -40,7 +40,8 @@ class DocumentRun(IndexedRun):
         with contextlib.ExitStack() as both:
             np.save(both.enter_context(writing(output)), vectors)
             if ids_path:
-                ids = "".join(" ".join(source.splitlines()) + "\n" for source in collection.sources)
+                names = collection.ids if any(collection.ids) else collection.sources
+                ids = "".join(" ".join(name.splitlines()) + "\n" for name in names)
                 both.enter_context(writing(ids_path)).write(ids.encode(errors="replace"))
         path, blank = Path(output).expanduser(), int(bags.is_blank().sum())
         return {"output": str(path), "documents": len(vectors), "without_known_words": blank}

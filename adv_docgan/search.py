@@ -21,6 +21,7 @@ class Index(NamedTuple):
     in_database: np.ndarray  # [N] whether it trained or validated, and so answers `evaluate`
     sources: list[str]
     labels: list[str]
+    ids: Sequence[str] = ()  # the user's, if there are any
     snippets: Sequence[str] = ()  # any to show without the corpus
     is_complete: bool = True  # whether it has every document
 

@@ -90,14 +90,15 @@ def has_columns(path: Path, columns: Columns, data: ConfigDict) -> bool:
 
 
 def _plain_lines(lines: Iterable[str], columns: Columns, first: int) -> Iterator[Record]:
-    """Every line is a record. Any optional column takes fastText's first `__label__x`."""
+    """Every line is a record. The first optional column takes fastText's first `__label__x`."""
+    absent = [""] * (len(columns.optional) - 1)
     for number, line in enumerate(lines, first):
         label = ""
         labels = columns.optional and "__label__" in line and _LABELS.search(line)
         if labels:
             line = line[: labels.start()] + line[labels.end() :]
             label = labels[0].split()[0].removeprefix("__label__")
-        yield Record((line, label) if columns.optional else (line,), number)
+        yield Record((line, label, *absent) if columns.optional else (line,), number)
 
 
 def _unless_a_table(lines: Iterator[str], path: Path, columns: Columns) -> Iterator[str]:

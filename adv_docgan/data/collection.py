@@ -27,12 +27,13 @@ _TEST, _VALID = Share(0.2, limit=5000, round_up=True), Share(0.1, limit=1000, ro
 
 
 class Document(NamedTuple):
-    """A text, with its label ("" for none), where it came from, and its split if it has one."""
+    """A text, with where it came from. Its label, split and id (the user's) are "" for none."""
 
     text: str
     label: str = ""
     source: str = ""
     split: str = ""
+    id: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Collection:
     sources: list[str]
     snippets: list[str]
     splits: list[str]
+    ids: list[str]
 
     @classmethod
     def from_documents(
@@ -53,7 +55,7 @@ class Collection:
         """Reads each document once, and keeps none of their texts whole."""
         ids: dict[str, int] = {}
         columns, counts, starts = array.array("i"), array.array("i"), array.array("q", [0])
-        labels, sources, snippets, splits = [], [], [], []
+        labels, sources, snippets, splits, given_ids = [], [], [], [], []
         for document in documents:
             if len(document.text) > MAX_DOCUMENT_LENGTH:
                 raise UserError(
@@ -71,10 +73,11 @@ class Collection:
             first_words = document.text.split(maxsplit=_SNIPPET_LENGTH)
             snippets.append(" ".join(first_words)[:_SNIPPET_LENGTH])
             splits.append(document.split)
+            given_ids.append(document.id)
         parts = np.asarray(counts, np.int32), np.asarray(columns, np.int32), np.asarray(starts)
         matrix = sparse.csr_array(parts, shape=(len(labels), len(ids)))
         matrix.sort_indices()
-        return cls(list(ids), matrix, labels, sources, snippets, splits)
+        return cls(list(ids), matrix, labels, sources, snippets, splits, given_ids)
 
     @classmethod
     def load(cls, folder: Path) -> "Collection":

@@ -26,6 +26,7 @@ CACHE_KIND = "documents"
 _MIN_DOCUMENTS = 10
 # By width, where the classic benchmarks have the text (or a title and a body), and the label.
 _LABEL_THEN_TEXT = {2: (1, 0), 3: (1, 2, 0)}
+_IF_UNREAD = "If one holds the labels or ids, name it with data.label_column or data.id_column."
 _IF_STRAY = "If it holds no documents, move it out. data.format=lines reads each file as one text."
 
 
@@ -53,7 +54,7 @@ class DocumentLoader(Loader[Documents]):
     """Stores documents as sparse word counts."""
 
     kind = CACHE_KIND
-    keys = ("text_column", "label_column", "keep_headers", "word_rule", "fold_unicode")
+    keys = ("text_column", "label_column", "id_column", "keep_headers", "word_rule", "fold_unicode")
     corpora: ClassVar = {"news20": corpora.NEWS20}
 
     def from_path(self, path: Path) -> Source[Documents]:
@@ -70,17 +71,17 @@ class DocumentLoader(Loader[Documents]):
 
     def read_tfds(self, builder: Any) -> Documents:
         data, is_news = self.data, self.name == "news20"
-        fields = [data.text_column]
+        optional = {"label": data.label_column, "id": data.id_column}
+        fields = {"text": data.text_column}
+        fields |= {role: name for role, name in optional.items() if name in builder.info.features}
         if is_news:
-            fields = list(corpora.NEWS20.fields)
-        elif data.label_column in builder.info.features:
-            fields.append(data.label_column)
-        for split, rows in read_splits(builder, fields, "data.text_column").items():
+            fields = {name: name for name in corpora.NEWS20.fields}
+        for split, rows in read_splits(builder, [*fields.values()], "data.text_column").items():
             for number, row in enumerate(rows):
-                text, label, source, _ = Document(*row)
+                values = dict(zip(fields, row, strict=True))
                 if is_news and not data.keep_headers:
-                    text = corpora.without_header(text)
-                yield Document(text, label, source or f"{split}:{number}", split)
+                    values["text"] = corpora.without_header(values["text"])
+                yield Document(**{"source": f"{split}:{number}", "split": split} | values)
 
     def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
         collection = Collection.load(self.load(data_dir))
@@ -89,7 +90,8 @@ class DocumentLoader(Loader[Documents]):
         for row, document in enumerate(self.find(data_dir).read()):
             if row in rows:
                 label = {"label": document.label} if document.label else {}
-                yield {"text": document.text, **label}
+                given_id = {"id": document.id} if self.data.id_column else {}
+                yield {"text": document.text, **label, **given_id}
 
     def write(self, source: Source[Documents], folder: Path) -> None:
         data, name = self.data, source.name
@@ -103,6 +105,8 @@ class DocumentLoader(Loader[Documents]):
         label_column = data.label_column
         if label_column not in ("", "label") and not any(collection.labels):
             raise UserError(f"{name} has no labels in data.label_column={label_column!r}.")
+        if data.id_column and not any(collection.ids):
+            raise UserError(f"{name} has no ids in data.id_column={data.id_column!r}.")
         collection.save(folder)
 
 
@@ -173,21 +177,22 @@ def _read_file(file: DocumentFile, data: ConfigDict) -> Iterator[Document]:
     def label_then_text(rows: list[Row]) -> Positions | None:
         first_row.extend(rows[0])
         has_usual_order = file.split and not file.label and data.text_column == "text"
-        return _LABEL_THEN_TEXT.get(len(first_row)) if has_usual_order else None
+        positions = _LABEL_THEN_TEXT.get(len(first_row))
+        return (*positions, None) if positions and has_usual_order else None
 
     columns = Columns(
         required=alternatives(data.text_column),
-        optional=[str(data.label_column)],
+        optional=[str(data.label_column), str(data.id_column)],
         keys="data.text_column and data.label_column",
         advice=_IF_STRAY if file.label else Columns.advice,
-        hint="" if file.label else "If one holds the labels, name it with data.label_column.",
+        hint="" if file.label else _IF_UNREAD,
         headerless=label_then_text,
     )
     counts = collections.Counter[str]()
-    for (*texts, label), line in read_records(file.path, columns, data):
+    for (*texts, label, given_id), line in read_records(file.path, columns, data):
         counts[label.strip()] += 1
         label = (label.strip() if data.label_column else "") or file.label or ""
-        yield Document("\n".join(texts), label, f"{file.name}:{line}", file.split)
+        yield Document("\n".join(texts), label, f"{file.name}:{line}", file.split, given_id)
     # A label recurs, which a header's name, an id and a text do not.
     if first_row and file.split == "train" and counts[first_row[0].strip()] < 2:
         raise columns.missing_from(first_row, file.path)
