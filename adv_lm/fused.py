@@ -6,6 +6,10 @@ caller supplies the target's logit, so the adversary needs no code here.
 
 Inputs and gradients are float32 or better.
 
+If the vocabulary is split over an axis, its devices exchange two or three numbers for each row of
+logits, and each returns the whole loss. The caller must average those with `lax.pmean`: the
+gradients rely on a cotangent that is the same on every device.
+
 Shape key: N tokens, C tokens of one chunk, K experts, R = C·K, D width, V vocabulary.
 """
 
@@ -33,6 +37,8 @@ _MAX_UNROLLED_CHUNKS = 2
 
 _FLOAT16_TOP = 2.0**15  # the largest power of two that float16 holds
 
+Axis = str | tuple[str, ...] | None
+
 
 class Tokens(NamedTuple):
     """The loss's inputs for each token. A plain softmax is a mixture with K = 1."""
@@ -40,7 +46,7 @@ class Tokens(NamedTuple):
     hidden: Array  # [N, K, D]
     target_logit: Array  # [N, K], already perturbed
     log_prior: Array  # [N, K]
-    targets: Array  # [N]
+    targets: Array  # [N], rows of this device's embedding; −1 where another device has the word
     used: Array  # [N], False where `hidden` may hold anything
     z_weight: Array | None = None  # [N, K], of the squared log-normaliser in the loss
     sum_weight: Array | None = None  # [N, K], of the sum of the non-target logits in the loss
@@ -54,11 +60,13 @@ class Options:
       dtype: the type of the matmuls' operands.
       soft_cap: the bound of the non-target logits, if they have one.
       chunk_size: the most tokens whose logits are held at once; None suits the device.
+      vocab_axis: the mesh axis over which the vocabulary is split, if it is.
     """
 
     dtype: DTypeLike
     soft_cap: float | None = None
     chunk_size: int | None = None
+    vocab_axis: Axis = None
 
 
 class _NonTargets(NamedTuple):
@@ -113,6 +121,11 @@ def keep_only(keep: Array, x: Array) -> Array:
     return jnp.where(jnp.expand_dims(keep, range(keep.ndim, jnp.ndim(x))), x, 0)
 
 
+def across(axis: Axis, x: Array, reduce: Callable[..., Array] = lax.psum) -> Array:
+    """`x`, reduced over the devices of a mesh axis, if there is one."""
+    return x if axis is None else reduce(x, axis)
+
+
 def _aligned(embedding_VD: Array, bias_V: Array) -> tuple[Array, Array]:
     """For an accelerator's tiles, the vocabulary filled up with words that have no probability."""
     if _is_cpu() or not (padding := -len(bias_V) % _VOCABULARY_TILE):
@@ -137,22 +150,23 @@ def _rows(chunk: Tokens) -> Array:
 
 
 def _non_targets(
-    chunk: Tokens, embedding_VD: Array, bias_V: Array, soft_cap: float | None
+    chunk: Tokens, embedding_VD: Array, bias_V: Array, options: Options
 ) -> _NonTargets:
-    shape_CK = chunk.target_logit.shape
+    shape_CK, soft_cap, axis = chunk.target_logit.shape, options.soft_cap, options.vocab_axis
     logits_RV = capped(matmul("rd,vd->rv", _rows(chunk), embedding_VD) + bias_V, soft_cap)
     is_target_RV = jnp.repeat(chunk.targets, shape_CK[1])[:, None] == jnp.arange(len(bias_V))
     is_logit_RV, total_CK = ~is_target_RV & (bias_V != -jnp.inf), None
     slope_RV = jnp.where(is_logit_RV, 1 - (logits_RV / soft_cap) ** 2 if soft_cap else 1, 0)
     if chunk.sum_weight is not None:
-        total_CK = jnp.where(is_logit_RV, logits_RV, 0).sum(axis=-1).reshape(shape_CK)
+        total_R = jnp.where(is_logit_RV, logits_RV, 0).sum(axis=-1)
+        total_CK = across(axis, total_R).reshape(shape_CK)
     # Not −∞: a row's maximum must be finite even if every other word's bias is −∞.
     logits_RV = jnp.where(is_target_RV, jnp.finfo(logits_RV.dtype).min, logits_RV)
-    max_R = logits_RV.max(axis=-1)
+    max_R = across(axis, logits_RV.max(axis=-1), lax.pmax)
     exp_RV = jnp.exp(logits_RV - max_R[:, None])
-    sum_R = exp_RV.sum(axis=-1)
+    sum_R = across(axis, exp_RV.sum(axis=-1))
     r_CK = (max_R + jnp.log(sum_R)).reshape(shape_CK)
-    return _NonTargets(r_CK, total_CK, exp_RV, sum_R, slope_RV)
+    return _NonTargets(*vary_alike(r_CK, total_CK, exp_RV, sum_R, slope_RV))
 
 
 def _logit_gradient(
@@ -175,7 +189,7 @@ def _losses(options: Options, tokens: Tokens, embedding_VD: Array, bias_V: Array
     operand_VD = embedding_VD.astype(options.dtype)
 
     def forward(_: None, chunk: Tokens) -> tuple[None, Array]:
-        others = _non_targets(chunk, operand_VD, bias_V, options.soft_cap)
+        others = _non_targets(chunk, operand_VD, bias_V, options)
         return None, _token_loss(chunk, others.log_sum_exp, others.total)
 
     inputs = _with_hidden_in(options.dtype, tokens)
@@ -200,12 +214,14 @@ def _sum_and_gradients(
         sums: tuple[Array, Array], inputs: tuple[Tokens, Array]
     ) -> tuple[Any, Any]:
         (d_embedding_VD, d_bias_V), (chunk, weights_C) = sums, inputs
-        others = _non_targets(chunk, operand_VD, bias_V, soft_cap)
+        others = _non_targets(chunk, operand_VD, bias_V, options)
         loss_C, pull_back = jax.vjp(_token_loss, chunk, others.log_sum_exp, others.total)
         d_chunk, d_r_CK, d_total_CK = pull_back(weights_C.astype(loss_C.dtype))
         d_logits_RV, scale_R = _logit_gradient(others, d_r_CK, d_total_CK, soft_cap is not None)
         d_logits_RV, unit = narrow(d_logits_RV, dtype, largest=1.0)
         scale_R *= unit
+        if options.vocab_axis is not None:  # these logits are in every device's copy of the loss
+            scale_R *= lax.axis_size(options.vocab_axis)
         d_hidden_RD, d_own_VD = logit_matmul_vjp(_rows(chunk), operand_VD, d_logits_RV, scale_R)
         d_embedding_VD += d_own_VD
         scale_R, unit = narrow(scale_R, dtype)

@@ -15,6 +15,10 @@ A word whose bias is −∞ is not in the vocabulary. A token whose target is no
 whose `epsilon` or `margin` is NaN, has the value NaN and adds exactly 0 to every gradient, so
 `jnp.where` can mask it. One whose target is `ignore_index` has the value 0, and adds 0 to them too.
 
+Under `shard_map`, `vocab_axis` names the mesh axis over which the vocabulary is split. Each device
+then passes its own rows of `embedding` and `bias`, and the same tokens, whose targets are ids in
+the whole vocabulary. Each gets the whole result.
+
 Shape key: K experts, D width, V vocabulary.
 """
 
@@ -29,7 +33,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from adv_lm import fused
-from adv_lm.fused import keep_only
+from adv_lm.fused import Axis, across, keep_only
 
 __all__ = [
     "adversarial_cross_entropy",
@@ -64,7 +68,13 @@ def worst_case_perturbation(hidden: Array, epsilon: ArrayLike) -> Array:
 
 
 def relative_epsilon(
-    hidden: Array, embedding: Array, targets: Array, alpha: ArrayLike, *, gate: bool = True
+    hidden: Array,
+    embedding: Array,
+    targets: Array,
+    alpha: ArrayLike,
+    *,
+    gate: bool = True,
+    vocab_axis: Axis = None,
 ) -> Array:
     """The radius that the published recipes use: ε = α‖w_target‖. It has no gradient.
 
@@ -74,6 +84,7 @@ def relative_epsilon(
       targets: [...] word ids. For a mixture's [..., K, D] vectors, pass `targets[..., None]`.
       alpha: the radius as a share of the target vector's length.
       gate: give zero where w·h ≤ 0, as the authors' code does.
+      vocab_axis: the mesh axis over which `embedding` is split, if it is.
 
     Returns:
       [...] radii; NaN for a target outside the vocabulary.
@@ -89,12 +100,12 @@ def relative_epsilon(
 
     def radii(per_token: tuple[Array, Array, Array], embedding: Array) -> Array:
         hidden, targets, alpha = per_token
-        known, targets = _known(targets, len(embedding))
-        vectors = _widen(_look_up(embedding, targets))
+        known, targets = _known(targets, len(embedding), None, vocab_axis)
+        vectors = _widen(_own_rows(embedding, targets, vocab_axis))
         epsilon = alpha * jnp.linalg.norm(vectors, axis=-1)
         if gate:
             epsilon = jnp.where(jnp.sum(vectors * hidden, axis=-1) > 0, epsilon, 0)
-        return jnp.where(known, epsilon, jnp.nan)
+        return jnp.where(known, across(vocab_axis, epsilon), jnp.nan)
 
     inputs = (hidden, targets, _broadcast("alpha", alpha, batch_shape)), embedding
     return fused.over_devices(radii, *lax.stop_gradient(inputs), targets.ndim - shared_by_experts)
@@ -189,7 +200,7 @@ def perturbed_log_softmax(
 def _log_softmax(soft_cap: float | None, per_token: Any, shared: Any) -> Array:
     """`perturbed_log_softmax` of one device's tokens."""
     (hidden, targets, epsilon, margin), (embedding, bias) = per_token, shared
-    known, targets = _known(targets, len(embedding), bias)
+    known, targets = _known(targets, len(embedding), bias, None)
     known &= ~jnp.isnan(epsilon) & ~jnp.isnan(margin)
     hidden, epsilon = keep_only(known, hidden), keep_only(known, epsilon)
     logits = fused.matmul("...d,vd->...v", hidden, embedding)
@@ -215,6 +226,7 @@ def adversarial_cross_entropy(
     ignore_index: int | None = None,
     soft_cap: float | None = None,
     chunk_size: int | None = None,
+    vocab_axis: Axis = None,
 ) -> Array:
     """Cross-entropy of `perturbed_log_softmax`, fused.
 
@@ -230,6 +242,7 @@ def adversarial_cross_entropy(
       ignore_index: the target that marks padding, such as −100. It may be a word's id.
       soft_cap: c, which turns each logit x, after the adversary's move, into c·tanh(x/c).
       chunk_size: the most tokens whose logits are held at once. None suits the device.
+      vocab_axis: the mesh axis over which `embedding` and `bias` are split, if they are.
 
     Returns:
       [...] losses, unreduced; NaN for a target outside the vocabulary.
@@ -238,7 +251,9 @@ def adversarial_cross_entropy(
     >>> round(float(loss), 4)  # ln 2: the adversary has used up the target's lead
     0.6931
     """
-    options = _Options(margin, ignore_index, soft_cap, chunk_size, label_smoothing, z_loss)
+    options = _Options(
+        margin, ignore_index, soft_cap, chunk_size, vocab_axis, label_smoothing, z_loss
+    )
     return _softmax_loss(hidden, embedding, targets, epsilon, None, bias, options)
 
 
@@ -256,6 +271,7 @@ def adversarial_cross_entropy_sum(
     ignore_index: int | None = None,
     soft_cap: float | None = None,
     chunk_size: int | None = None,
+    vocab_axis: Axis = None,
 ) -> Array:
     """Σ weights · `adversarial_cross_entropy`, with gradients in three matmuls, not four.
 
@@ -267,7 +283,9 @@ def adversarial_cross_entropy_sum(
     >>> round(float(total), 4)
     0.6931
     """
-    options = _Options(margin, ignore_index, soft_cap, chunk_size, label_smoothing, z_loss)
+    options = _Options(
+        margin, ignore_index, soft_cap, chunk_size, vocab_axis, label_smoothing, z_loss
+    )
     return _softmax_loss(hidden, embedding, targets, epsilon, jnp.asarray(weights), bias, options)
 
 
@@ -283,6 +301,7 @@ def adversarial_mos_cross_entropy(
     ignore_index: int | None = None,
     soft_cap: float | None = None,
     chunk_size: int | None = None,
+    vocab_axis: Axis = None,
 ) -> Array:
     """−log Σ_k prior_k · p_k(target), with each expert perturbed against its own h_k, fused.
 
@@ -297,6 +316,7 @@ def adversarial_mos_cross_entropy(
       ignore_index: the target that marks padding, such as −100. It may be a word's id.
       soft_cap: c, which turns each logit x, after the adversary's move, into c·tanh(x/c).
       chunk_size: the most tokens whose K rows of logits are held at once. None suits the device.
+      vocab_axis: the mesh axis over which `embedding` and `bias` are split, if they are.
 
     Returns:
       [...] losses, unreduced; NaN for a target outside the vocabulary.
@@ -306,7 +326,7 @@ def adversarial_mos_cross_entropy(
     >>> round(float(loss), 4)
     0.6931
     """
-    options = _Options(margin, ignore_index, soft_cap, chunk_size)
+    options = _Options(margin, ignore_index, soft_cap, chunk_size, vocab_axis)
     return _mixture_loss(hidden, prior_logits, embedding, targets, epsilon, None, bias, options)
 
 
@@ -323,10 +343,11 @@ def adversarial_mos_cross_entropy_sum(
     ignore_index: int | None = None,
     soft_cap: float | None = None,
     chunk_size: int | None = None,
+    vocab_axis: Axis = None,
 ) -> Array:
     """Σ weights · `adversarial_mos_cross_entropy`; see `adversarial_cross_entropy_sum`."""
     weights = jnp.asarray(weights)
-    options = _Options(margin, ignore_index, soft_cap, chunk_size)
+    options = _Options(margin, ignore_index, soft_cap, chunk_size, vocab_axis)
     return _mixture_loss(hidden, prior_logits, embedding, targets, epsilon, weights, bias, options)
 
 
@@ -335,6 +356,7 @@ class _Options(NamedTuple):
     ignore_index: int | None
     soft_cap: float | None
     chunk_size: int | None
+    vocab_axis: Axis
     label_smoothing: float = 0.0
     z_loss: float = 0.0
 
@@ -408,10 +430,12 @@ def _device_loss(
 ) -> Array:
     """The target's logit and label smoothing, in plain JAX. `fused` adds the non-target logits."""
     (hidden, prior_logits, targets, epsilon, margin, weights), (embedding, bias) = per_token, shared
+    axis = options.vocab_axis
+    hidden, _ = fused.vary_alike(hidden, embedding)  # so that its gradient is exchanged only once
     ignored = jnp.zeros(jnp.shape(targets), bool)
     if options.ignore_index is not None:
         ignored = _as_ids(targets) == options.ignore_index
-    known, targets = _known(targets, len(embedding), bias)
+    known, targets = _known(targets, len(embedding), bias, axis)
     used = known = known & ~ignored & ~jnp.isnan(epsilon + margin).any(axis=-1)
     if weights is not None:
         weights = keep_only(~ignored, _widen(lax.stop_gradient(weights)))
@@ -425,8 +449,9 @@ def _device_loss(
     shift = 0.0 if is_plain else dot(worst_case_perturbation(hidden, epsilon))
     if not _is_constant_zero(options.margin):
         shift -= keep_only(used, margin)
-    target_logit = dot(_look_up(embedding, targets)[..., None, :])
-    target_logit += keep_only(used, _look_up(bias, targets))[..., None] + shift
+    target_logit = across(axis, dot(_own_rows(embedding, targets, axis)[..., None, :]))
+    target_bias = across(axis, _own_rows(bias, targets, axis))
+    target_logit += keep_only(used, target_bias)[..., None] + shift
     target_logit = fused.capped(target_logit, options.soft_cap)
     tokens = fused.Tokens(hidden, target_logit, jax.nn.log_softmax(prior_logits), targets, used)
     if not _is_constant_zero(options.z_loss):
@@ -436,24 +461,26 @@ def _device_loss(
     if not _is_constant_zero(smoothing := options.label_smoothing):
         # Smoothing adds s·(target's logit − mean logit).
         is_word = bias != -jnp.inf
-        vocab_size = jnp.maximum(is_word.sum(), 1)
+        vocab_size = jnp.maximum(across(axis, is_word.sum()), 1)
         if options.soft_cap is None:  # the mean is then linear in W
             mean_D = keep_only(is_word, embedding).sum(axis=0) / vocab_size
-            mean_logit = dot(jnp.broadcast_to(mean_D, hidden.shape))
-            mean_logit += (keep_only(is_word, bias).sum() + shift) / vocab_size
+            mean_logit = across(axis, dot(jnp.broadcast_to(mean_D, hidden.shape)))
+            mean_logit += (across(axis, keep_only(is_word, bias).sum()) + shift) / vocab_size
         else:  # `fused` adds the non-target logits' part of it
             mean_logit, weight = target_logit / vocab_size, -smoothing / vocab_size
             tokens = tokens._replace(sum_weight=jnp.full_like(target_logit, weight))
         smoothing_loss = smoothing * (target_logit - mean_logit)[..., 0]
 
     tokens = jax.tree.map(lambda x: x.reshape(targets.size, *x.shape[targets.ndim :]), tokens)
-    compiled = fused.Options(dtype, options.soft_cap, options.chunk_size)
+    compiled = fused.Options(dtype, options.soft_cap, options.chunk_size, axis)
     if weights is None:
         losses = fused.cross_entropy(tokens, embedding, bias, compiled).reshape(targets.shape)
-        return keep_only(~ignored, jnp.where(known, losses + smoothing_loss, jnp.nan))
+        losses = keep_only(~ignored, jnp.where(known, losses + smoothing_loss, jnp.nan))
+        return across(axis, losses, lax.pmean)
     total = fused.cross_entropy_sum(tokens, embedding, bias, weights.ravel(), compiled)
     total += jnp.sum(weights * smoothing_loss)
-    return jnp.where(jnp.all(known | (weights == 0)), total, jnp.nan)
+    total = jnp.where(jnp.all(known | (weights == 0)), total, jnp.nan)
+    return across(axis, total, lax.pmean)
 
 
 def _is_constant_zero(x: ArrayLike) -> bool:
@@ -470,14 +497,26 @@ def _as_ids(targets: Array) -> Array:
     return jnp.asarray(targets, jnp.promote_types(jnp.result_type(targets), jnp.int32))
 
 
-def _known(targets: Array, vocab_size: int, bias: Array | None = None) -> tuple[Array, Array]:
-    """Which targets are words, and the targets with those out of range replaced by word 0."""
+def _known(targets: Array, rows: int, bias: Array | None, axis: Axis) -> tuple[Array, Array]:
+    """Which targets are words, and each one's row on this device: −1 if another device has it.
+
+    A target out of range is replaced by word 0.
+    """
     targets = _as_ids(targets)
+    vocab_size = rows if axis is None else rows * lax.axis_size(axis)
     known = (targets >= 0) & (targets < vocab_size)
     targets = jnp.where(known, targets, 0)
+    if axis is not None:
+        targets = jnp.where(targets // rows == lax.axis_index(axis), targets % rows, -1)
     if bias is not None:
-        known &= _look_up(bias, targets) != -jnp.inf
+        known &= across(axis, _own_rows(bias, targets, axis)) != -jnp.inf
     return known, targets
+
+
+def _own_rows(table: Array, ids: Array, axis: Axis) -> Array:
+    """`table[ids]`, and zeros for the words that another device has."""
+    rows = _look_up(table, ids)
+    return rows if axis is None else keep_only(ids >= 0, rows)
 
 
 def _look_up(table: Array, ids: Array) -> Array:
