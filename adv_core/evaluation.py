@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from adv_core.devices import hosts
 from adv_core.devices.backend import float32_matmuls
 from adv_core.devices.sharding import Layout
+from adv_core.devices.slices import as_taken_by
 from adv_core.state import Aux, Batch, ModelState, Params
 
 # An objective's loss, called with no key. It must be hashable, so that it is compiled only once.
@@ -40,8 +41,8 @@ class Score(NamedTuple):
 
 def mean_loss(loss: Loss, params: Params, state: ModelState, batches: Iterable[Batch]) -> Score:
     """Scores the batches in order, and carries the model's state from each to the next."""
-    layout, sums = Layout(), []
-    params, state = hosts.put((params, state), layout.replicated)
+    layout, sums = Layout.of(params), []
+    params, state = layout.place(params), hosts.put(state, layout.replicated)
     for batch in batches:
         batch_sums, state = _score_batch(loss, layout, params, state, layout.shard(batch))
         sums.append(jax.device_get(batch_sums))
@@ -53,7 +54,7 @@ def _score_batch(
     loss: Loss, layout: Layout, params: Params, state: ModelState, batch: Batch
 ) -> tuple[tuple[Array, Array], ModelState]:
     def sums(params: Params, state: ModelState, batch: Batch, _: None) -> tuple[tuple, ModelState]:
-        total, aux = loss(params, state, batch, None)
+        total, aux = loss(as_taken_by(loss, params), state, batch, None)
         return (total, aux.count), aux.model_state
 
     with float32_matmuls():

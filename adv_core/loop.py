@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
+from tqdm import tqdm
 
 from adv_core.devices import backend, hosts, memory
 from adv_core.devices.sharding import Layout
 from adv_core.devices.signals import deferred_interrupts
+from adv_core.devices.slices import takes_slices
 from adv_core.display import ProgressDisplay, describe, say
 from adv_core.errors import UserError
 from adv_core.progress import Progress, diverged, next_multiple
@@ -50,6 +52,7 @@ class Phase:
       resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
       row_size: how much of the config's `micro_batch_size` a row takes, if that counts tokens.
       max_rows: the rows that fit on a device at once, for a config with no `micro_batch_size`.
+      state_bytes: roughly what the state takes, for a config with `shard_state=None`.
       is_divisible: False for a loss that compares rows, and so takes no micro-batches.
       compiler_options: XLA's, for the step.
       freezes_rest: whether the weights that no objective moves are frozen. All phases must agree.
@@ -75,6 +78,7 @@ class Phase:
     loss_limit: Callable[[float], float] = lambda _: math.inf
     advice: Callable[[Mapping[str, float]], str] = lambda _: ""
     freezes_rest: bool = False
+    state_bytes: int = 0
 
     @property
     def options(self) -> dict[str, Any]:
@@ -92,7 +96,8 @@ class Phase:
         """Where this phase's rows and state go."""
         size = config.micro_batch_size if self.is_divisible else None
         rows = self.max_rows if size is None else max(1, size // self.row_size)
-        return Layout(micro_batch_size=rows, shard_state=config.shard_state)
+        is_sharded = memory.should_shard(config.shard_state, self.state_bytes)
+        return Layout(micro_batch_size=rows, shard_state=is_sharded)
 
     def compile(self, config: ConfigDict) -> Dispatch:
         """This phase's step, for up to `steps_per_dispatch` batches a call."""
@@ -109,6 +114,7 @@ class Trainer:
       initial: makes the parameters and the model's state from a key.
       before_training: called before a phase takes a step.
       on_metrics: gets each line of the log.
+      starting_weights: reads weights to the host, which take the place of those of `initial`.
     """
 
     def __init__(
@@ -118,9 +124,11 @@ class Trainer:
         initial: Callable[[Array], tuple[Params, ModelState]],
         before_training: Callable[[], None],
         on_metrics: OnMetrics | None = None,
+        starting_weights: Callable[[], Params] | None = None,
     ) -> None:
-        self._before_training = before_training
-        self._config, self._initial, self._checkpoints = config, initial, folder.checkpoints
+        self._before_training, self._starting_weights = before_training, starting_weights
+        self._config, self._checkpoints = config, folder.checkpoints
+        self._initial = jax.jit(initial)  # so that it is traced only once
         saved = self._checkpoints.newest(repair=True)
         self.progress = saved or Progress()
         self._saved_step = saved.step if saved else None
@@ -156,6 +164,8 @@ class Trainer:
 
     def _fit(self, phase: Phase, index: int) -> None:
         state = self._open(phase, index)
+        if phase.layout(self._config).shard_state:
+            self._describe_sharding(state)
         goal = self._goal(phase)
         if self.progress.step < goal:
             self._before_training()
@@ -191,26 +201,46 @@ class Trainer:
         progress, layout = self.progress, phase.layout(self._config)
         initial_key, root_key = jax.random.split(jax.random.key(self._config.seed))
 
-        def create(params: Params, model_state: ModelState) -> TrainState:
+        def create(params: Params, key: Array) -> TrainState:
+            _, model_state = self._initial(key)  # whose weights are never drawn
             return TrainState.create(root_key, params, model_state, phase.objectives, progress.step)
 
+        fresh, _ = jax.eval_shape(self._initial, initial_key)
+        like = jax.eval_shape(create, phase.split(fresh)[0], initial_key)
         if index == progress.phase and self._saved_step is not None:
-            fresh, model_state = jax.eval_shape(self._initial, initial_key)
-            like = jax.eval_shape(create, phase.split(fresh)[0], model_state)
             if progress.averaging_start is not None:
                 like = like.replace(averaged=like.params)
-            state = self._checkpoints.restore(self._saved_step, like)
+            state = self._checkpoints.restore(self._saved_step, like, layout.shard_state)
             _check_shapes(state.frozen | state.params, fresh)
-            return hosts.put(state, layout.shardings(state))
+            return layout.place(state)
 
-        params, model_state = self._initial(initial_key)
         if index > progress.phase:
-            fresh, params = params, self._checkpoints.weights(progress.best_or_last_step)
+            params = self._checkpoints.weights(progress.best_or_last_step, layout.shard_state)
             _check_shapes(params, fresh)
             progress.enter_phase(index)
-        trained, frozen = phase.split(params)
-        state = jax.jit(create)(trained, model_state).replace(frozen=frozen)
-        return self._maybe_average(phase, hosts.put(state, layout.shardings(state)))
+        elif self._starting_weights:
+            params = self._starting_weights()
+        else:
+            draw = jax.jit(lambda key: self._initial(key)[0], out_shardings=layout.shardings(fresh))
+            params = draw(initial_key)
+        trained, frozen = phase.split(layout.place(params))
+        state = jax.jit(create, out_shardings=layout.shardings(like))(trained, initial_key)
+        return self._maybe_average(phase, state.replace(frozen=frozen))
+
+    def _describe_sharding(self, state: TrainState) -> None:
+        arrays = jax.tree.leaves(state)
+        total, own = (
+            sum(x.nbytes for x in arrays),
+            sum(x.addressable_data(0).nbytes for x in arrays),
+        )
+        size = tqdm.format_sizeof(total, "B")
+        why = "" if self._config.shard_state else ", since it would not fit one device"
+        say(f"The state is sharded{why}. A device holds {own / total:.0%} of its {size}.")
+        if not self._checkpoints.reach_all_hosts():
+            say(
+                "The hosts do not share the workdir, so each checkpoint passes through their "
+                "memory, and the first host writes all of it."
+            )
 
     def _train(
         self, phase: Phase, state: TrainState, display: ProgressDisplay, interrupted: list[int]
@@ -316,7 +346,9 @@ class Trainer:
 
 
 def _validation(phase: Phase, state: TrainState) -> Check:
-    weights = hosts.fetch(state.weights) if hosts.are_several() else state.weights
+    weights = state.weights
+    if hosts.are_several() and not takes_slices(phase.objectives[0].loss):
+        weights = hosts.fetch(weights)
     score, metrics = phase.validate(weights)
     score = hosts.on_leader(lambda: score)  # hosts may round differently, but must decide alike
     return Check(score if math.isfinite(score) else math.inf, metrics)

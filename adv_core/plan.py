@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core.config import describe_task, find_task, flatten, resolve
@@ -20,8 +19,8 @@ from adv_core.devices import backend, hosts
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.migrations import misreading_note
-from adv_core.run import Run, load_run, open_run
-from adv_core.state import ModelState, Params, shape_mismatch
+from adv_core.run import Run, load_on_host, open_run
+from adv_core.state import Params, shape_mismatch
 from adv_core.storage import digest
 from adv_core.task import Task
 from adv_core.workdir.folder import Manifest, RunFolder
@@ -35,7 +34,7 @@ class Plan(NamedTuple):
       config: the final config.
       task: the model, with its data read.
       manifest: what the run folder is to record of the inputs.
-      initial: makes the starting parameters and the model's state from a key.
+      starting_weights: reads the weights that a new run starts from, if they are not random.
       has_begun: whether the folder has a checkpoint, and so its vocabulary.
       changed: the keys that differ from those that the folder has stored.
     """
@@ -43,7 +42,7 @@ class Plan(NamedTuple):
     config: ConfigDict
     task: Task
     manifest: Manifest
-    initial: Callable[[Array], tuple[Params, ModelState]]
+    starting_weights: Callable[[], Params] | None
     has_begun: bool
     changed: set[str]
 
@@ -106,13 +105,13 @@ def make_plan(config: ConfigDict, folder: RunFolder, data_dir: Path | None) -> P
 
     if stored and has_begun:
         task = _read_again(config, stored, folder, data_dir, strict=False)
-        return Plan(config, task, stored, _initialiser(task, None), has_begun, changed)
+        return Plan(config, task, stored, None, has_begun, changed)
     task, now = _read_inputs(config, data_dir, parent.workdir if parent else None, parent)
     hosts.check_same({"a hash of the other inputs": now.dependencies})
     if stored:
         _check_data(stored, now, folder)
     manifest = (stored or now)._replace(dependencies=now.dependencies, inherited=tuple(inherited))
-    return Plan(config, task, manifest, _initialiser(task, parent), has_begun, changed)
+    return Plan(config, task, manifest, _starting_weights(task, parent), has_begun, changed)
 
 
 def is_finished(config: ConfigDict, folder: RunFolder) -> bool:
@@ -257,7 +256,7 @@ def _check_data(stored: Manifest, now: Manifest, folder: RunFolder) -> None:
 def load_parent(config: ConfigDict) -> Run:
     """The run that `init_from` names."""
     try:
-        parent = load_run(config.init_from)
+        parent = load_on_host(config.init_from, config.shard_state)
     except UserError as error:
         raise UserError(f"init_from: {error}") from None
     if parent.config.task != config.task:
@@ -289,19 +288,17 @@ def parent_digest(parent: Run) -> str:
     return digest([], weights, list(getattr(parent, "vocabulary", ())))
 
 
-def _initialiser(task: Task, parent: Run | None) -> Callable[[Array], tuple[Params, ModelState]]:
-    """`task.initial`, with the parent's weights if there is one, or else the task's own."""
-    initial = jax.jit(task.initial)
+def _starting_weights(task: Task, parent: Run | None) -> Callable[[], Params] | None:
+    """Reads the parent's weights if there is one, or else the task's own; None for random ones."""
     weights = (lambda: parent.params) if parent else task.starting_weights
     if weights is None:
-        return initial
-    wanted, _ = jax.eval_shape(lambda: initial(jax.random.key(0)))
+        return None
+    wanted, _ = jax.eval_shape(task.initial, jax.random.key(0))
     mismatch = shape_mismatch(task.adapt_weights(weights()), wanted)
     if mismatch:
         raise UserError(
             f"The starting weights are another model's: {mismatch}. Give the keys that they were "
             "trained with."
         )
-    model_state = jax.jit(lambda key: task.initial(key)[1])  # which draws no weights
     # The weights are read again, so that no copy stays in memory.
-    return lambda key: (task.adapt_weights(weights()), model_state(key))
+    return lambda: task.adapt_weights(weights())

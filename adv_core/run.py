@@ -34,7 +34,7 @@ class Run:
     Attributes:
       config: the resolved config.
       step: the step whose weights `params` holds.
-      params: those weights.
+      params: those weights, which may be sharded.
       results: what `results.json` held when the run was opened; empty if it had not ended.
       model: the Flax module.
       vocabulary: the tokens that the model knows, by id.
@@ -42,11 +42,13 @@ class Run:
       inputs: the paths that the command reads, and so must not write; `-` is standard input.
       loader_class: finds the task's data.
       input_defaults: the keys that an input does not take from the run, with their values for it.
+      takes_slices: whether its methods work on sharded weights. If not, one device has them all.
     """
 
     model: Any
     vocabulary: Any
     loader_class: ClassVar[type[Loader] | None] = None
+    takes_slices: ClassVar[bool] = False
     input_defaults: ClassVar = {
         key: SHARED_KEYS[key].default for key in ("data.encoding", "data.format", "data.quoting")
     }
@@ -55,7 +57,8 @@ class Run:
         self, folder: RunFolder, config: ConfigDict, step: int, data_dir: Path | None
     ) -> None:
         self.folder, self.config, self.step, self._data_dir = folder, config, step, data_dir
-        self.params: Params = folder.checkpoints.weights(step)
+        shard_state = config.shard_state if self.takes_slices else False
+        self.params: Params = folder.checkpoints.weights(step, shard_state)
         self.results: dict[str, Any] = folder.results() or {}
         self.inputs: list[str] = []
 
@@ -92,7 +95,7 @@ class Run:
 
     def export(self, output: PathLike) -> dict[str, Any]:
         """Writes the word vectors in word2vec's text format, in which a word can hold no space."""
-        vectors = np.asarray(self._word_vectors)
+        vectors = hosts.fetch(self._word_vectors)
         self.check_output(output)
         with writing(output) as file:
             file.write(f"{len(vectors)} {vectors.shape[1]}\n".encode())
@@ -230,6 +233,17 @@ def open_run(folder: RunFolder, data_dir: Path | None, step: int | str | None = 
     config = stored_config(folder)
     run = find_task(config.task).run_class(folder, config, _choose_step(folder, step), data_dir)
     run.check_vocabulary()
+    return run
+
+
+def load_on_host(workdir: PathLike, shard_state: bool | None) -> Run:
+    """`load_run`, with the weights in NumPy. They pass through the devices under `shard_state`."""
+    folder = RunFolder(workdir)
+    config = stored_config(folder)
+    config.shard_state = shard_state
+    run = find_task(config.task).run_class(folder, config, folder.selected_step(), None)
+    run.check_vocabulary()
+    run.params = hosts.fetch(run.params)
     return run
 
 

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import struct, traverse_util
 from jax import Array
 
 Params = dict[str, Any]
+
+LAYER_STACK = "layer_stack"  # a module whose weights all have the layer as their first axis
 
 
 class ModelState(NamedTuple):
@@ -97,6 +100,11 @@ class TrainState(struct.PyTreeNode):
     def weights(self) -> Params:
         """The parameters to evaluate: the average, when there is one, and the frozen ones."""
         return self.frozen | (self.params if self.averaged is None else self.averaged)
+
+
+def layer_axes(path: tuple[Any, ...], x: Any) -> int:
+    """The number of axes that the weight at this path has in one layer."""
+    return len(getattr(x, "shape", ())) - (jax.tree_util.DictKey(LAYER_STACK) in path)
 
 
 def shape_mismatch(stored: Params, wanted: Params) -> str:

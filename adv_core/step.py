@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from adv_core.devices import hosts
 from adv_core.devices.backend import float32_matmuls
 from adv_core.devices.sharding import Layout
-from adv_core.state import Batch, ModelState, Objective, Params, TrainState
+from adv_core.devices.slices import as_taken_by
+from adv_core.state import Aux, Batch, ModelState, Objective, Params, TrainState
 
 
 class StepReport(NamedTuple):
@@ -47,7 +49,10 @@ def make_step(
         metrics: dict[str, tuple[Array, Array]] = {}
         for turn, objective in enumerate(objectives):
             key = jax.random.fold_in(jax.random.fold_in(state.key, state.step), turn)
-            differentiate = layout.sum_over_rows(functools.partial(_differentiate, objective))
+            own = objective.own(params)
+            specs = layout.specs(own), PartitionSpec(), PartitionSpec()
+            on_rows = functools.partial(_differentiate, objective)
+            differentiate = layout.sum_over_rows(on_rows, specs)
             sums, model_state = differentiate(frozen | params, model_state, batch, key)
             gradients, totals, count = sums
             vectors = [x.ravel() for x in jax.tree.leaves(gradients) if x.ndim < 2]
@@ -57,7 +62,6 @@ def make_step(
             norm = optax.tree.norm([jnp.concatenate([jnp.zeros(0), *vectors]), *matrices])
             finite &= jnp.isfinite(totals[objective.name] + norm)
 
-            own = objective.own(params)
             updates, optimizer_state = objective.optimizer.update(
                 gradients, state.optimizer_states[turn], own
             )
@@ -129,9 +133,10 @@ def _unstack(reports: StepReport) -> list[StepReport]:
 def _differentiate(
     objective: Objective, params: Params, model_state: ModelState, batch: Batch, key: Array
 ) -> tuple[Any, ModelState]:
-    (total, aux), gradients = jax.value_and_grad(
-        lambda own: objective.loss(params | own, model_state, batch, key), has_aux=True
-    )(objective.own(params))
+    def loss(own: Params) -> tuple[Array, Aux]:
+        return objective.loss(as_taken_by(objective.loss, params | own), model_state, batch, key)
+
+    (total, aux), gradients = jax.value_and_grad(loss, has_aux=True)(objective.own(params))
     return (gradients, {objective.name: total, **aux.metrics}, aux.count), aux.model_state
 
 

@@ -106,7 +106,9 @@ def _carry_out(
     if "max_eval_batches" in plan.changed:
         discard_derived()
     say(f"{task.summary}\nTraining on {backend.describe_devices()}, in {folder.name}.")
-    trainer = Trainer(config, folder, plan.initial, discard_derived, on_metrics)
+    trainer = Trainer(
+        config, folder, task.initial, discard_derived, on_metrics, plan.starting_weights
+    )
     with contextlib.closing(trainer):
         task.recipe(trainer.fit)
     return _evaluate(task, trainer, config, folder, data_dir)
@@ -124,7 +126,7 @@ def _evaluate(
     task: Task, trainer: Trainer, config: ConfigDict, folder: RunFolder, data_dir: Path | None
 ) -> Run:
     say("Evaluating.")
-    step = _select(task, folder, trainer.progress)
+    step = _select(task, config, folder, trainer.progress)
     run = task.run_class(folder, config, step, data_dir)
     run.dataset = task.dataset
     about = {"step": trainer.progress.step, "selected_step": step, "parameters": run.parameters}
@@ -143,14 +145,16 @@ def _evaluate(
     return run
 
 
-def _select(task: Task, folder: RunFolder, progress: Progress) -> int:
+def _select(task: Task, config: ConfigDict, folder: RunFolder, progress: Progress) -> int:
     """The best validated step, or the last if it is unvalidated and turns out better."""
     if progress.best_step is None:
         return progress.step
     if progress.checks and progress.checks[-1][0] == progress.step:
         return progress.best_step
+    shard_state = config.shard_state if task.run_class.takes_slices else False
+    weights_at = functools.partial(folder.checkpoints.weights, shard_state=shard_state)
     better = min(
         (progress.best_step, progress.step),
-        key=lambda step: (task.validate(folder.checkpoints.weights(step)).score, step == 0),
+        key=lambda step: (task.validate(weights_at(step)).score, step == 0),
     )
     return hosts.on_leader(lambda: better)

@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 from jax import Array
 
+from adv_core.devices.slices import whole
 from adv_core.state import Params
 
 UNTIED = "output_embedding"  # a parameter only of a model that is not tied
@@ -18,7 +19,7 @@ class Head(NamedTuple):
     @classmethod
     def of(cls, params: Params) -> Self:
         """A model's own output vectors if it has them, and else its input embedding."""
-        embedding = params[UNTIED if UNTIED in params else "embedding"]
+        embedding = whole(params[UNTIED if UNTIED in params else "embedding"])
         if embedding.dtype.itemsize < 4:  # as a pretrained model's may be
             embedding = embedding.astype("float32")
         return cls(embedding, params.get("output_bias"))

@@ -10,6 +10,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from ml_collections import ConfigDict
@@ -62,8 +63,9 @@ class Lora:
 
     def variables(self, params: Params) -> Params:
         """Returns the collection that `Dense` reads: the adapters, with the scale taken into B."""
-        adapters = flatten_dict(params[ADAPTERS]).items()
-        return unflatten_dict({p: x * self.scale if p[-1] == "b" else x for p, x in adapters})
+        adapters = flatten_dict(params[ADAPTERS])
+        scaled = {p: optax.tree.scale(self.scale, x) for p, x in adapters.items() if p[-1] == "b"}
+        return unflatten_dict(adapters | scaled)
 
     def merged(self, params: Params) -> Params:
         """Returns weights without adapters that compute the same. An adapted kernel is float32."""

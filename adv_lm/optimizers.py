@@ -5,9 +5,7 @@ from typing import Any
 import jax
 import optax
 
-from adv_core.state import Params
-
-LAYER_STACK = "layer_stack"  # a module whose weights all have the layer as their first axis
+from adv_core.state import Params, layer_axes
 
 # Each row is a token's or a position's own, so Muon's argument does not apply.
 _TABLES = ("embedding", "output_embedding", "positions")
@@ -44,17 +42,12 @@ def build_optimizer(
     return optax.chain(*links, update) if links else update
 
 
-def _axes(path: tuple[Any, ...], x: jax.Array) -> int:
-    """The number of axes that a weight has in one layer."""
-    return x.ndim - (jax.tree_util.DictKey(LAYER_STACK) in path)
-
-
 def _matrices(params: Params) -> Params:
-    return jax.tree.map_with_path(lambda path, x: _axes(path, x) > 1, params)
+    return jax.tree.map_with_path(lambda path, x: layer_axes(path, x) > 1, params)
 
 
 def _labels(params: Params) -> Params:
     def label(path: tuple[Any, ...], x: jax.Array) -> str:
-        return "muon" if _axes(path, x) == 2 and path[-1].key not in _TABLES else "adamw"
+        return "muon" if layer_axes(path, x) == 2 and path[-1].key not in _TABLES else "adamw"
 
     return jax.tree.map_with_path(label, params)

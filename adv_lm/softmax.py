@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
@@ -17,6 +18,7 @@ from adv_core.analysis.page import Section, Table
 from adv_core.analysis.reporter import Reporter
 from adv_core.config import flatten
 from adv_core.data.text import SPLITS
+from adv_core.devices import hosts
 from adv_core.errors import UserError
 from adv_core.evaluation import Score
 from adv_core.loop import Check
@@ -152,10 +154,12 @@ class Geometry(NamedTuple):
 class SoftmaxRun(Run, abc.ABC):
     """A trained model that ends in a softmax over an output embedding."""
 
-    @property
+    takes_slices = True
+
+    @functools.cached_property
     def output_embedding(self) -> Array:
         """[V, D] the softmax's weights, which in a tied model are also the input vectors."""
-        return Head.of(self.params).embedding
+        return jnp.asarray(hosts.fetch(Head.of(self.params).embedding))
 
     def diversity(self, texts: Texts | None = None) -> dict[str, Any]:
         """How far apart the output vectors are, raw and at length 1.
@@ -183,7 +187,7 @@ class SoftmaxRun(Run, abc.ABC):
 
     @property
     def _word_vectors(self) -> Array:
-        return self.output_embedding
+        return Head.of(self.params).embedding
 
     @functools.cached_property
     def _units(self) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 
 from adv_core import load_config
 from adv_core.plan import checked_config, make_plan
-from adv_core.state import Batch, TrainState
+from adv_core.state import Batch, ModelState, TrainState
 from adv_core.workdir.folder import RunFolder
 from adv_lm.language.sampling import Sampler, sample
 from benchmarks.chat_cases import NEW_TOKENS, ROUNDS, prompts_of, read_chats
@@ -32,7 +32,8 @@ def main() -> None:
     phases: list[Any] = []
     plan.task.recipe(phases.append)
     (phase,), task = phases, cast(Any, plan.task)
-    params, model_state = plan.initial(jax.random.key(0))
+    assert plan.starting_weights
+    params, model_state = plan.starting_weights(), ModelState()
     trained, frozen = phase.split(jax.device_put(params))
     state = TrainState.create(jax.random.key(0), trained, model_state, phase.objectives)
     state = jax.device_put(state.replace(frozen=frozen), phase.layout(config).replicated)

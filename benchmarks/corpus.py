@@ -44,7 +44,7 @@ config.data.path = path
 plan = make_plan(checked_config(config), run, None)
 plan.task.save_vocabulary(run.path)
 plan.task.recipe(phases.append)
-jax.block_until_ready(plan.initial(jax.random.key(0)))
+jax.block_until_ready(jax.jit(plan.task.initial)(jax.random.key(0)))
 phases[0].batch_at(0)
 print(plan.task.summary, file=sys.stderr)
 """

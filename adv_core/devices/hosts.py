@@ -1,7 +1,7 @@
 """Several hosts as one run. On a single host, each function does the obvious thing.
 
 Every host runs the same program and must call these functions in the same order. The first host,
-the leader, is the only one that touches the workdir or shows its progress.
+the leader, is the only one that shows its progress or, a sharded state aside, touches the workdir.
 """
 
 import atexit
@@ -76,6 +76,8 @@ def put(tree: Any, shardings: Any) -> Any:
     def send(x: Any, sharding: NamedSharding) -> jax.Array:
         if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             return jax.random.wrap_key_data(send(jax.random.key_data(x), sharding))
+        if isinstance(x, jax.Array) and not x.is_fully_addressable:
+            return jax.device_put(x, sharding)
         return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
 
     return jax.tree.map(send, tree, jax.tree.broadcast(shardings, tree))
@@ -85,8 +87,11 @@ def fetch(tree: Any) -> Any:
     """`jax.device_get`, also for arrays that are spread over hosts."""
 
     def whole(x: jax.Array) -> np.ndarray:
-        if x.is_fully_addressable or x.is_fully_replicated:
+        if not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated:
             return np.asarray(x)
+        is_stack = x.ndim > 2 and len(x.addressable_data(0)) == len(x)
+        if is_stack:  # each device gets what is gathered, so that is one layer at a time
+            return np.stack([whole(x[layer]) for layer in range(len(x))])
         return multihost_utils.process_allgather(x, tiled=True)
 
     return jax.tree.map(whole, tree)
@@ -102,6 +107,11 @@ def on_leader(function: Callable[[], T]) -> T:
         start = len(pieces) * _BYTES_PER_BROADCAST
         pieces.append(_broadcast(data[start : start + _BYTES_PER_BROADCAST]))
     return pickle.loads(b"".join(pieces))
+
+
+def on_all(holds: bool) -> bool:
+    """Whether something holds on every host."""
+    return bool(multihost_utils.process_allgather(holds).all()) if are_several() else holds
 
 
 def check_same(facts: dict[str, Any]) -> None:

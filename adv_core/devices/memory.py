@@ -15,18 +15,37 @@ from adv_core.errors import UserError
 _BYTES_PER_PARAMETER = 26
 _BYTES_PER_FROZEN_PARAMETER = 4  # at most; or in half precision, with room for its adapters
 _BYTES_PER_LOGIT = 6  # in float32, and its gradient in half precision
-_ACTIVATIONS_SHARE, _LOGITS_SHARE = 0.75, 1 / 32
+_WHOLE_STATE_SHARE, _ACTIVATIONS_SHARE, _LOGITS_SHARE = 0.5, 0.75, 1 / 32
 
 # A CPU gains no speed from more. With a fixed size, all CPUs compute the same bits.
 _CPU_ACTIVATION_BYTES = 3 << 29
 
 
-def rows_that_fit(row_bytes: int, parameters: int, are_frozen: bool = False) -> int:
-    """How many rows' activations a device holds beside the train state; at least one."""
+def state_bytes(parameters: int, are_frozen: bool = False) -> int:
+    """Roughly what training a model of this size needs, beside its activations."""
+    return parameters * (_BYTES_PER_FROZEN_PARAMETER if are_frozen else _BYTES_PER_PARAMETER)
+
+
+def should_shard(shard_state: bool | None, state: int) -> bool:
+    """Whether a state of so many bytes is divided. With None, that depends on the memory."""
+    if len(backend.devices()) == 1:
+        return False
+    if shard_state is not None:
+        return shard_state
+    limit = _limit()
+    return limit is not None and state > _WHOLE_STATE_SHARE * limit
+
+
+def rows_that_fit(
+    row_bytes: int, parameters: int, are_frozen: bool = False, shard_state: bool | None = False
+) -> int:
+    """How many rows' activations a device holds beside its part of the state; at least one."""
     limit, free = _limit(), float(_CPU_ACTIVATION_BYTES)
     if limit is not None:
-        size = _BYTES_PER_FROZEN_PARAMETER if are_frozen else _BYTES_PER_PARAMETER
-        free = _ACTIVATIONS_SHARE * (limit - size * parameters)
+        state = state_bytes(parameters, are_frozen)
+        if should_shard(shard_state, state):
+            state //= len(backend.devices())
+        free = _ACTIVATIONS_SHARE * (limit - state)
     return max(1, int(free / max(1, row_bytes)))
 
 

@@ -1,9 +1,9 @@
-"""Spreading a batch's rows over devices and micro-batches, without changing the mathematics."""
+"""Spreading rows over devices and micro-batches, and weights over devices, with the same result."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from adv_core.devices import backend, hosts
-from adv_core.state import Batch, ModelState, Params
+from adv_core.devices.slices import Slice, is_slice
+from adv_core.state import Batch, ModelState, Params, layer_axes
 
 AXIS = "data"
 
@@ -37,9 +38,19 @@ def rows_of_all_devices(rows: Any) -> Any:
     return rows if lax.axis_size(AXIS) == 1 else lax.all_gather(rows, AXIS, tiled=True)
 
 
+def any_on_any_device(flags: Array) -> Array:
+    """Inside `Layout.map_rows`, `jnp.any` over the whole batch."""
+    return sum_over_devices(jnp.sum(flags)) > 0
+
+
+def is_sharded(tree: Any) -> bool:
+    """Whether any of these arrays is divided among devices."""
+    return any(isinstance(x, Array) and not x.is_fully_replicated for x in jax.tree.leaves(tree))
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Where rows go: evenly over the mesh, at most `micro_batch_size` at once on each device.
+    """Where rows and weights go. Rows go evenly, at most `micro_batch_size` at once to a device.
 
     Every device holds the whole train state or, with `shard_state`, a slice of each matrix.
     """
@@ -49,6 +60,11 @@ class Layout:
     )
     micro_batch_size: int | None = None
     shard_state: bool = False
+
+    @classmethod
+    def of(cls, weights: Any) -> Self:
+        """The layout that these weights lie in."""
+        return cls(shard_state=is_sharded(weights))
 
     @property
     def replicated(self) -> NamedSharding:
@@ -60,16 +76,22 @@ class Layout:
         """Where each part of a padded batch lies."""
         return _batch_of(NamedSharding(self.mesh, _SPLIT), self.replicated)
 
+    def specs(self, state: Any) -> Any:
+        """How each array of some weights or of a train state is divided."""
+
+        def spec(path: tuple[Any, ...], x: Array) -> PartitionSpec:
+            axis = self._divided_axis(path, x)
+            return _WHOLE if axis is None else PartitionSpec(*[None] * (len(x.shape) + axis), AXIS)
+
+        return jax.tree.map_with_path(spec, state)
+
     def shardings(self, state: Any) -> Any:
-        """Where each array of a train state lies between steps."""
+        """Where each array of some weights or of a train state lies."""
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(state))
 
-        def sharding(x: Array) -> NamedSharding:
-            even = [axis for axis, size in enumerate(x.shape) if size % self.mesh.size == 0]
-            if not (self.shard_state and even and x.ndim > 1):
-                return self.replicated
-            return NamedSharding(self.mesh, PartitionSpec(*[None] * even[0], AXIS))
-
-        return jax.tree.map(sharding, state)
+    def place(self, state: Any) -> Any:
+        """Sends each device its part of some weights or of a train state."""
+        return hosts.put(state, self.shardings(state))
 
     def shard(self, batch: Batch) -> Batch:
         """Pads a global batch, and sends each device its rows."""
@@ -82,35 +104,40 @@ class Layout:
         return hosts.put(stacked, _batch_of(split, self.replicated))
 
     def map_rows(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """Lifts `(whole, rows) -> rows`, so that each device computes its own shard of a batch."""
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=(_WHOLE, _SPLIT), out_specs=_SPLIT, check_vma=False
-        )
+        """Lifts `(weights, rows) -> rows`, so that each device computes its own shard of a batch.
 
-    def sum_over_rows(self, function: RowFunction) -> RowFunction:
+        The function gets sharded weights as slices, so its loops must end alike on all devices.
+        """
+
+        def lifted(weights: Any, rows: Any) -> Any:
+            sharded = self._on_each_device(function, (self.specs(weights), _SPLIT), _SPLIT)
+            return sharded(self._as_slices(weights), rows)
+
+        return lifted
+
+    def sum_over_rows(self, function: RowFunction, sum_specs: Any = _WHOLE) -> RowFunction:
         """Lifts a function of some rows to a sharded batch. Sums cross devices once, at the end.
 
         The whole function runs under `shard_map`. Left to the compiler, a fused loss's chunk loop
         would gather the batch and compute every chunk on every device. Per-row state goes in and
         comes out unpadded, so it does not depend on the layout.
+
+        The function gets sharded weights as slices. Their gradients are slices too, which are
+        already summed, and which `sum_specs` must place.
         """
+
+        def total(x: Any) -> Array:
+            return x.value if is_slice(x) else sum_over_devices(x)
 
         def on_device(params: Params, state: ModelState, batch: Batch, key: Any) -> Any:
             sums, state = self._accumulate(function, params, state, batch, key)
-            return sum_over_devices(sums), state
-
-        # Unchecked, a gradient stays on its device until the one psum above.
-        sharded = jax.shard_map(
-            on_device,
-            mesh=self.mesh,
-            in_specs=(_WHOLE, _STATE_SPECS, _batch_of(_SPLIT, _WHOLE), _WHOLE),
-            out_specs=(_WHOLE, _STATE_SPECS),
-            check_vma=False,
-        )
+            return jax.tree.map(total, sums, is_leaf=is_slice), state
 
         def lifted(params: Params, state: ModelState, batch: Batch, key: Any) -> Any:
+            given = self.specs(params), _STATE_SPECS, _batch_of(_SPLIT, _WHOLE), _WHOLE
+            sharded = self._on_each_device(on_device, given, (sum_specs, _STATE_SPECS))
             padded = jax.tree.map(lambda x: jnp.pad(x, _padding(x, len(batch.row_ids))), state.rows)
-            sums, new = sharded(params, state._replace(rows=padded), batch, key)
+            sums, new = sharded(self._as_slices(params), state._replace(rows=padded), batch, key)
             rows = jax.tree.map(lambda x, old: x[: len(old)], new.rows, state.rows)
             return sums, new._replace(rows=rows)
 
@@ -132,6 +159,26 @@ class Layout:
     def micro_batches(self, rows: int) -> int:
         """The number of pieces in which a device takes so many rows."""
         return math.ceil(rows / (self.micro_batch_size or rows))
+
+    def _divided_axis(self, path: tuple[Any, ...], x: Array) -> int | None:
+        """A matrix's first axis that the devices divide, from the end, and never the layers'."""
+        axes = layer_axes(path, x)
+        if not self.shard_state or self.mesh.size == 1 or axes < 2:
+            return None
+        return next((axis for axis in range(-axes, 0) if x.shape[axis] % self.mesh.size == 0), None)
+
+    def _as_slices(self, params: Params) -> Params:
+        def marked(path: tuple[Any, ...], x: Array) -> Array | Slice:
+            axis = self._divided_axis(path, x)
+            return x if axis is None else Slice(x, axis, AXIS)
+
+        return jax.tree.map_with_path(marked, params)
+
+    def _on_each_device(self, function: Callable, given: Any, returned: Any) -> Callable:
+        # Unchecked, a whole weight's gradient stays on its device until `sum_over_devices`.
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=given, out_specs=returned, check_vma=False
+        )
 
     def _accumulate(
         self, function: RowFunction, params: Params, state: ModelState, batch: Batch, key: Any

@@ -1,7 +1,7 @@
 """Checkpoints: a train state and its progress, saved together atomically. All use of Orbax.
 
-Arrays are stored whole, as NumPy's, so a checkpoint knows nothing of the devices that wrote it.
-On several hosts only the leader has the files, and it hands the others what it reads.
+A checkpoint opens on any devices, whichever wrote it. If all hosts reach the folder, each writes
+and reads its own slices of a sharded state. Otherwise arrays pass whole through the leader.
 Frozen weights lie apart, in one file under its own checksum, which each checkpoint names.
 """
 
@@ -9,8 +9,10 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import os
 import shutil
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,8 @@ import orbax.checkpoint as ocp
 import safetensors.numpy
 from flax import traverse_util
 
-from adv_core.devices import backend, hosts
+from adv_core.devices import backend, hosts, memory
+from adv_core.devices.sharding import Layout, is_sharded
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.own_files import CHECKSUMS
@@ -40,10 +43,11 @@ class Checkpoints:
     """A folder of checkpoints by step. It keeps the two newest, and the best that each names.
 
     If the folder is a bucket's copy, arrays are downloaded only when they are read.
+    `shared` is where this host may find the leader's folder.
     """
 
-    def __init__(self, folder: Path, bucket: Bucket | None) -> None:
-        self._folder, self._bucket = folder.absolute(), bucket
+    def __init__(self, folder: Path, bucket: Bucket | None, shared: Path) -> None:
+        self._folder, self._bucket, self._shared = folder.absolute(), bucket, shared.absolute()
         self._saving: Future[None] | None = None
 
     def steps(self) -> list[int]:
@@ -57,22 +61,44 @@ class Checkpoints:
         """
         return hosts.on_leader(lambda: self._newest(repair))
 
+    def reach_all_hosts(self) -> bool:
+        """Whether every host sees a file that the leader makes in the folder."""
+        if not hosts.are_several():
+            return True
+        name = hosts.on_leader(lambda: f".{uuid.uuid4().hex}")
+        if hosts.is_leader():
+            with contextlib.suppress(OSError):  # a finished run may be read-only
+                (self._folder.parent / name).touch()
+        hosts.wait_for_all()
+        is_seen = hosts.on_all(os.access(self._shared.parent / name, os.W_OK))
+        with contextlib.suppress(OSError):
+            (self._folder.parent / name).unlink()
+        return is_seen
+
     def save(self, state: TrainState, progress: Progress) -> None:
         """Copies the state off the devices, and writes it while training goes on.
 
         A large state on a CPU is written at once instead, since a copy would compete with the step.
+        So is a sharded one, of which no host has a whole copy.
         """
         self.wait()
-        parts = hosts.fetch(_split(state))
+        parts = _split(state)
         lacks_frozen = state.frozen and not hosts.on_leader(self.steps)
         frozen = hosts.fetch(state.frozen) if lacks_frozen else None
+        if is_sharded(parts) and self.reach_all_hosts():
+            with self._explained(progress.step):
+                for name, part in parts.items():
+                    _orbax(on_all_hosts=True).save(_draft(self._shared, progress.step) / name, part)
+            parts = {}
+        parts = hosts.fetch(parts)
         if not hosts.is_leader():
             return
         is_large = sum(x.nbytes for x in jax.tree.leaves(parts)) > _MAX_COPIED_BYTES
         if frozen or (backend.is_cpu() and is_large):
             self._write(parts, dataclasses.asdict(progress), frozen)
             return
-        parts = jax.tree.map(np.array, parts)  # on a CPU they are views, which a step would reuse
+        if backend.is_cpu():  # they are views there, which a step would reuse
+            parts = jax.tree.map(np.array, parts)
         writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving = writer.submit(self._write, parts, dataclasses.asdict(progress))
         writer.shutdown(wait=False)
@@ -87,19 +113,25 @@ class Checkpoints:
         """Removes the checkpoints whose copying was cut short."""
         self._remove({step for step in self.steps() if not (self._path(step) / CHECKSUMS).exists()})
 
-    def restore(self, step: int, like: TrainState) -> TrainState:
-        """The state saved at `step`, on the host, with the structure of the abstract `like`."""
+    def restore(self, step: int, like: TrainState, shard_state: bool = False) -> TrainState:
+        """The state saved at `step`, with the structure of the abstract `like`.
+
+        Its arrays are on the host, but for those that could be read straight into their slices.
+        """
         shapes = jax.eval_shape(_split, like)
-        arrays = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
-        read, path = _orbax().restore, self._path(step)
-        parts = hosts.on_leader(lambda: {k: read(path / k, item=x) for k, x in arrays.items()})
+        parts = {name: self._read(step, name, x, shard_state) for name, x in shapes.items()}
         rest = parts["rest"] | {"key": jax.random.wrap_key_data(parts["rest"]["key"])}
         rest["frozen"] = hosts.on_leader(lambda: self._frozen(step))
         return TrainState(params=parts["params"], averaged=parts.get("averaged"), **rest)
 
-    def weights(self, step: int) -> Params:
-        """`TrainState.weights` at `step`, on one device."""
-        return jax.device_put(hosts.on_leader(lambda: self._weights(step)))
+    def weights(self, step: int, shard_state: bool | None = False) -> Params:
+        """`TrainState.weights` at `step`: on one device, or sharded as that config key asks."""
+        part, shapes = hosts.on_leader(lambda: self._find_weights(step))
+        frozen = hosts.on_leader(lambda: self._frozen(step))
+        size = memory.state_bytes(_count(shapes)) + memory.state_bytes(_count(frozen), True)
+        shard_state = memory.should_shard(shard_state, size)
+        weights = frozen | self._read(step, part, shapes, shard_state)
+        return Layout(shard_state=True).place(weights) if shard_state else jax.device_put(weights)
 
     def share_frozen(self, runs: Iterable["Checkpoints"]) -> None:
         """Makes its frozen weights a hard link to the first equal file among these local runs'."""
@@ -111,7 +143,19 @@ class Checkpoints:
                 with contextlib.suppress(OSError), replacing(own) as draft:
                     draft.hardlink_to(twin)
 
-    def _weights(self, step: int) -> Params:
+    def _read(self, step: int, part: str, shapes: Any, shard_state: bool) -> Any:
+        like = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
+        if shard_state and self.reach_all_hosts():
+            shardings = Layout(shard_state=True).shardings(like)
+            wanted = jax.tree.map(lambda x: ocp.ArrayRestoreArgs(sharding=x), shardings)
+            path = self._shared / str(step) / part
+            return _orbax(on_all_hosts=True).restore(path, item=like, restore_args=wanted)
+        wanted = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
+        path = self._path(step) / part
+        return hosts.on_leader(lambda: _orbax().restore(path, item=like, restore_args=wanted))
+
+    def _find_weights(self, step: int) -> tuple[str, Params]:
+        """The part of a checkpoint that holds the weights to evaluate, and their shapes."""
         is_averaged = any(name.startswith("averaged/") for name in self._checksums(step))
         part = "averaged" if is_averaged else "params"
         if self._bucket:
@@ -121,7 +165,8 @@ class Checkpoints:
                 f"The checkpoint {self._path(step)} is damaged or missing. Restore it from a copy, "
                 "or remove any results.json of the run and train again, to go on from another."
             )
-        return self._frozen(step) | _orbax().restore(self._path(step) / part)
+        stored = _orbax().metadata(self._path(step) / part).item_metadata.tree
+        return part, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), stored)
 
     def _frozen(self, step: int) -> Params:
         named = read_json(self._path(step) / _FROZEN_NAME)
@@ -174,8 +219,8 @@ class Checkpoints:
         self, parts: dict[str, Any], progress: dict[str, Any], frozen: Params | None = None
     ) -> None:
         step = progress["step"]
-        draft = self._folder / f"{step}.writing-tmp"
-        try:
+        draft = _draft(self._folder, step)
+        with self._explained(step):
             for name, part in parts.items():
                 _orbax().save(draft / name, part)
             for mark in draft.glob("*/commit_success.txt"):
@@ -189,17 +234,22 @@ class Checkpoints:
             checksums = {file.relative_to(draft).as_posix(): file_sha256(file) for file in files}
             write_json(draft / CHECKSUMS, checksums)
             draft.rename(self._path(step))
-        except _FAILED_WRITES as error:
-            self._remove(set())
-            raise UserError(
-                f"Cannot save step {step} in {self._folder}. Is the disk full? The earlier "
-                f"checkpoints are whole, and the same command resumes from them. ({error!s:.200})"
-            ) from error
         newest = self.steps()[-_NEWEST_KEPT:]
         kept = {*newest, *(self._progress(one).best_step for one in newest)}
         self._remove(set(self.steps()) - kept)
         if self._bucket:
             self._bucket.upload()
+
+    @contextlib.contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except _FAILED_WRITES as error:
+            self._remove(set())
+            raise UserError(
+                f"Cannot save step {step} in {self._shared}. Is the disk full? The earlier "
+                f"checkpoints are whole, and the same command resumes from them. ({error!s:.200})"
+            ) from error
 
     def _write_frozen(self, frozen: Params, draft: Path) -> None:
         """Stores the frozen weights, and names them in a checkpoint's draft."""
@@ -247,6 +297,14 @@ class Checkpoints:
         return self._folder / _FROZEN / sha256 / "weights.safetensors"
 
 
+def _count(weights: Params) -> int:
+    return sum(x.size for x in jax.tree.leaves(weights))
+
+
+def _draft(folder: Path, step: int) -> Path:
+    return folder / f"{step}.writing-tmp"
+
+
 def _split(state: TrainState) -> dict[str, Any]:
     """Weights are stored apart, so that they load with no optimiser at hand."""
     rest = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
@@ -270,12 +328,13 @@ class _ArrayWriter(ocp.type_handlers.NumpyHandler):
                 raise error
 
 
-def _orbax() -> ocp.Checkpointer:
-    """A checkpointer that waits for no other host. Orbax's v1 API always does."""
-    options = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+def _orbax(on_all_hosts: bool = False) -> ocp.Checkpointer:
+    """A checkpointer, by default one that waits for no other host. Orbax's v1 API always does."""
+    processes = None if on_all_hosts else {0}
+    options = ocp.options.MultiprocessingOptions(primary_host=0, active_processes=processes)
     handlers = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, _ArrayWriter()),
-        (jax.Array, ocp.type_handlers.ArrayHandler()),  # unused, but Orbax warns without it
+        (jax.Array, ocp.type_handlers.ArrayHandler()),
     )
     handler = ocp.PyTreeCheckpointHandler(
         use_zarr3=True, multiprocessing_options=options, type_handler_registry=handlers

@@ -74,7 +74,10 @@ class RunFolder:
         self.ledger, self._bucket = Ledger(self.path), None
         if is_in_bucket(given) and hosts.is_leader():
             self._bucket = Bucket(given, self.path)
-        self.checkpoints = Checkpoints(self.path / "checkpoints", self._bucket)
+        shared = self.path if is_in_bucket(given) else Path(given).expanduser()
+        self.checkpoints = Checkpoints(
+            self.path / "checkpoints", self._bucket, shared / "checkpoints"
+        )
         if self._bucket:
             self.checkpoints.remove_unsealed()
         self._copy_to_other_hosts()

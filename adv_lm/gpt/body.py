@@ -45,6 +45,7 @@ class Transformer(Body):
 
     has_output_bias = False
     separates_records = True
+    takes_slices = True
 
     @nn.nowrap
     def max_length(self) -> int:

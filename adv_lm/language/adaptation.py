@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+from adv_core.devices import hosts
+from adv_core.devices.sharding import is_sharded
 from adv_core.display import describe, say
 from adv_core.evaluation import Score
 from adv_core.own_files import EVALUATION
@@ -76,8 +78,11 @@ class Adaptation:
 
     def __init__(self, run: Run) -> None:
         self._run, self._config, self._cap = run, run.config, run.config.max_eval_batches
+        params = run.params
+        if is_sharded(params):  # adapting is not divided among devices
+            params = jax.device_put(hosts.fetch(params))
         # Frozen weights may be in half precision, which would round every update away.
-        params = jax.tree.map(lambda x: x.astype(np.float32), run.params)
+        params = jax.tree.map(lambda x: x.astype(np.float32), params)
         self.static = evaluation.StaticModel(run.model, params)
         self._caches: dict[bool, neural_cache.Settings] = {}  # by whether the weights adapt
 

@@ -53,6 +53,7 @@ class Body(nn.Module):
 
     has_output_bias = True
     separates_records = False  # if so, it takes `segments_BT` and reads each record by itself
+    takes_slices = False  # if so, a sharded weight is gathered only when `self.param` reads it
 
     def initial_state(self, rows: int) -> State:
         """The state before any text. It cannot use the weights. By default there is none."""

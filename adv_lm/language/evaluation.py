@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from adv_core.devices import hosts
 from adv_core.devices.backend import float32_matmuls
 from adv_core.ensemble import log_mean
 from adv_core.evaluation import Score, mean_loss
@@ -115,6 +116,7 @@ def evaluate_apart(model: LanguageModel, params: Params, windows: Iterable[Windo
 @dataclasses.dataclass(frozen=True)
 class _PlainLoss:
     model: LanguageModel
+    takes_slices = True
 
     def __call__(
         self, params: Params, state: ModelState, batch: Batch, key: None
@@ -176,7 +178,7 @@ def measure_lines(
             for start, old in spans(longest, length, model.overlap if longest > length else 0):
                 window = tokens[:, start : start + length + 1]
                 piece, state = _measure_window(model, measure, params, state, window)
-                pieces.append(np.asarray(piece)[:, old:])
+                pieces.append(hosts.fetch(piece)[:, old:])
             values = np.concatenate(pieces, axis=1)
             results |= {index: values[row, : sizes[index]] for row, index in enumerate(group)}
     return [results[index] for index in range(len(lines))]
@@ -187,7 +189,7 @@ def at_real_tokens(values: Any, batch: Window) -> Any:
 
     They go by time and then by row, so a stream's order does not depend on its windows' length.
     """
-    return jax.tree.map(lambda x: np.asarray(x).swapaxes(0, 1)[batch["weights"].T > 0], values)
+    return jax.tree.map(lambda x: hosts.fetch(x).swapaxes(0, 1)[batch["weights"].T > 0], values)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

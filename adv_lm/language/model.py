@@ -18,6 +18,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from ml_collections import ConfigDict
 
+from adv_core.devices.slices import whole
 from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_core.state import Params
@@ -152,7 +153,7 @@ class LanguageModel(nn.Module):
     @nn.nowrap
     def read(self, params: Params, *arguments: Any, **keywords: Any) -> Features:
         """Applies the model with these parameters."""
-        variables = {"params": params}
+        variables = {"params": params if self.body.takes_slices else whole(params)}
         if self.lora:
             variables[ADAPTERS] = self.lora.variables(params)
         return cast(Features, self.apply(variables, *arguments, **keywords))

@@ -43,6 +43,7 @@ class TrainingLoss:
     temporal: float = 0.0
     chunk_size: int | None = None
     input_epsilon: float = 0.0
+    takes_slices = True
 
     def __call__(
         self, params: Params, model_state: ModelState, batch: Batch, key: Array

@@ -16,6 +16,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core.data.text import as_lines, normalise
+from adv_core.devices import hosts
 from adv_core.display import say
 from adv_core.ensemble import Member, log_mean
 from adv_core.errors import UserError
@@ -310,7 +311,7 @@ class LanguageModelRun(Member, SoftmaxRun):
             export.check_adapters(self.config, extras)
         write = export.write_adapters if format == "peft" else export.write_model
         with self.writing_folder(output) as folder:
-            write(folder, self.config, self.params, tokenizer, extras)
+            write(folder, self.config, hosts.fetch(self.params), tokenizer, extras)
         adapters = sum(x.size for x in jax.tree.leaves(self.params.get(ADAPTERS)))
         written = adapters if format == "peft" else self.parameters - adapters
         return {"output": str(Path(output).expanduser()), "parameters": written}

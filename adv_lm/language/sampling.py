@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from adv_core.devices import hosts
 from adv_core.devices.backend import float32_matmuls
 from adv_core.state import Params
 from adv_lm.language.body import State
@@ -144,8 +145,8 @@ def _fill_in(
             drawn_BN, has_stopped_B, state = _draw(
                 model, sampler, params, state, last_B, given_BN, gumbel_BNV, is_done_B, count
             )
-            tokens_BT[:, new], known = np.asarray(drawn_BN)[:, :count], known + count
-            is_done_B = np.asarray(has_stopped_B) | ~is_open_BT[:, known:].any(axis=1)
+            tokens_BT[:, new], known = hosts.fetch(drawn_BN)[:, :count], known + count
+            is_done_B = hosts.fetch(has_stopped_B) | ~is_open_BT[:, known:].any(axis=1)
 
 
 def _gumbel(
@@ -195,7 +196,7 @@ def _joint_log_probabilities(
         return start
 
     @functools.cache
-    def after(ids: tuple[int, ...]) -> tuple[Array, State]:
+    def after(ids: tuple[int, ...]) -> tuple[np.ndarray, State]:
         start = window_start(len(ids))
         if len(ids) > shared and start == window_start(len(ids) - 1):
             _, state = after(ids[:-1])
@@ -203,11 +204,11 @@ def _joint_log_probabilities(
             known_1T = np.array([ids[start:-1]], np.int32)
             state = _state_after(model, params, known_1T, room=max(map(len, contexts)))
         log_p_1V, state = _next(model, params, state, np.array(ids[-1:], np.int32))
-        return log_p_1V[0], state
+        return hosts.fetch(log_p_1V)[0], state
 
     for ids in contexts:
-        own = [np.asarray(after(ids[:index])[0])[ids[index]] for index in range(shared, len(ids))]
-        yield sum(own) + np.asarray(after(ids)[0])
+        own = [after(ids[:index])[0][ids[index]] for index in range(shared, len(ids))]
+        yield sum(own) + after(ids)[0]
 
 
 def _state_after(model: LanguageModel, params: Params, tokens_BT: np.ndarray, room: int) -> State:

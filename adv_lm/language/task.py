@@ -143,7 +143,7 @@ class LanguageModelling(SoftmaxTask):
 
         A parent's adapters go on training if they are like this run's, and are merged otherwise.
         """
-        lora, params = self.model.lora, jax.device_get(params)  # the step would take a parent's
+        lora = self.model.lora
         if self._added_tokens:
             params = _with_mean_rows(params)
         if self._parents_lora and self._parents_lora != lora:
@@ -243,12 +243,12 @@ class LanguageModelling(SoftmaxTask):
         head = (model.experts - 1) * model.vocab_size * model.embedding_size
         flops = 6 * (weights + head) * config.batch_size * windows.longest
         optimizer = make_optimizer(config.optimizer, learning_rate, decay_steps)
-        row_bytes = model.row_bytes(windows.longest)
+        row_bytes, are_frozen = model.row_bytes(windows.longest), bool(model.lora)
         return Phase(
             name=name,
             unit="tokens",
             objectives=[Objective(loss, optimizer, moves=(ADAPTERS,) if model.lora else None)],
-            freezes_rest=bool(model.lora),
+            freezes_rest=are_frozen,
             batch_at=self._with_step(windows.batch_at),
             next_check=self._timetable.next_check,
             validate=self.validate,
@@ -256,7 +256,8 @@ class LanguageModelling(SoftmaxTask):
             should_average=self._should_average,
             validates_start=bool(config.model.pretrained),
             steps_per_dispatch=1 if windows.variable else steps_per_dispatch(flops),
-            max_rows=memory.rows_that_fit(row_bytes, weights, are_frozen=bool(model.lora)),
+            max_rows=memory.rows_that_fit(row_bytes, weights, are_frozen, config.shard_state),
+            state_bytes=memory.state_bytes(weights, are_frozen),
             compiler_options=transformer_options() if model.max_length else None,
             loss_limit=self.loss_limit,
             advice=Adversary.of(config).advice,

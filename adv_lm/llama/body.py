@@ -21,11 +21,12 @@ from ml_collections import ConfigDict
 
 from adv_core.config import flatten
 from adv_core.devices.backend import has_cudnn_attention, is_cpu
+from adv_core.devices.sharding import is_sharded
+from adv_core.devices.slices import whole
 from adv_core.errors import UserError
 from adv_core.noise import Noise
-from adv_core.state import Params
+from adv_core.state import LAYER_STACK, Params
 from adv_lm.language.body import Body
-from adv_lm.optimizers import LAYER_STACK
 from adv_lm.transformer.attention import attend, within_records
 from adv_lm.transformer.layers import Dense, dropout
 from adv_lm.transformer.rotary import Rotary, rotate
@@ -75,6 +76,7 @@ class Llama(Body):
 
     has_output_bias = False
     separates_records = True
+    takes_slices = True
 
     @nn.compact
     def __call__(
@@ -134,7 +136,7 @@ class Llama(Body):
 
     @staticmethod
     def for_many_calls(params: Params) -> Params:
-        if not is_cpu():
+        if not is_cpu() or is_sharded(params):
             return params
         bits = _as_bits(jax.device_get(params[LAYER_STACK]))  # which copies nothing
         rest = {name: x for name, x in params.items() if name != LAYER_STACK}
@@ -258,7 +260,8 @@ def _scanned(block: type[Block], rematerialise: bool) -> type[Block]:
     """Returns a module that applies `block` once for each layer, with that layer's variables."""
     kept = () if rematerialise else (_PRODUCT,)
     policy = jax.checkpoint_policies.save_only_these_names(*kept)
-    block = _with_weights(block, _from_bits)
+    # Under `remat`, so that the backward pass gathers a sharded layer's weights again.
+    block = _with_weights(block, lambda weights: whole(_from_bits(weights)))
     stack = nn.scan(
         nn.remat(block, policy=policy, prevent_cse=False),
         variable_axes={True: 0},

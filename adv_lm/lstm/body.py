@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from adv_core.devices.backend import aligned, is_cpu
+from adv_core.devices.slices import call_gathered, has_slices
 from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_lm.language.body import Body, locked_dropout, project, uniform
@@ -20,6 +21,8 @@ from adv_lm.lstm.recurrence import State, lstm
 
 class LSTM(Body):
     """One LSTM layer for each of `layer_sizes`."""
+
+    takes_slices = True
 
     def initial_state(self, rows: int) -> list[State]:
         return [(jnp.zeros((rows, size)), jnp.zeros((rows, size))) for size in self.layer_sizes]
@@ -37,7 +40,12 @@ class LSTM(Body):
             if index > 0:
                 x = locked_dropout(x, noise, f"input {index}", self.dropout.hidden)
             layer = _Layer(size, self.dropout.recurrent, self.dtype, name=f"layer_{index}")
-            hidden_TBH, cell_TBH = layer(x.swapaxes(0, 1), state[index], noise)
+            inputs = x.swapaxes(0, 1), state[index], noise
+            if has_slices(layer.variables):
+                apply = layer.clone(name=layer.name).apply
+                hidden_TBH, cell_TBH = call_gathered(apply, layer.variables, *inputs)
+            else:
+                hidden_TBH, cell_TBH = layer(*inputs)
             new_state.append((hidden_TBH[length - 1], cell_TBH[length - 1]))
             x = hidden_TBH.swapaxes(0, 1)
         return x, new_state

@@ -57,6 +57,7 @@ def beam_search(
     steps: int,
     start_id: int,
     eos_id: int,
+    any_of: Callable[[Array], Array] = jnp.any,
 ) -> Hypotheses:
     """The best `results` sequences found for each sentence, each with at least one token.
 
@@ -75,6 +76,7 @@ def beam_search(
       steps: T.
       start_id: the token that the first is predicted from.
       eos_id: EOS, the token that ends a sequence.
+      any_of: whether to go on, from whether each sentence's results may improve.
     """
     sentences, words = len(limits_B), len(is_writable_V)
     is_end_V = jnp.arange(words) == eos_id
@@ -82,7 +84,7 @@ def beam_search(
     def may_improve(search: _Search) -> Array:
         # log p only falls, and the penalty only grows.
         hope_B = search.alive.scores.max(axis=1) / penalty(jnp.maximum(limits_B, 1))
-        return jnp.any(hope_B > search.finished.scores[:, -1])
+        return any_of(hope_B > search.finished.scores[:, -1])
 
     def extend(search: _Search) -> _Search:
         step, alive, ancestors_BKT, finished, cache = search

@@ -38,6 +38,7 @@ class TranslationLoss:
     chunk_size: int | None = None
     r_drop: float = 0.0
     input_epsilon: float = 0.0
+    takes_slices = True
 
     def __call__(
         self, params: Params, model_state: ModelState, batch: Batch, key: Array | None

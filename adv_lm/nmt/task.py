@@ -172,6 +172,7 @@ class Translation(SoftmaxTask):
                 steps_per_dispatch=steps_per_dispatch(flops),
                 row_size=config.data.max_length,
                 max_rows=self._rows_that_fit(model.spec),
+                state_bytes=memory.state_bytes(_parameters(config)),
                 compiler_options=options,
                 loss_limit=self.loss_limit,
                 advice=Adversary.of(config).advice,
@@ -207,7 +208,8 @@ class Translation(SoftmaxTask):
     def _rows_that_fit(self, spec: Architecture) -> int:
         length = self._config.data.max_length
         row_bytes = 2 * _passes(self._config) * length * spec.activation_bytes(length)
-        rows = memory.rows_that_fit(row_bytes, _parameters(self._config))
+        parameters, shard_state = _parameters(self._config), self._config.shard_state
+        rows = memory.rows_that_fit(row_bytes, parameters, shard_state=shard_state)
         if backend.is_cpu() and spec.width <= _NARROW:  # then memory traffic costs the most
             return min(rows, max(_CPU_CACHE_BYTES // row_bytes, math.ceil(_MIN_TOKENS / length)))
         return rows

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from adv_core.devices import backend
+from adv_core.devices import backend, hosts
 from adv_core.devices.backend import float32_matmuls
 from adv_core.errors import UserError
 from adv_core.evaluation import Score, mean_loss
@@ -63,7 +63,7 @@ def _at_targets(measure: Callable[[dict], Array], pairs: Examples, row_length: i
     order, values = [], []
     for chosen, batch in _batches(pairs, row_length, _TOKENS_PER_BATCH):
         order.append(np.repeat(chosen, pairs.sides["target"].lengths[chosen]))
-        values.append(np.asarray(measure(batch.rows))[batch.rows["target"].weights])
+        values.append(hosts.fetch(measure(batch.rows))[batch.rows["target"].weights])
     return np.concatenate(values)[np.argsort(np.concatenate(order), kind="stable")]
 
 

@@ -16,7 +16,7 @@ from jax import Array
 
 from adv_core.devices import backend, hosts
 from adv_core.devices.backend import float32_matmuls
-from adv_core.devices.sharding import Layout
+from adv_core.devices.sharding import Layout, any_on_any_device
 from adv_core.display import say
 from adv_core.state import Batch, Params
 from adv_lm.data.rows import Rows
@@ -130,9 +130,9 @@ class Translator:
 
     @functools.cached_property
     def _on_devices(self) -> tuple[Layout, tuple]:
-        """The devices' layout, and the arrays that each of them holds whole."""
-        layout, whole = Layout(), (self.params, self.subwords.is_writable, self.penalty)
-        return layout, hosts.put(whole, layout.replicated)
+        """The devices' layout, and the arrays that all batches share."""
+        layout = Layout.of(self.params)
+        return layout, layout.place((self.params, self.subwords.is_writable, self.penalty))
 
     def _search(self, sources: list[Piece], beams: int, results: int) -> dict[Piece, Hypotheses]:
         layout, whole = self._on_devices
@@ -255,7 +255,11 @@ def _decode(
         caches = tuple(member(rows["source"], beams, steps, method="begin") for member in members)
         sizes = {"beams": beams, "results": results, "steps": steps}
         ids = {"start_id": models[0].start_id, "eos_id": eos_id}
-        return beam_search(advance, caches, rows["limits"], is_writable_V, penalty, **sizes, **ids)
+        # Devices that gather weights from each other must take the same number of steps.
+        any_of = any_on_any_device if layout.shard_state else jnp.any
+        return beam_search(
+            advance, caches, rows["limits"], is_writable_V, penalty, **sizes, **ids, any_of=any_of
+        )
 
     with float32_matmuls():
         return layout.map_rows(search)(whole, rows)

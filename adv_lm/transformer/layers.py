@@ -1,6 +1,7 @@
 """The small layers of a Transformer: dense, layer norm, dropout and position encodings."""
 
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from adv_core.devices.backend import is_cpu, matmul
+from adv_core.devices.slices import call_gathered, is_slice, whole
 from adv_core.noise import Noise
 from adv_lm import fused
 from adv_lm.lora import ADAPTERS
@@ -19,7 +21,7 @@ XAVIER = nn.initializers.xavier_uniform()
 class Dense(nn.Module):
     """`nn.Dense`, but the bias is added in float32, so that its gradient is summed in float32.
 
-    Its weights may have any floating type. If it is given an adapter, it adds x·A·B.
+    Its weights may be slices, of any floating type. If it is given an adapter, it adds x·A·B.
     """
 
     size: int
@@ -29,11 +31,15 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
-        y = _multiply(x, kernel, self.dtype)
+        kernel: Any = self.get_variable("params", "kernel")
+        dtype = self.dtype
+        if is_slice(kernel):
+            y = call_gathered(lambda kernel, x: _multiply(x, kernel, dtype), kernel, x)
+        else:
+            kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
+            y = _multiply(x, kernel, dtype)
         if self.has_variable(ADAPTERS, "a"):  # in y's type, which on a CPU is float32
-            a: Array = self.get_variable(ADAPTERS, "a")
-            b: Array = self.get_variable(ADAPTERS, "b")
+            a, b = (whole(self.get_variable(ADAPTERS, name)) for name in ("a", "b"))
             y += _multiply(_multiply(x, a, y.dtype), b, y.dtype)
         if not self.use_bias:
             return y

@@ -1,7 +1,8 @@
 """Compiles training steps for an H100 that is not there, and prints each one's counts as JSON.
 
 A case is a config's name, with any overrides after it (`wmt14_base,micro_batch_size=4096`), or
-`loss` or `optax_loss` for the output layer alone. docs/performance.md says what to install.
+`loss` or `optax_loss` for the output layer alone, or `llama_8b` or `llama_8b_lora` for Llama 3 8B's
+shape. docs/performance.md says what to install.
 """
 
 import argparse
@@ -23,7 +24,7 @@ def main() -> None:
     try:
         gpus = target.devices(options.devices)
         names = options.cases or [*shipped_configs(), *programs.LOSSES]
-        configs = [programs.config_of(name) for name in names]
+        configs = [programs.config_of(name, options.devices) for name in names]
         for name, config in zip(names, configs, strict=True):
             compiled, about = programs.compile_case(name, config, gpus, options.memory * 2**30)
             counts = counting.count(compiled.as_text() or "")
@@ -32,6 +33,7 @@ def main() -> None:
                 "launches": sum(kernel.launches for kernel in counts.kernels),
                 "bytes_moved": sum(kernel.bytes_moved for kernel in counts.kernels),
                 "temporary_bytes": target.temporary_bytes(compiled),
+                "peak_bytes": target.peak_bytes(compiled),
                 "unknown_loops": counts.unknown_loops,
                 **about,
             }

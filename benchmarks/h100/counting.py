@@ -55,10 +55,13 @@ def count(hlo: str) -> Counts:
     """
     module = _parse(hlo)
     totals: dict[str, Kernel] = {}
-    unknown_loops = 0
+    unknown_loops = exchanged = overlapped = 0
     pending = [("ENTRY", 1)]
     while pending:
         name, times = pending.pop()
+        own = _exchange(module[name], module)
+        exchanged += times * own.bytes_exchanged
+        overlapped += times * own.bytes_overlapped
         for label, op in module[name].items():
             if op.opcode == "while":
                 trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', op.attributes)
@@ -72,19 +75,20 @@ def count(hlo: str) -> Counts:
                 _, launches, moved = totals.get(key, (key, 0, 0))
                 moved += times * _traffic(op, module[name], module)
                 totals[key] = Kernel(key, launches + times, moved)
-    return Counts(list(totals.values()), unknown_loops, _exchange(module))
+    return Counts(list(totals.values()), unknown_loops, Exchange(exchanged, overlapped))
 
 
-def _exchange(module: dict[str, _Computation]) -> Exchange:
-    """The entry computation is listed in the order of its schedule."""
-    ops, matmuls, total, overlapped = module["ENTRY"], 0, 0, 0
+def _exchange(ops: _Computation, module: dict[str, _Computation]) -> Exchange:
+    """The collectives that one computation starts. It is listed in the order of its schedule."""
+    matmuls = total = overlapped = 0
     started: dict[str, tuple[int, int]] = {}
     for label, op in ops.items():
         inner = [x for name in _called(op, "calls") for x in module[name].values()]
+        found = [x for x in (op, *inner) if x.opcode.startswith(_EXCHANGES)]
         if op.opcode.endswith("-done"):
             size, before = started.pop(op.operands[0], (0, 0))
             overlapped += size * (matmuls > before)
-        elif found := [x for x in (op, *inner) if x.opcode.startswith(_EXCHANGES)]:
+        elif found and op.opcode.endswith("-start"):
             given = sum(_size(ops[name].shape) for name in op.operands)
             size = given if op in found and "gather" not in op.opcode else 0
             size = size or max(given, _size(found[0].shape) - given * (op in found))

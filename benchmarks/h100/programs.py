@@ -12,6 +12,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from ml_collections import ConfigDict
 
 from adv_core.config import find_task, load_config, with_overrides
@@ -28,13 +29,32 @@ from benchmarks.workloads import HEAD_TOKENS
 
 LOSSES = {"loss": "ours", "optax_loss": "optax"}
 
+# Llama 3 8B's shape, with one row of 4,096 tokens for each device.
+_LLAMA_8B = {
+    "model.embedding_size": 4096,
+    "model.layers": 32,
+    "model.heads": 32,
+    "model.key_value_heads": 8,
+    "model.feed_forward": 14_336,
+    "model.tied": False,
+    "model.context": 4096,
+    "window.length": 4096,
+    "shard_state": None,
+}
+LARGE = {"llama_8b": _LLAMA_8B | {"lora.rank": 0}, "llama_8b_lora": _LLAMA_8B}
+
+_LLAMA_3_TOKENS = 128_256
 _GPT2_TOKENS, _SUBWORDS_OF_A_BOOK, _GLOVERS_WORDS = 50_257, 1300, 2000
 
 
-def config_of(case: str) -> ConfigDict:
+def config_of(case: str, devices: int = 1) -> ConfigDict:
     """A case's config, checked. The losses have the sizes of `wt2_awd`'s."""
     name, *settings = case.split(",")
-    config = load_config("wt2_awd" if name in LOSSES else name)
+    if name in LARGE:
+        config = load_config("llama")
+        config.update_from_flattened_dict(LARGE[name] | {"batch_size": devices})
+    else:
+        config = load_config("wt2_awd" if name in LOSSES else name)
     return checked_config(with_overrides(config, dict(x.partition("=")[::2] for x in settings)))
 
 
@@ -71,7 +91,10 @@ def _compile_step(task: Task, config: ConfigDict) -> tuple[jax.stages.Compiled, 
 
     def initial() -> TrainState:
         key = jax.random.key(0)
-        return TrainState.create(key, *task.initial(key), phase.objectives)
+        params, model_state = task.initial(key)
+        trained, frozen = phase.split(params)
+        state = TrainState.create(key, trained, model_state, phase.objectives)
+        return state.replace(frozen=optax.tree.cast(frozen, jnp.bfloat16))  # as published
 
     state = jax.eval_shape(initial)
     batch = layout.pad(_full(phase.batch_at(0), config))._replace(resident=phase.resident)
@@ -104,7 +127,9 @@ def _task_on_made_up_data(config: ConfigDict, folder: Path) -> Task:
     if config.task == "lstm":
         vocab_size = _GPT2_TOKENS if config.model.pretrained else _SUBWORDS_OF_A_BOOK
         vocab_size = PUBLISHED[data.name].vocab_size if data.name in PUBLISHED else vocab_size
-        config.model.pretrained = ""  # the config has GPT-2's sizes
+        if config.model.body == "llama":
+            vocab_size = _LLAMA_3_TOKENS
+        config.model.pretrained = ""  # the config has that model's sizes
         config.window.variable = False
     elif config.task == "translation":
         vocab_size, lines = (

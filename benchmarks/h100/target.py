@@ -39,3 +39,10 @@ def devices(count: int) -> list[jax.Device]:
 def temporary_bytes(compiled: Any) -> int:
     """What a program needs beside its arguments and results."""
     return compiled.memory_analysis().temp_size_in_bytes
+
+
+def peak_bytes(compiled: Any) -> int:
+    """All that a device holds while a program runs: its arguments, results and temporaries."""
+    sizes = compiled.memory_analysis()
+    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return kept + sizes.temp_size_in_bytes

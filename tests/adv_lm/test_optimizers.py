@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from adv_core import train
-from adv_lm.optimizers import LAYER_STACK, build_optimizer
+from adv_core.state import LAYER_STACK
+from adv_lm.optimizers import build_optimizer
 from tests.models import config_of, write_data
 from tests.support import assert_close, assert_same_run, logged
 
