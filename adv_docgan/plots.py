@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
@@ -17,7 +18,7 @@ from adv_core.analysis.plots import COLOURS, add_legend, image_of, line_plot
 _STYLES: list[dict[str, Any]] = [
     {"marker": m, "color": c} for m, c in itertools.product("o^x", COLOURS)
 ]
-_NUMBER_BOX = {"boxstyle": "round,pad=0.15", "color": "white", "alpha": 0.75}
+_NAME_BOX = {"boxstyle": "round,pad=0.15", "color": "white", "alpha": 0.85}
 _MAX_MAPPED, _MAX_LABELS = 2000, 99
 
 
@@ -29,25 +30,41 @@ def precision_plot(curves: Mapping[str, Mapping[str, float]]) -> Image:
 
 
 def document_map(vectors: np.ndarray, labels: Sequence[str], seed: int) -> Image:
-    """A t-SNE map of at least two documents' directions, with the commonest labels told apart.
+    """A t-SNE map of at least two documents' directions, with their labels."""
+    rows, points = map_points(vectors, seed)
+    return label_map(points, [labels[row] for row in rows])
 
-    If there are more labels than styles, each also has a number where its documents are densest.
-    """
+
+def map_points(vectors: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows of a sample of the documents, and their [rows, 2] places on a t-SNE map."""
     rows = np.flatnonzero(vectors.any(axis=1))  # a blank document has no direction
     if len(rows) < 2:
         rows = np.arange(len(vectors))
     rows = np.random.default_rng(seed).permutation(rows)[:_MAX_MAPPED]
-    vectors, names = vectors[rows], np.array(labels, object)[rows]
-    tsne = TSNE(perplexity=min(30, (len(vectors) - 1) / 3), init="random", random_state=seed)
-    points = tsne.fit_transform(normalize(vectors))
+    tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", random_state=seed)
+    return rows, tsne.fit_transform(normalize(vectors[rows]))
+
+
+def cluster_map(points: np.ndarray, clusters: np.ndarray, names: Sequence[str]) -> Image:
+    """The map with a colour for each cluster, and its name where its documents are densest."""
+    figure, axes = _empty_map(10, 7.5)
+    for number in np.unique(clusters)[::-1]:  # so that the largest are drawn on top
+        own = points[clusters == number]
+        axes.scatter(own[:, 0], own[:, 1], s=10, **_STYLES[number % len(_STYLES)])
+        _write_name(axes, names[number], own)
+    return image_of(figure, "A t-SNE map of the documents, by cluster")
+
+
+def label_map(points: np.ndarray, labels: Sequence[str]) -> Image:
+    """The map with the commonest labels told apart.
+
+    If there are more labels than styles, each also has a number where its documents are densest.
+    """
+    names = np.array(labels, object)
     common = Counter(filter(None, names)).most_common(_MAX_LABELS)
     named = sorted((label for label, _ in common), key=lambda label: (label.casefold(), label))
     is_numbered = len(named) > len(_STYLES)
-    figure = Figure(
-        figsize=(10, 7.5 + len(named) / 18) if is_numbered else (9, 6), layout="constrained"
-    )
-    axes = figure.subplots()
-    axes.set(xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
+    figure, axes = _empty_map(10, 7.5 + len(named) / 18) if is_numbered else _empty_map(9, 6)
     others = points[[name not in named for name in names]]
     axes.scatter(others[:, 0], others[:, 1], s=10, color="0.6")
     handles = []
@@ -55,11 +72,22 @@ def document_map(vectors: np.ndarray, labels: Sequence[str], seed: int) -> Image
         own = points[[name == other for other in names]]
         handles.append(axes.scatter(own[:, 0], own[:, 1], s=10, **style))
         if is_numbered:
-            densest = own[np.sqrt(cdist(own, own)).sum(axis=1).argmin()]
-            axes.annotate(str(number), densest, fontsize=8, ha="center", bbox=_NUMBER_BOX)
+            _write_name(axes, str(number), own)
     if is_numbered:
         key = [f"{number}.\N{NO-BREAK SPACE}{name}" for number, name in enumerate(named, start=1)]
         add_legend(figure, handles, key, loc="outside lower center", ncols=3, fontsize=7.5)
     elif named:
         add_legend(figure, handles, named, loc="outside right upper", markerscale=2)
     return image_of(figure, "A t-SNE map of the documents")
+
+
+def _empty_map(width: float, height: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(width, height), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel="t-SNE 1", ylabel="t-SNE 2", xticks=[], yticks=[])
+    return figure, axes
+
+
+def _write_name(axes: Axes, name: str, points: np.ndarray) -> None:
+    densest = points[np.sqrt(cdist(points, points)).sum(axis=1).argmin()]
+    axes.annotate(name, densest, fontsize=9, ha="center", bbox=_NAME_BOX, parse_math=False)

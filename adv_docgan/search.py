@@ -1,9 +1,9 @@
 """The index of a collection, and the ranking of its documents for a query.
 
-Shape key: N documents, H a vector's size, Q the words of a query.
+Shape key: N documents, H a vector's size, Q queries, W their words.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,37 +35,52 @@ class Hit(NamedTuple):
 
 
 def exact_matches(
-    words: Sequence[str], vocabulary: Container[str], collection: Collection
-) -> tuple[np.ndarray, float]:
-    """Looks up those of a query's words that the vocabulary lacks, such as one document's own.
+    queries: Collection, vocabulary: Container[str], collection: Collection
+) -> Iterator[tuple[np.ndarray, float]]:
+    """Looks up those of each query's words that the vocabulary lacks, such as one document's own.
 
     Each word that the collection has weighs its idf.
 
-    Returns:
-      [N] the share of the query's weight that each document has among those words, and the share
+    Yields:
+      [N] the share of a query's weight that each document has among those words, and the share
       that lies in the other words.
     """
-    asked = set(words)
-    ids = [index for index, word in enumerate(collection.words) if word in asked]
-    has_NQ = collection.counts[:, ids].astype(bool)
-    idf_Q = np.log((1 + len(collection)) / has_NQ.sum(axis=0))
-    is_lacking_Q = np.array([collection.words[index] not in vocabulary for index in ids], bool)
-    shares_Q = is_lacking_Q * idf_Q / idf_Q.sum()
-    return has_NQ @ shares_Q, 1 - shares_Q.sum()
+    asked = {word: index for index, word in enumerate(queries.words)}
+    ids = {word: index for index, word in enumerate(collection.words) if word in asked}
+    has_WN = collection.counts[:, list(ids.values())].astype(bool).T.tocsr()
+    idf_W = np.log((1 + len(collection)) / has_WN.sum(axis=1))
+    is_lacking_W = np.array([word not in vocabulary for word in ids], bool)
+    asks_QW = queries.counts[:, [asked[word] for word in ids]]
+    for words in np.split(asks_QW.indices, asks_QW.indptr[1:])[:-1]:
+        lacking = words[is_lacking_W[words]]
+        shares = idf_W[lacking] / idf_W[words].sum()
+        yield shares @ has_WN[lacking], 1 - shares.sum()
 
 
 def rank(
-    query_H: np.ndarray, vectors_NH: np.ndarray, exact_N: np.ndarray, weight: float, top: int
-) -> list[Hit]:
-    """Returns the `top` documents by weight·cosine + exact. A zero vector is near nothing.
+    queries_QH: np.ndarray,
+    vectors_NH: np.ndarray,
+    matches: Iterator[tuple[np.ndarray, float]],
+    top: int,
+) -> Iterator[list[Hit]]:
+    """Yields each query's `top` documents by weight·cosine + exact, given its `exact_matches`.
+
+    A zero vector is near nothing.
 
     >>> vectors = np.array([[1.0, 0.0], [0.0, 0.0], [0.0, 0.0]])
-    >>> rank(np.array([2.0, 0.0]), vectors, np.array([0, 0, 0.75]), weight=0.25, top=3)
+    >>> next(rank(np.array([[2.0, 0.0]]), vectors, iter([(np.array([0, 0, 0.75]), 0.25)]), top=3))
     [Hit(row=2, score=0.75, cosine=0.0), Hit(row=0, score=0.25, cosine=1.0)]
     """
-    ((_, (cosines_N,)),) = cosines(query_H[None], vectors_NH)
-    scores_N = weight * cosines_N + exact_N
-    has_cosine_N = vectors_NH.any(axis=1) & query_H.any()
-    order = np.lexsort((-cosines_N, -scores_N.round(6)))
-    found = order[(has_cosine_N | (exact_N > 0))[order]]
-    return [Hit(int(row), float(scores_N[row]), float(cosines_N[row])) for row in found[:top]]
+    if not len(queries_QH):
+        return
+    has_vector_N = vectors_NH.any(axis=1)
+    each_cosines = (row for _, chunk in cosines(queries_QH, vectors_NH) for row in chunk)
+    for query_H, cosines_N in zip(queries_QH, each_cosines, strict=True):
+        exact_N, weight = next(matches)
+        scores_N = weight * cosines_N + exact_N
+        rounded_N = scores_N.round(6)
+        rows = np.flatnonzero((has_vector_N & query_H.any()) | (exact_N > 0))
+        if len(rows) > top:  # only these and their ties need sorting
+            rows = rows[rounded_N[rows] >= np.partition(rounded_N[rows], -top)[-top]]
+        rows = rows[np.lexsort((-cosines_N[rows], -rounded_N[rows]))[:top]]
+        yield [Hit(int(row), float(scores_N[row]), float(cosines_N[row])) for row in rows]

@@ -5,7 +5,7 @@ Shape key: N documents, H axes, W words, K words of a topic.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ class Axes(NamedTuple):
 def find_axes(vectors_NH: np.ndarray, counts_NW: sparse.csr_array, words: Sequence[str]) -> Axes:
     """Rotates documents' vectors, and names each axis by plain words if there are any."""
     rotation_HH = sparse_rotation(vectors_NH)
-    plain = np.array([n for n, word in enumerate(words) if is_plain(word)] or range(len(words)))
+    plain = _plain_ids(words)
     scores_HW = word_scores(vectors_NH @ rotation_HH, counts_NW[:, plain])
     return Axes(rotation_HH, plain[np.argsort(-scores_HW, kind="stable")[:, :_MAX_WORDS]])
 
@@ -114,8 +114,20 @@ def word_scores(vectors_NH: np.ndarray, counts_NW: sparse.csr_array) -> np.ndarr
     """
     has_NW = counts_NW.astype(bool).astype(np.float32)
     in_topic_WH = has_NW.T @ _summing_to_one(memberships(vectors_NH))
-    overall_W = np.maximum(has_NW.sum(axis=0, dtype=np.float64), 1) / has_NW.shape[0]
-    return special.rel_entr(in_topic_WH.T, overall_W) * np.sqrt(-np.log(overall_W))
+    return _word_scores(in_topic_WH.T, _shares_with_word(has_NW))
+
+
+def group_words(
+    groups: Iterable[np.ndarray], counts_NW: sparse.csr_array, words: Sequence[str]
+) -> Iterator[np.ndarray]:
+    """Yields, for each group of rows, the plain words with positive `word_scores`, best first."""
+    plain = _plain_ids(words)
+    has_NW = counts_NW[:, plain].astype(bool)
+    overall_W = _shares_with_word(has_NW)
+    for rows in groups:
+        scores_W = _word_scores(has_NW[rows].sum(axis=0) / len(rows), overall_W)
+        particular = np.flatnonzero(scores_W > 0)
+        yield plain[particular[np.argsort(-scores_W[particular], kind="stable")]]
 
 
 def coherence(topics: Iterable[Sequence[int]], counts_NW: sparse.csr_array) -> np.ndarray:
@@ -133,6 +145,18 @@ def coherence(topics: Iterable[Sequence[int]], counts_NW: sparse.csr_array) -> n
         return float(np.mean([_npmi(p[i, j], p[i, i], p[j, j]) for i, j in pairs] or [0]))
 
     return np.array([of_topic(words) for words in topics])
+
+
+def _plain_ids(words: Sequence[str]) -> np.ndarray:
+    return np.array([n for n, word in enumerate(words) if is_plain(word)] or range(len(words)), int)
+
+
+def _shares_with_word(has_NW: sparse.csr_array) -> np.ndarray:
+    return np.maximum(has_NW.sum(axis=0, dtype=np.float64), 1) / has_NW.shape[0]
+
+
+def _word_scores(in_topic_HW: np.ndarray, overall_W: np.ndarray) -> np.ndarray:
+    return special.rel_entr(in_topic_HW, overall_W) * np.sqrt(-np.log(overall_W))
 
 
 def _npmi(both: float, first: float, second: float) -> float:
