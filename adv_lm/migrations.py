@@ -75,5 +75,5 @@ TRANSLATION = {
         kept={"data.hold_out": "rows", "row_multiple": 1},
         convert=_bleu_tokenizer_by_language,
     ),
-    3: Step(added=_LOSS_IN_FORMAT_3, kept={"data.spaces": "plain"}),
+    3: Step(added={**_LOSS_IN_FORMAT_3, "data.varied": 0.0}, kept={"data.spaces": "plain"}),
 }

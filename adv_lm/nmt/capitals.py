@@ -1,18 +1,22 @@
 """Subwords in capitals, which learn from their ordinary twins.
 
 Subwords that were learned from ordinary text spell a sentence in capitals letter by letter, and a
-model would have to learn each word again. Here ▁DOG is a subword, and its vector follows ▁dog's.
+model would have to learn each word again. Here ▁DOG is a subword, whose vector is ▁dog's plus an
+offset that all capitals share.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
+import jax
 import numpy as np
 import optax
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from jax import Array
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from adv_core.state import Params
 from adv_lm.nmt.config import FEWEST_SUBWORDS
-from adv_lm.tokenizers.subwords import Subwords
+from adv_lm.tokenizers.subwords import WORD_START, Subwords
 
 Recase = Callable[[str], str]
 
@@ -48,7 +52,7 @@ def learn_with_twins(
     for index, one in reversed(list(enumerate(model.pieces))):
         if one.type == one.NORMAL and len(one.piece) > 1 and any(map(str.isdecimal, one.piece)):
             del model.pieces[index]
-    used = " ".join(subwords.tokens[i] for i in np.flatnonzero(_counts(subwords, sources)))
+    used = " ".join(itertools.compress(subwords, _counts(subwords, sources)))
     steps = [one for one in model.pieces if one.type == one.NORMAL and one.piece in used]
     known = {one.piece: one for one in model.pieces}
     for one in sorted(steps, key=lambda one: len(one.piece) > 1):  # the characters come first
@@ -61,25 +65,50 @@ def learn_with_twins(
 
 
 def ordinary_twins(subwords: Subwords, sources: Sequence[str]) -> np.ndarray:
-    """[V] for a subword of several capitals, the sources' commonest spelling of it; else itself."""
+    """[V] for a subword in capitals, the sources' commonest spelling of it; for others, itself.
+
+    One capital at a word's start is ordinary spelling, so it has no twin.
+    """
     upper, _ = case_rules(sources)
-    ids, twins_V = {piece: i for i, piece in enumerate(subwords)}, np.arange(len(subwords))
-    for i in np.argsort(_counts(subwords, sources), kind="stable"):
-        twin = upper(subwords.tokens[i])
-        if twin in ids and sum(map(str.isupper, twin)) > 1:
-            twins_V[ids[twin]] = i
+    ids = {piece: i for i, piece in enumerate(subwords)}
+    commonest: dict[str, int] = {}
+    for i in np.argsort(-_counts(subwords, sources), kind="stable"):
+        commonest.setdefault(upper(subwords.tokens[i]), i)
+    twins_V = np.arange(len(subwords))
+    for piece, i in commonest.items():
+        is_initial = len(piece) == 2 and piece.startswith(WORD_START)
+        if piece in ids and not is_initial:
+            twins_V[ids[piece]] = i
     return twins_V
 
 
-def follow_twins(twins_V: np.ndarray) -> optax.GradientTransformation:
-    """Adds its twin's update to each embedding's own, which then only learns how the two differ."""
-    has_twin_V1 = (twins_V != np.arange(len(twins_V)))[:, None]
+def tie_twins(
+    optimizer: optax.GradientTransformation, twins_V: np.ndarray
+) -> optax.GradientTransformation:
+    """Trains each embedding in capitals as its ordinary twin's plus one shared offset.
 
-    def follow(updates: Params, _: Params | None) -> Params:
-        own_VD = updates["embedding"]
-        return {**updates, "embedding": own_VD + has_twin_V1 * own_VD[twins_V]}
+    The optimiser sees the offset in the first such row, and no gradient in the others. The stored
+    embedding stays a plain table, so decoding and exports need to know nothing of this.
+    """
+    is_tied_V = twins_V != np.arange(len(twins_V))
+    if not is_tied_V.any():
+        return optimizer
+    first = int(is_tied_V.argmax())
 
-    return optax.stateless(follow)
+    def expand(free_VD: Array) -> Array:
+        return free_VD[twins_V] + is_tied_V[:, None] * free_VD[first]
+
+    def update(gradients: Any, state: optax.OptState, params: Any) -> tuple[Any, optax.OptState]:
+        table_VD = params["embedding"]
+        free_VD = table_VD.at[first].subtract(table_VD[twins_V[first]])
+        (gradient_VD,) = jax.linear_transpose(expand, free_VD)(gradients["embedding"])
+        updates: Any
+        updates, state = optimizer.update(
+            {**gradients, "embedding": gradient_VD}, state, {**params, "embedding": free_VD}
+        )
+        return {**updates, "embedding": expand(updates["embedding"])}, state
+
+    return optax.GradientTransformation(optimizer.init, cast(optax.TransformUpdateFn, update))
 
 
 def _counts(subwords: Subwords, texts: Sequence[str]) -> np.ndarray:

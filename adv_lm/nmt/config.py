@@ -41,13 +41,13 @@ KEYS = Keys(
     {
         **SHARED_KEYS,
         **ADVERSARY_KEYS,
-        "batch_size": Key(4096, POSITIVE),
+        "batch_size": Key(4096, POSITIVE, chosen=True),
         "row_multiple": Key(1, POSITIVE),
-        "steps": Key(100_000, POSITIVE),
-        "validate_every": Key(None, POSITIVE, int),
+        "steps": Key(100_000, POSITIVE, chosen=True),
+        "validate_every": Key(None, POSITIVE, int, chosen=True),
         "patience": Key(None, POSITIVE, int),
         "averaged_checks": Key(10, NOT_NEGATIVE),
-        "dropout": Key(0.3, RATE),
+        "dropout": Key(0.3, RATE, chosen=True),
         "label_smoothing": Key(0.1, RATE),
         "r_drop": Key(0.0, NOT_NEGATIVE),
         "rematerialise": Key(None, type=bool, resuming="inert"),
@@ -58,20 +58,20 @@ KEYS = Keys(
         "data.hold_out": Key("distinct", one_of("distinct", "rows"), splits=True),
         "data.lowercase": Key(False, inherited=True),
         "data.spaces": Key("kept", one_of("kept", "plain")),
-        "data.varied": Key(0.0, between(0, 1)),
-        "data.subwords": Key(10_000, _HOLDS_BYTES),
-        "data.max_length": Key(256, between(8, 4096)),
-        "model.layers": Key(6, POSITIVE, inherited=True),
-        "model.width": Key(512, _EVEN, inherited=True),
-        "model.feed_forward": Key(2048, POSITIVE, inherited=True),
-        "model.heads": Key(8, POSITIVE, inherited=True),
+        "data.varied": Key(0.0, between(0, 1), chosen=True),
+        "data.subwords": Key(10_000, _HOLDS_BYTES, chosen=True),
+        "data.max_length": Key(256, between(8, 4096), chosen=True),
+        "model.layers": Key(6, POSITIVE, inherited=True, chosen=True),
+        "model.width": Key(512, _EVEN, inherited=True, chosen=True),
+        "model.feed_forward": Key(2048, POSITIVE, inherited=True, chosen=True),
+        "model.heads": Key(8, POSITIVE, inherited=True, chosen=True),
         "model.pre_norm": Key(False, inherited=True),
         "adversary.input_noise": Key(0.0, NOT_NEGATIVE),
-        "optimizer.name": Key("adamw", one_of("adamw", "muon")),
-        "optimizer.learning_rate": Key(5e-4, POSITIVE),
-        "optimizer.warmup_steps": Key(4000, NOT_NEGATIVE),
+        "optimizer.name": Key("adamw", one_of("adamw", "muon"), chosen=True),
+        "optimizer.learning_rate": Key(5e-4, POSITIVE, chosen=True),
+        "optimizer.warmup_steps": Key(4000, NOT_NEGATIVE, chosen=True),
         "optimizer.schedule": Key("inverse_sqrt", one_of("inverse_sqrt", "linear")),
-        "optimizer.weight_decay": Key(0.0, NOT_NEGATIVE),
+        "optimizer.weight_decay": Key(0.0, NOT_NEGATIVE, chosen=True),
         "decoding.beam": Key(5, between(1, WIDEST_BEAM)),
         "decoding.length_offset": Key(0.0, NOT_NEGATIVE),
         "decoding.length_power": Key(1.0, NOT_NEGATIVE),
@@ -144,11 +144,11 @@ def check_config(config: ConfigDict) -> None:
             f"loss.name={config.loss.name}. Set r_drop=0."
         )
     model, data = config.model, config.data
-    if model.width % model.heads:
+    if model.width and model.heads and model.width % model.heads:
         raise UserError(f"model.heads ({model.heads}) must divide model.width ({model.width}).")
     if not data.source or not data.target or data.source.lower() == data.target.lower():
         raise UserError("data.source and data.target must name two languages, such as de and en.")
-    if config.batch_size < data.max_length:
+    if config.batch_size and data.max_length and config.batch_size < data.max_length:
         raise UserError(
             f"batch_size counts target tokens, so it must be at least data.max_length "
             f"({data.max_length}), not {config.batch_size}."

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from ml_collections import ConfigDict
 
@@ -23,10 +22,11 @@ from adv_core.state import ModelState, Objective, Params
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
 from adv_lm.data.rows import Rows, TrainingBatches
-from adv_lm.nmt import teacher_forcing
-from adv_lm.nmt.capitals import follow_twins, learn_with_twins, ordinary_twins
-from adv_lm.nmt.config import KEYS, batch_rows, check_config, default_config
+from adv_lm.nmt import sizes, teacher_forcing
+from adv_lm.nmt.capitals import learn_with_twins, ordinary_twins, tie_twins
+from adv_lm.nmt.config import FEWEST_SUBWORDS, KEYS, batch_rows, check_config, default_config
 from adv_lm.nmt.data import line_kinds
+from adv_lm.nmt.data.pairs import Pair
 from adv_lm.nmt.data.sources import load_pairs
 from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.objective import TranslationLoss, make_optimizer
@@ -58,21 +58,18 @@ class Translation(SoftmaxTask):
     ) -> None:
         self._config, data = config, config.data
         self.dataset = pairs = load_pairs(data, data_dir)
-        stride = math.ceil(pairs.counts["train"] / _SAMPLE_SIZE)
-        sample = list(itertools.islice(pairs.read("train"), 0, None, stride))
-        sources = [source for source, _ in sample]
-        if vocabulary_from:
-            self.tokenizer = Subwords.load(vocabulary_from, data.lowercase)
-        elif data.varied:
-            learn = functools.partial(pairs.learn_subwords, lowercase=data.lowercase)
-            self.tokenizer = learn_with_twins(learn, sources, data.subwords, data.lowercase)
-        else:
-            self.tokenizer = pairs.learn_subwords(data.subwords, data.lowercase)
+        choices = self._choose_sizes(vocabulary_from) if sizes.leaves_choices(config) else []
+        self.tokenizer = self._subwords(vocabulary_from)
+        train = pairs.encode("train", self.tokenizer)
+        if data.max_length is None:
+            length = sizes.row_length(train.lengths, config.batch_size)
+            choices.append(self.choose(config, {"data.max_length": length}))
+        check_config(config)
+        self.check_devices(config)
         self.model = Transformer.from_config(config, self.tokenizer)
         self._valid = pairs.encode("valid", self.tokenizer)
         teacher_forcing.check_lengths(self._valid, "the validation split")
 
-        train = pairs.encode("train", self.tokenizer)
         is_empty = train.lengths.min(axis=1) == 1
         is_long = ~is_empty & (train.lengths.max(axis=1) > data.max_length)
         kept = np.flatnonzero(~(is_empty | is_long))
@@ -86,9 +83,9 @@ class Translation(SoftmaxTask):
         self.batches = TrainingBatches(train, kept, data.max_length, tokens, config.seed)
         self._batch_at, self._twins_V = self.batches.batch_at, np.arange(len(self.tokenizer))
         if data.varied:
-            variation = Variation(self.tokenizer, sample, data.varied, config.seed)
+            variation = Variation(self.tokenizer, self._sample, data.varied, config.seed)
             self._batch_at = functools.partial(variation.batch_at, self.batches)
-            self._twins_V = ordinary_twins(self.tokenizer, sources)
+            self._twins_V = ordinary_twins(self.tokenizer, self._sources)
         self._train, self._kept, self._vocabulary_from = train, kept, vocabulary_from
         self.data_fingerprint, self._counts = pairs.fingerprint, pairs.counts | {"train": len(kept)}
         self.summary = (
@@ -103,13 +100,16 @@ class Translation(SoftmaxTask):
             self.summary += f"\nThe {splits} pairs are held out of {sum(pairs.counts.values()):,}."
         if len(kept) < len(train):
             self.summary += f"\nTraining pairs left out: {len(train) - len(kept):,}; {left_out}"
+        if any(choices):
+            self.summary += f"\nChosen for this corpus: {', '.join(filter(None, choices))}."
         self._choose_loss(
             vocabulary_from, (batch_rows(config), data.max_length), config.model.width
         )
 
     @staticmethod
     def check_devices(config: ConfigDict) -> None:
-        if config.attention == "cudnn" and not _has_cudnn(config):
+        is_sized = config.model.width and config.model.heads and config.data.max_length
+        if config.attention == "cudnn" and is_sized and not _has_cudnn(config):
             raise UserError(
                 "attention=cudnn needs bfloat16 on an NVIDIA GPU from Ampere on, heads of a width "
                 "that is a multiple of 8 up to 128, and an even data.max_length other than 64, "
@@ -156,9 +156,7 @@ class Translation(SoftmaxTask):
         options = backend.transformer_options()
         if config.model.width <= _NARROW:
             options |= backend.small_matmul_options()
-        optimizer = make_optimizer(config.optimizer, config.steps)
-        if config.data.varied:
-            optimizer = optax.chain(optimizer, follow_twins(self._twins_V))
+        optimizer = tie_twins(make_optimizer(config.optimizer, config.steps), self._twins_V)
         fit(
             Phase(
                 name="train",
@@ -198,6 +196,36 @@ class Translation(SoftmaxTask):
             "pairs": self._counts,
             "partial": any(one["partial"] for one in metrics.values()),
         }
+
+    @functools.cached_property
+    def _sample(self) -> list[Pair]:
+        stride = math.ceil(self.dataset.counts["train"] / _SAMPLE_SIZE)
+        return list(itertools.islice(self.dataset.read("train"), 0, None, stride))
+
+    @property
+    def _sources(self) -> list[str]:
+        return [source for source, _ in self._sample]
+
+    def _choose_sizes(self, vocabulary_from: Path | None) -> list[str]:
+        config, data = self._config, self._config.data
+        if vocabulary_from:
+            self.choose(
+                config, {"data.subwords": max(FEWEST_SUBWORDS, len(Subwords.load(vocabulary_from)))}
+            )
+        if not data.path and not data.name:
+            return [self.choose(config, sizes.SAMPLE)]
+        pair_bytes = np.mean([len("".join(pair).encode()) for pair in self._sample])
+        megabytes = float(pair_bytes) * self.dataset.counts["train"] / 1e6
+        return [self.choose(config, sizes.for_text(config, megabytes))]
+
+    def _subwords(self, vocabulary_from: Path | None) -> Subwords:
+        data = self._config.data
+        if vocabulary_from:
+            return Subwords.load(vocabulary_from, data.lowercase)
+        learn = functools.partial(self.dataset.learn_subwords, lowercase=data.lowercase)
+        if data.varied:
+            return learn_with_twins(learn, self._sources, data.subwords, data.lowercase)
+        return learn(data.subwords)
 
     def _target_counts(self) -> np.ndarray:
         targets = self._train.sides["target"]

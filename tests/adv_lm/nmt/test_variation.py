@@ -2,13 +2,15 @@ import itertools
 import random
 import re
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 from adv_lm.data.rows import Examples, TrainingBatches
 from adv_lm.data.store import Store
-from adv_lm.nmt.capitals import case_rules, follow_twins, learn_with_twins, ordinary_twins
+from adv_lm.nmt.capitals import case_rules, learn_with_twins, ordinary_twins, tie_twins
 from adv_lm.nmt.variation import Variation, partners
 from adv_lm.nmt.verbatim import Verbatim
 from adv_lm.tokenizers.subwords import Subwords
@@ -68,10 +70,25 @@ def test_each_digit_is_a_subword():
     assert pieces(subwords, "2020 ٢٠") == list("▁2020▁٢٠")
 
 
-def test_a_twin_takes_its_ordinary_subwords_update_and_gives_none_back():
-    updates = {"embedding": np.array([[1.0], [10.0], [100.0]]), "other": np.ones(1)}
-    found, _ = follow_twins(np.array([0, 1, 0])).update(updates, optax.EmptyState())
-    assert (found["embedding"].tolist(), found["other"].tolist()) == ([[1], [10], [101]], [1])
+def test_tied_twins_train_as_a_table_of_ordinary_subwords_and_one_offset_would():
+    twins, ordinary = np.array([0, 2, 2, 0, 4]), np.array([0, 1, 1, 0, 2])
+    aim, start = np.random.default_rng(0).normal(size=(2, 5, 3)).astype(np.float32)
+    adam = optax.adamw(0.1, weight_decay=0.5)
+
+    def trained(optimizer, params, table_of):
+        state = optimizer.init(params)
+        for _ in range(4):
+            gradients = jax.grad(lambda x: ((table_of(x) - aim) ** 2).sum())(params)
+            updates, state = optimizer.update(gradients, state, params)
+            params = optax.apply_updates(params, updates)
+        return table_of(params)
+
+    is_capitals = np.float32([[0], [1], [0], [1], [0]])
+    factors = (jnp.array(start[:3]), jnp.zeros(3))
+    expected = trained(adam, factors, lambda x: x[0][ordinary] + is_capitals * x[1])
+    table = {"embedding": jnp.array(start[ordinary])}
+    found = trained(tie_twins(adam, twins), table, lambda x: x["embedding"])
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_partners_are_translations_whatever_the_word_order():
