@@ -175,11 +175,14 @@ def _signatures(paths: Sequence[Path]) -> list[tuple[int, int, int, int]]:
 def _remembered(name: str, files: Sequence[Path], measure: Callable[[], Any]) -> Any:
     """Returns `measure()`, a function of the files' content, without reading large ones again."""
     before = _signatures(files)
-    if sum(size for size, *_ in before) < _MIN_REMEMBERED_BYTES or any(map(Path.is_dir, files)):
+    total = sum(size for size, *_ in before)
+    if total < _MIN_REMEMBERED_BYTES or any(map(Path.is_dir, files)):
         return measure()
     memo = cache_folder("checksums") / digest([], name, [file.name for file in files], before)
     with contextlib.suppress(UserError, KeyError):  # it is damaged, or not there
         return (read_json(memo) or {})[name]
+    if total > 1e9:
+        say(f"Taking the checksum of {total / 1e9:,.1f} GB, which later starts need not do.")
     # An edit within a tick of the last one leaves the times as they are, so the tick must pass.
     has_whole_seconds = all(ctime % 10**9 == 0 for *_, ctime in before)
     time.sleep(2 if has_whole_seconds else 0.02)

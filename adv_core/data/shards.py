@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
 import os
 import signal
 import tempfile
@@ -77,7 +78,8 @@ def write_shards(
       write: fills an empty folder. It is pickled, with all that it refers to.
     """
     kept = cache.shard_folder()
-    if kept and len(jobs) > 1:
+    may_have_workers = not multiprocessing.current_process().daemon
+    if kept and len(jobs) > 1 and may_have_workers:
         yield from _in_processes(title, jobs, write, kept)
         return
     for job in jobs:

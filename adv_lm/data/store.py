@@ -91,8 +91,7 @@ class Store:
         folder.mkdir(parents=True)
         (folder / values_file(self.folder).name).symlink_to(values_file(self.folder))
         with (folder / _ENDS).open("wb") as file:
-            for number, block in enumerate(blocks(self.values)):
-                file.write((np.flatnonzero(is_end(block)) + 1 + number * BLOCK).data)
+            file.writelines(map(np.ndarray.tobytes, ends_in(self.values, is_end)))
             if len(self.values) and not is_end(self.values[-1]):
                 file.write(np.int64(len(self.values)).data)
         return self.open(folder)
@@ -201,6 +200,12 @@ def blocks(values: np.ndarray) -> Iterator[np.ndarray]:
         yield values[start : start + BLOCK]
         if len(values) > _FEW_VALUES:
             release(values)
+
+
+def ends_in(values: np.ndarray, is_end: Callable[[np.ndarray], np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields, block by block, the positions after the values that are ends."""
+    for number, block in enumerate(blocks(values)):
+        yield np.flatnonzero(is_end(block)) + 1 + number * BLOCK
 
 
 def release(*arrays: Any) -> None:

@@ -4,12 +4,12 @@ One class wraps any `tokenizer.json` that spells text: that of `bytes`, of a lan
 `subwords`, or of a pretrained model, whether byte-level or in SentencePiece's style.
 """
 
-import array
 import bisect
 import functools
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -89,6 +89,7 @@ class BytePairs(Tokenizer):
             added[index].encode() if index in added else spell(tokens[index])
             for index in range(len(tokens))
         ]
+        self._spelling_sizes = np.array([len(spelling) for spelling in self.spellings])
         self.adds_space = self._bytes(backend.encode("a", add_special_tokens=False).ids) == b" a"
         texts = (spelling.decode(errors="surrogateescape") for spelling in self.spellings)
         self.tokens = ["".join(map(_visible, text)) for text in texts]
@@ -155,7 +156,7 @@ class BytePairs(Tokenizer):
     @functools.cached_property
     def sizes(self) -> np.ndarray:
         """[V] each token's length in bytes. A record's end counts as a line's end does."""
-        sizes = np.array([len(spelling) for spelling in self.spellings])
+        sizes = self._spelling_sizes.copy()
         if self.has_records:  # an added space is no byte of the record, and so stands for its end
             sizes[self.eos_id] = 0 if self.adds_space else 1
         return sizes
@@ -185,10 +186,10 @@ class BytePairs(Tokenizer):
         if self._known_characters > _MAX_KNOWN_CHARACTERS:
             self._known_words, self._known_characters = {}, 0
         known, words = self._known_words, [_WORD.findall(text) for text in texts]
-        new = list(set().union(*words).difference(known))
-        for word, ids in zip(new, self.encode_open(new), strict=True):
-            known[word] = array.array("i", ids).tobytes()
-        self._known_characters += sum(map(len, new))
+        new = set(itertools.filterfalse(known.__contains__, itertools.chain.from_iterable(words)))
+        if new:
+            known.update(self._encode_words(sorted(new)))
+            self._known_characters += sum(map(len, new))
         return [np.frombuffer(b"".join(map(known.__getitem__, own)), np.intc) for own in words]
 
     def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[list[int], list[int]]]:
@@ -226,6 +227,20 @@ class BytePairs(Tokenizer):
         text = self._bytes(ids).decode(errors="ignore")
         return text.removeprefix(" ") if self.adds_space else text
 
+    def _encode_words(self, words: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+        """Yields each word with its ids. The library is far faster on them as one text."""
+        inner, outer = [], []
+        for word in words:
+            is_inner = word.startswith(" ") and not word[-1].isspace()
+            (inner if is_inner else outer).append(word)
+        encoded = self.encode_open(["".join(inner), *outer])
+        ids = np.fromiter(itertools.chain.from_iterable(encoded), np.intc)
+        word_ends = np.cumsum([len(word.encode()) for word in inner + outer])
+        ends = np.searchsorted(np.cumsum(self._spelling_sizes[ids]), word_ends, side="right")
+        content, edges = ids.tobytes(), [0, *(ends * ids.itemsize).tolist()]
+        for word, (start, end) in zip(inner + outer, itertools.pairwise(edges), strict=True):
+            yield word, content[start:end]
+
     def _encode(self, encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any]:
         try:
             wanted = [text.encode() for text in texts]
@@ -234,9 +249,11 @@ class BytePairs(Tokenizer):
         encodings = encode(texts, add_special_tokens=False)
         for text, content, encoding in zip(texts, wanted, encodings, strict=True):
             if not self._is_spelled(content, encoding.ids):  # only another program's can fail
+                alike = itertools.takewhile(bool, map(str.__eq__, text, self.decode(encoding.ids)))
+                start = max(0, sum(alike) - 20)
                 raise UserError(
-                    f"The model's tokenizer drops or changes characters of {text[:40]!r}. Only a "
-                    "text that it spells exactly can be used."
+                    "The model's tokenizer drops or changes characters of "
+                    f"{text[start : start + 40]!r}. Only a text that it spells exactly can be used."
                 )
         return encodings
 
@@ -261,7 +278,7 @@ class BytePairs(Tokenizer):
     @functools.cached_property
     def _ends_with_each_word(self) -> bool:
         """Whether a word has the same tokens alone as in a text."""
-        texts = (spelling.decode(errors="ignore") for spelling in self.spellings)
+        texts = (spelling.decode(errors="replace") for spelling in self.spellings)
         return not (self.adds_space or any(map(_WORD_END.search, texts)))
 
     @functools.cached_property

@@ -25,7 +25,7 @@ from adv_core.data.splits import copy_key
 from adv_core.data.text import SPLITS, chunks
 from adv_core.errors import UserError
 from adv_core.storage import digest, write_json
-from adv_lm.data.store import BLOCK, Store, Writer, blocks, release, write_in_shards
+from adv_lm.data.store import BLOCK, Store, Writer, blocks, ends_in, release, write_in_shards
 from adv_lm.tokenizers.base import END_OF_TEXT
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.words import EOS, Words, join_words
@@ -205,7 +205,7 @@ class Text(abc.ABC):
 
     def line_edges(self, values: np.ndarray, max_length: int = sys.maxsize) -> np.ndarray:
         """[N + 1] where each line starts, and the last ends. A line that is too long is cut up."""
-        edges = np.union1d(np.flatnonzero(self.is_line_end(values)) + 1, [0, len(values)])
+        edges = np.unique(np.concatenate([[0, len(values)], *ends_in(values, self.is_line_end)]))
         too_long = np.flatnonzero(np.diff(edges) > max_length)
         step = min(max_length, max(_MIN_PIECE_LENGTH, max_length // _PIECES_PER_LINE))
         cuts = [self.cut(values, np.arange(edges[n], edges[n + 1], step)) for n in too_long]

@@ -170,15 +170,17 @@ class TrainingWindows:
 
     def _draw_plan(self, epoch: int) -> tuple[range | np.ndarray, np.ndarray]:
         """Where an epoch's windows start and would end, and how far each column is rotated."""
-        random = np.random.default_rng([self._seed, epoch])
+        bits = np.random.PCG64([self._seed, epoch])
+        random = np.random.Generator(bits)
         offsets_B1 = random.integers(self._height, size=(self._columns, 1))
         if self._records or not self._shuffle:  # drawn all the same, for the lengths' sake
             offsets_B1 = np.zeros_like(offsets_B1)
         if not self.variable:
             return range(0, self._height + self._length, self._length), offsets_B1
         # Stored runs drew a chance for every window that could fit, and only then the lengths.
-        later = copy.deepcopy(random)
-        later.bit_generator.advance(self._height // SHORTEST_WINDOW + 1)
+        later = np.random.Generator(
+            copy.deepcopy(bits).advance(self._height // SHORTEST_WINDOW + 1)
+        )
         edges = np.zeros(1, int)
         while edges[-1] < self._height:
             is_short = random.random(self._fixed_steps) < _SHORT_CHANCE
