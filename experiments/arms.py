@@ -35,6 +35,13 @@ _SHAKESPEARE = (
 
 _PLAIN_MULTI30K = "steps=6000 r_drop=0 dropout=0.2 optimizer.name=adamw data.subwords=10000"
 
+_SHUFFLED = "data.path=runs/texts/shuffled data.source=en data.target=de"  # see misaligned.py
+_BRIEF_MULTI30K = (
+    "data.lowercase=False evaluation.tokenizer=auto data.subwords=4000 model.layers=2 steps=1200 "
+    "r_drop=0 dropout=0.1 averaged_checks=0 validate_every=400 optimizer.warmup_steps=120 "
+    "optimizer.learning_rate=0.006 checkpoint_every=200"
+)
+
 _WIDE_PTB = (
     "model.embedding_size=672 model.layer_sizes=672 batch_size=80 epochs=12 adversary.alpha=0 "
     "sampled_softmax.share=0.92 dropout.word=0.1 dropout.input=0.45 dropout.recurrent=0.4 "
@@ -102,5 +109,10 @@ STUDIES = {
         "baseline": Arm("multi30k_tiny", _PLAIN_MULTI30K),
         "short": Arm("multi30k_tiny", "steps=6000", seeds=2),
         "r_drop": Arm("multi30k_tiny"),
+    },
+    "shipping": {
+        "brief": Arm("multi30k_tiny", f"{_SHUFFLED} {_BRIEF_MULTI30K}", seeds=1),
+        "shuffled": Arm("nmt", _SHUFFLED, seeds=1),
+        "member": Arm("multi30k_tiny", "checkpoint_every=200"),
     },
 }

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from adv_core import load_run
+from adv_core.ensemble import Ensemble, join
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "launch" / "main.py")]
@@ -32,6 +33,20 @@ def logged(workdir):
     """The metrics log, less the speeds, which differ from run to run."""
     lines = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
     return [{k: v for k, v in line.items() if not k.endswith("per_second")} for line in lines]
+
+
+def with_twin(run):
+    """The run, opened afresh, and one with other weights: members that need no training."""
+    first, twin, random = load_run(run.workdir), load_run(run.workdir), np.random.default_rng(0)
+    twin.params = jax.tree.map(lambda x: x * np.float32(random.normal(1, 0.2, x.shape)), run.params)
+    return [first, twin]
+
+
+def together(runs):
+    """The ensemble of these runs with the weights that they have now. They stay as they are."""
+    first = load_run(runs[0].workdir)
+    first.params = runs[0].params
+    return Ensemble(join([first, *runs[1:]]))
 
 
 def snapshot(folder):

@@ -5,12 +5,15 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.evaluation import Score
 from adv_core.own_files import EVALUATION
 from adv_lm.language.chatting import by_prompt, score_answers
 from adv_lm.language.data.chat_corpus import windows_in_memory
+from adv_lm.language.evaluation import log_probabilities, score_of_mean
 from adv_lm.language.sampling import MAX_ROWS
 from adv_lm.tokenizers.chat_template import Chat
 
@@ -69,10 +72,11 @@ def _together(
     """`_alone` for an ensemble. Its members pack their rows differently, so it goes by chat."""
     remaining, cap = iter(given or run.dataset.chats(split)), run.config.max_eval_batches
     chats = list(itertools.islice(remaining, cap and cap * run.config.batch_size))
-    lines = run.score(chats)
-    score = Score.of((-line["log_prob"], line["tokens"]) for line in lines)
+    measured = (x.chat_model.measure(x.params, chats, log_probabilities) for x in run.members)
+    score = score_of_mean([np.concatenate(log_ps) for log_ps in measured])
     sizes_V = run.chat_model.template.tokenizer.sizes.copy()
     sizes_V[list(run.chat_model.stops)] = 1  # as a record's end counts
-    size = int(sizes_V[run.targets(chats)].sum())
+    encoded = run.chat_model.template.encode(chats)
+    size = sum(int(sizes_V[ids[is_answer]].sum()) for ids, is_answer in encoded)
     bits = {"bits_per_byte": score.loss * score.tokens / (size * math.log(2))}
     return score, bits, next(remaining, None) is not None

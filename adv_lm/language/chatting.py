@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -123,13 +122,6 @@ class ChatModel:
         return [
             values[chat.is_answer[1 : chat.length + 1]]
             for chat, values in zip(encoded, measured, strict=True)
-        ]
-
-    def score(self, params: Params, chats: Sequence[Chat]) -> list[dict[str, Any]]:
-        """Returns each chat's `log_prob` of its answers, and how many `tokens` those have."""
-        return [
-            {"log_prob": math.fsum(log_p), "tokens": len(log_p), "unknown": 0}
-            for log_p in self.measure(params, chats, evaluation.log_probabilities)
         ]
 
     def answer(

@@ -121,7 +121,7 @@ class LanguageModelRun(Member, SoftmaxRun):
         """
         texts = _listed(texts)
         if _has_records(texts):
-            texts, unknowns = self._as_chats(texts), [0] * len(texts)
+            unknowns = [0] * len(texts)
         else:
             unknowns = [len(self.vocabulary.unknown_words(text)) for text in as_lines(texts)]
         measured = [run._measure(texts, evaluation.log_probabilities) for run in self.members]

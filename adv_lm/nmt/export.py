@@ -1,22 +1,23 @@
 """Writing a translator as a folder for CTranslate2, with its SentencePiece model."""
 
+import functools
 import itertools
 import sys
 import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from adv_core.data.text import normalise
+from adv_core.devices import hosts
 from adv_core.errors import UserError
 from adv_core.state import Params
 from adv_lm.nmt.model import Transformer
-from adv_lm.tokenizers.subwords import Subwords, plain_spaces
+from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
 from adv_lm.transformer.layers import sinusoids
 
 _MIN_POSITIONS = 1024  # CTranslate2 cuts a source there, unless it is told otherwise
@@ -32,7 +33,7 @@ def describe(model: Transformer, params: Params, subwords: Subwords, max_length:
             "--format=ctranslate2 needs that library: `pip install ctranslate2`, or install "
             "advtext with its extra, `pip install -e '.[ctranslate2]'`."
         ) from None
-    ours, params = model.spec, jax.tree.map(np.asarray, params)
+    ours, params = model.spec, hosts.fetch(params)
     spec = TransformerSpec.from_config(ours.layers, ours.heads, pre_norm=ours.pre_norm)
     positions = jnp.arange(max(_MIN_POSITIONS, 2 * max_length))
     for name, stack in {"encoder": spec.encoder, "decoder": spec.decoder}.items():
@@ -54,34 +55,43 @@ def describe(model: Transformer, params: Params, subwords: Subwords, max_length:
 
 
 def write_subwords(folder: Path, subwords: Subwords) -> None:
-    """Writes `subwords.model`, with rules that prepare a source as `translate` does.
+    """Writes `subwords.model`, with rules that treat a source and a translation as we do.
 
-    A run's own file leaves Unicode's NFC, plain spaces and any lower case to our Python.
+    A run's own file leaves Unicode's NFC, white space and any lower case to our Python.
     """
-    texts = list(set(_changed_texts()))
+    texts = _changed_texts()
     encoded = subwords.encode([plain_spaces(normalise(text)) for text in texts])
-    prepared = [subwords.decode(ids) or " " for ids in encoded]
-    rules = sorted((old, new) for old, new in zip(texts, prepared, strict=True) if old != new)
-    normaliser = sentencepiece.SentencePieceNormalizer(
-        norm_map=rules,
-        add_dummy_prefix=True,
-        escape_whitespaces=True,
+    reading = {text: subwords.decode(ids) or " " for text, ids in zip(texts, encoded, strict=True)}
+    writing = {text: tidy(f"a{text}a")[1:-1] for text in texts if text.isspace()}
+    model = ModelProto.FromString(subwords.model)
+    model.normalizer_spec.ParseFromString(_normaliser(reading, marks_words=True))
+    model.denormalizer_spec.ParseFromString(_normaliser(writing, marks_words=False))
+    (folder / "subwords.model").write_bytes(model.SerializeToString())
+
+
+def _normaliser(replacements: dict[str, str], marks_words: bool) -> bytes:
+    """Returns SentencePiece's rules to make these replacements, and then drop extra spaces."""
+    sentencepiece.set_min_log_level(2)  # errors only, as when the subwords were learned
+    return sentencepiece.SentencePieceNormalizer(
+        norm_map=[(old, new) for old, new in replacements.items() if old != new],
+        add_dummy_prefix=marks_words,
+        escape_whitespaces=marks_words,
         remove_extra_whitespaces=True,
-    )
-    # Protocol buffers that are joined end to end are read as one, and the later fields win.
-    (folder / "subwords.model").write_bytes(subwords.model + normaliser.serialized_model_proto())
+    ).serialized_normalizer_spec()
 
 
-def _changed_texts() -> Iterator[str]:
-    """Yields the characters that preparing a text may change, in each of their spellings."""
-    yield from ("i\u0307", "I\u0307")  # see `subwords.lower`
+@functools.cache
+def _changed_texts() -> list[str]:
+    """Returns the characters that preparing a text may change, in each of their spellings."""
+    texts = {"i\u0307", "I\u0307"}  # see `subwords.lower`
     for character in map(chr, range(sys.maxunicode + 1)):
         parts = unicodedata.normalize("NFD", character)
         if character.isspace() or character != character.lower() or character != parts:
-            yield character
+            texts.add(character)
             for marks in itertools.permutations(parts[1:]):
                 spelling = parts[0] + "".join(marks)
-                yield from (normalise(spelling[:n]) + spelling[n:] for n in range(len(spelling)))
+                texts.update(normalise(spelling[:n]) + spelling[n:] for n in range(len(spelling)))
+    return sorted(texts)
 
 
 def _set_layer(layer: Any, block: Params) -> None:

@@ -177,8 +177,8 @@ class TranslationRun(Member, SoftmaxRun):
         """Each pair's `source` and `target`, with the target's scores in nats.
 
         `log_prob` is over its `tokens`, which include its end, and `mean_log_prob` is for each.
-        `source_gain` is how far that mean is above the same target's under an empty source. A pair
-        that is too long to score has None for all three.
+        `source_share` is 1 − log p(target | source) / log p(target | empty source): the share of
+        the target's information that the source gives. An over-long pair has None for all three.
 
         Args:
           texts: pairs of a source and its translation or, with `reference`, the sources alone.
@@ -196,11 +196,11 @@ class TranslationRun(Member, SoftmaxRun):
         lines = []
         for index, (source, target) in enumerate(pairs):
             tokens = int(lengths_N2[index, 1])
-            line: dict[str, Any] = dict.fromkeys(["log_prob", "mean_log_prob", "source_gain"])
+            line: dict[str, Any] = dict.fromkeys(["log_prob", "mean_log_prob", "source_share"])
             if not is_long[index]:
-                line["log_prob"] = next(log_ps)
-                line["mean_log_prob"] = line["log_prob"] / tokens
-                line["source_gain"] = (line["log_prob"] - next(unaided)) / tokens
+                log_p, without = next(log_ps), next(unaided)
+                share = 1 - log_p / without if without else 0.0
+                line.update(log_prob=log_p, mean_log_prob=log_p / tokens, source_share=share)
             lines.append(line | {"tokens": tokens, "source": source, "target": target})
         return lines
 

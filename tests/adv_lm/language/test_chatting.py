@@ -13,6 +13,7 @@ from adv_core.state import ModelState
 from adv_lm.hub.source import Pretrained
 from adv_lm.language.chatting import ChatModel, by_prompt, score_answers
 from adv_lm.language.data.chat_corpus import windows_in_memory
+from adv_lm.language.evaluation import log_probabilities
 from adv_lm.language.model import LanguageModel
 from adv_lm.language.objective import TrainingLoss
 from adv_lm.language.task import LanguageModelling
@@ -57,8 +58,8 @@ def test_packed_chats_have_the_loss_of_each_ones_answers_alone(kind, tmp_path):
     for ids, is_answer in chat_model.template.encode(CHATS):
         log_p = reference.log_probabilities(*reference.read_model(folder), ids.tolist())
         expected.append(log_p[is_answer[1:]].sum())
-    scores = chat_model.score(params, CHATS)
-    assert [score["log_prob"] for score in scores] == pytest.approx(expected, rel=1e-5)
+    log_ps = chat_model.measure(params, CHATS, log_probabilities)
+    assert [log_p.sum() for log_p in log_ps] == pytest.approx(expected, rel=1e-5)
 
     windows = windows_in_memory(CHATS, chat_model.template, model.max_length)
     batch = chat_model.batches(windows, config).batch_at(0)
@@ -71,7 +72,7 @@ def test_packed_chats_have_the_loss_of_each_ones_answers_alone(kind, tmp_path):
         params, ModelState(), batch._replace(row_ids=np.arange(rows)), jax.random.key(0)
     )
     assert total == pytest.approx(-sum(expected), rel=1e-5)
-    assert aux.count == sum(score["tokens"] for score in scores)
+    assert aux.count == sum(map(len, log_ps))
 
 
 def test_an_lstm_reads_each_chat_from_its_initial_state_in_rows_of_several_lengths():

@@ -12,7 +12,7 @@ from adv_lm.language import evaluation, neural_cache
 from adv_lm.language.data.sources import input_stream
 from tests.adv_lm.language.test_chatting import RECORDS, configured
 from tests.adv_lm.reference import log_softmax
-from tests.support import sentences
+from tests.support import sentences, together, with_twin
 
 LINES = sentences(30, seed=5)
 
@@ -25,10 +25,6 @@ def members(tiny, tmp_path_factory):
     return [train(tiny(name, **shared), tmp_path_factory.mktemp(name)) for name in ("lm", "gpt")]
 
 
-def together(runs):
-    return load_ensemble(run.workdir for run in runs)
-
-
 def probabilities(run, texts):
     """Of each target, by the softmax's formula."""
     logits = np.float64(run.hidden(texts)) @ np.float64(run.output_embedding).T
@@ -36,6 +32,17 @@ def probabilities(run, texts):
     return np.exp(log_softmax(logits + np.float64(run.output_bias))[range(len(targets)), targets])
 
 
+def test_score_and_evaluate_average_probabilities_and_not_their_logarithms(trained):
+    runs = with_twin(trained)
+    p = np.array([probabilities(run, LINES[0]) for run in runs])
+    expected = np.log(p.mean(axis=0))
+    assert expected.sum() != pytest.approx(np.log(p).mean(axis=0).sum(), rel=1e-4)
+    ensemble = together(runs)
+    assert ensemble.score(LINES[0])[0]["log_prob"] == pytest.approx(expected.sum(), rel=1e-5)
+    assert ensemble.evaluate(LINES[0])["loss"] == pytest.approx(-expected.mean(), rel=1e-5)
+
+
+@pytest.mark.slow
 def test_score_gives_the_mean_of_the_members_probabilities(members, tmp_path, capsys):
     (tmp_path / "in.txt").write_text("\n".join(LINES[:3]))
     main(["score", *(f"--workdir={run.workdir}" for run in members), f"--input={tmp_path}/in.txt"])
@@ -44,6 +51,7 @@ def test_score_gives_the_mean_of_the_members_probabilities(members, tmp_path, ca
     assert found == pytest.approx([np.log(p).sum() for p in means], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_evaluate_gives_that_mean_on_one_stream_and_names_the_members(members):
     text = " ".join(LINES)  # longer than either member's window
     p = np.mean([probabilities(run, text) for run in members], axis=0)
@@ -55,6 +63,7 @@ def test_evaluate_gives_that_mean_on_one_stream_and_names_the_members(members):
     assert "step" not in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cap", [None, 2])
 def test_members_with_different_windows_meet_at_the_same_tokens_of_each_column(cap, members):
     stream = members[0].dataset.stream("train", members[0].vocabulary).head(3 * 150)
@@ -68,6 +77,7 @@ def test_members_with_different_windows_meet_at_the_same_tokens_of_each_column(c
     assert score.loss == pytest.approx(-np.log(np.mean(p, axis=0)[:, :steps]).mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dynamic", "cache"), [(True, False), (False, True), (True, True)])
 def test_each_member_adapts_as_it_would_alone(dynamic, cache, members, monkeypatch):
     monkeypatch.setattr("adv_lm.language.adaptation.hedged", lambda _, adapted: adapted)
@@ -87,6 +97,7 @@ def test_each_member_adapts_as_it_would_alone(dynamic, cache, members, monkeypat
     assert found["loss"] == pytest.approx(-np.log(np.mean(p, axis=0)).mean(), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_member_that_diverges_costs_the_ensemble_at_most_one_percent(members, tmp_path):
     broken = load_run(shutil.copytree(members[0].workdir, tmp_path / "run"))
     broken.keep(f"evaluation/dynamic_settings_{broken.step}.json", b'{"rate": NaN}')
@@ -95,6 +106,7 @@ def test_a_member_that_diverges_costs_the_ensemble_at_most_one_percent(members, 
     assert plain < adapted < 1.01 * plain
 
 
+@pytest.mark.slow
 def test_another_vocabulary_or_held_out_text_is_refused(members, trained, tmp_path):
     with pytest.raises(UserError, match=f"{trained.workdir} has another vocabulary"):
         together([members[0], trained])
@@ -104,6 +116,7 @@ def test_another_vocabulary_or_held_out_text_is_refused(members, trained, tmp_pa
         load_ensemble([members[0].workdir, path.parent]).evaluate(split="valid")
 
 
+@pytest.mark.slow
 def test_an_ensemble_on_chats_scores_the_answers(tmp_path):
     runs = [train(configured(x, epochs=1), tmp_path / x, data=RECORDS) for x in ("lm", "gpt")]
     p = np.mean([probabilities(run, RECORDS[:5]) for run in runs], axis=0)

@@ -13,23 +13,29 @@ import sentencepiece
 from adv_core import UserError, load_ensemble, train
 from adv_core.cli import main
 from adv_core.data.text import normalise
+from adv_core.devices.sharding import Layout, is_sharded
 from adv_lm.nmt import export
 from adv_lm.tokenizers.subwords import Subwords, plain_spaces
 from tests.adv_lm.nmt import reference
 from tests.adv_lm.nmt.conftest import SPLITS, write_folder
 from tests.adv_lm.reference import float64, log_softmax
-from tests.support import snapshot
+from tests.support import ROOT, snapshot, together, with_twin
 
 PAIRS = SPLITS["test"]
 GERMAN, ENGLISH = map(list, zip(*PAIRS, strict=True))
 
 
 @pytest.fixture(scope="module")
-def members(translator, tiny, tmp_path_factory):
+def unlike(translator, tiny, tmp_path_factory):
     """Two translators of one vocabulary, which differ in all else."""
     sizes = {"model__layers": 2, "model__width": 16, "data__max_length": 32}
     config = tiny(model__pre_norm=not translator.config.model.pre_norm, seed=1, **sizes)
     return translator, train(config, tmp_path_factory.mktemp("other"))
+
+
+@pytest.fixture(params=["twins", pytest.param("unlike", marks=pytest.mark.slow)])
+def members(request, translator):
+    return with_twin(translator) if request.param == "twins" else request.getfixturevalue("unlike")
 
 
 def next_log_p(runs, source, target):
@@ -53,10 +59,9 @@ def printed(capsys, *arguments):
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
-@pytest.mark.parametrize("index", [0, 1], ids=["one norm", "the other"])
-def test_ctranslate2_gives_our_greedy_text_and_the_formulas_probabilities(index, members, tmp_path):
-    ctranslate2, run = pytest.importorskip("ctranslate2"), members[index]
-    main(["export", f"--workdir={run.workdir}", "--format=ctranslate2", f"--output={tmp_path}"])
+def test_ctranslate2_gives_our_greedy_text_and_the_formulas_probabilities(members, tmp_path):
+    ctranslate2, run = pytest.importorskip("ctranslate2"), members[1]
+    run.export(tmp_path, format="ctranslate2")
     theirs = ctranslate2.Translator(str(tmp_path), compute_type="float32")
     subwords = sentencepiece.SentencePieceProcessor(str(tmp_path / "subwords.model"))
     sources, targets = (subwords.encode(side, out_type=str) for side in (GERMAN, ENGLISH))
@@ -73,8 +78,20 @@ def test_ctranslate2_gives_our_greedy_text_and_the_formulas_probabilities(index,
     theirs.translate_batch([sources[0] * 1024], beam_size=1, max_decoding_length=2)
 
 
-@pytest.mark.parametrize("lowercase", [False, True])
-def test_the_exported_subwords_read_a_text_as_we_do(lowercase, tmp_path):
+@pytest.mark.slow
+def test_the_manuals_five_lines_translate(translator, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("ctranslate2")
+    monkeypatch.chdir(tmp_path)
+    flags = "--format=ctranslate2", "--output=my-translator"
+    printed(capsys, "export", f"--workdir={translator.workdir}", *flags)
+    page = (ROOT / "docs" / "shipping.md").read_text("utf-8")
+    code = page.split("```py\n")[1].partition("```")[0]
+    exec(code.replace("Wash your hands.", GERMAN[5]), {})
+    assert capsys.readouterr().out.splitlines() == translator.translate(GERMAN[5], beam=1)
+
+
+@pytest.mark.parametrize("lowercase", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_the_exported_subwords_read_and_write_a_text_as_we_do(lowercase, tmp_path):
     texts = ["Zwölf  ÄPFEL\xa0?\t", "\u3000İyi I\u0307 ẞ Å ǅ", "Việt 한국어 が ﬁ ² 🙂\u2028a", " "]
     texts += [unicodedata.normalize("NFD", text) for text in texts]
     texts += ["Viê\u0323t Vie\u0302\u0323t Viẹ\u0302t 하\u11ab", "\u0958 <s> </s> ▁"]
@@ -83,6 +100,9 @@ def test_the_exported_subwords_read_a_text_as_we_do(lowercase, tmp_path):
     theirs = sentencepiece.SentencePieceProcessor(str(tmp_path / "subwords.model"))
     expected = ours.encode([plain_spaces(normalise(text)) for text in texts])
     assert theirs.encode(texts, add_eos=True) == expected
+    pieces = "▁,▁,<0x5A>,▁,▁,<0xC2>,<0xA0>,?,<0xC2>,<0x85>,<0x5A>,▁"
+    ids = [ours.index(piece) for piece in pieces.split(",")]
+    assert theirs.decode(ids) == ours.decode(ids)
 
 
 def test_an_export_that_cannot_be_made_names_the_cure_and_writes_nothing(
@@ -96,15 +116,17 @@ def test_an_export_that_cannot_be_made_names_the_cure_and_writes_nothing(
     assert not snapshot(tmp_path)
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_each_pair_has_the_formulas_scores(size, members):
-    runs = members[:size]
+def test_each_pair_has_the_formulas_scores(members):
     pairs = [*PAIRS[:3], ("", "one"), ("eins", ""), ("", ""), ("eins " * 70, "one " * 90), PAIRS[0]]
-    lines = load_ensemble(run.workdir for run in runs).score(pairs)
-    for line, (source, target) in zip(lines, pairs, strict=True):
-        total, tokens = log_p(runs, source, target), len(runs[0].vocabulary.encode([target])[0])
-        gain = (total - log_p(runs, "", target)) / tokens
-        scores = {"log_prob": total, "mean_log_prob": total / tokens, "source_gain": gain}
+    (alone,) = members[0].score(PAIRS[:1])
+    assert alone["log_prob"] == pytest.approx(log_p(members[:1], *PAIRS[0]), abs=1e-4)
+    for line, (source, target) in zip(together(members).score(pairs), pairs, strict=True):
+        total, tokens = (
+            log_p(members, source, target),
+            len(members[0].vocabulary.encode([target])[0]),
+        )
+        share = 1 - total / log_p(members, "", target)
+        scores = {"log_prob": total, "mean_log_prob": total / tokens, "source_share": share}
         assert {name: line.pop(name) for name in scores} == pytest.approx(scores, 1e-4, 1e-4)
         assert line == {"tokens": tokens, "source": source, "target": target}
 
@@ -113,7 +135,7 @@ def test_a_pair_that_is_too_long_keeps_its_place(translator, capsys):
     long = ("eins", "one " * 5000)
     first, middle, last = translator.score([PAIRS[0], long, PAIRS[1]], first_line=7)
     assert [first, last] == translator.score(GERMAN[:2], ENGLISH[:2])
-    assert middle["log_prob"] is middle["source_gain"] is None
+    assert middle["log_prob"] is middle["source_share"] is None
     assert "line 8: over 4,096 subwords" in capsys.readouterr().err
     assert translator.score([long])[0]["mean_log_prob"] is None
 
@@ -150,7 +172,7 @@ def test_score_reads_pairs_as_training_does_in_batches(translator, tmp_path, cap
 
 def test_an_ensemble_writes_the_likeliest_subword_under_its_mean_probabilities(members):
     subwords, sentences = members[0].vocabulary, GERMAN[::4]
-    found = load_ensemble(run.workdir for run in members).translate(sentences, beam=1, n_best=1)
+    found = together(members).translate(sentences, beam=1, n_best=1)
     for line, source in zip(found, subwords.encode(sentences), strict=True):
         ids, total = [], 0.0
         while subwords.eos_id not in ids:
@@ -161,8 +183,9 @@ def test_an_ensemble_writes_the_likeliest_subword_under_its_mean_probabilities(m
         assert line["scores"] == pytest.approx([total / len(ids)], abs=1e-4)
 
 
-def test_an_ensembles_results_are_marked_and_replace_no_members(members, tmp_path, capsys):
-    folders = [shutil.copytree(run.workdir, tmp_path / str(i)) for i, run in enumerate(members)]
+@pytest.mark.slow
+def test_an_ensembles_results_are_marked_and_replace_no_members(unlike, tmp_path, capsys):
+    folders = [shutil.copytree(run.workdir, tmp_path / str(i)) for i, run in enumerate(unlike)]
     before = snapshot(tmp_path)
     (found,) = printed(capsys, "evaluate", *(f"--workdir={folder}" for folder in folders))
     assert "step" not in found
@@ -171,7 +194,7 @@ def test_an_ensembles_results_are_marked_and_replace_no_members(members, tmp_pat
     assert changed == {"written.sha256"}
     ensemble = load_ensemble(folders)
     assert Path(found["hypotheses"]).read_text().splitlines() == ensemble.translate(GERMAN)
-    assert ensemble.translate(GERMAN) not in [run.translate(GERMAN) for run in members]
+    assert ensemble.translate(GERMAN) not in [run.translate(GERMAN) for run in unlike]
     assert not hasattr(ensemble, "export")
 
 
@@ -193,4 +216,20 @@ def test_runs_that_do_not_belong_together_are_refused_by_name(translator, tmp_pa
     ensemble = load_ensemble(changed("elsewhere", lambda text: text.replace(fingerprint, "0")))
     with pytest.raises(UserError, match="elsewhere has other training or held-out text"):
         ensemble.evaluate()
-    assert ensemble.evaluate(GERMAN, reference=ENGLISH)["bleu"] == translator.results["test_bleu"]
+    assert ensemble.score(PAIRS[:1]) == [pytest.approx(translator.score(PAIRS[:1])[0])]
+
+
+@pytest.mark.slow
+def test_a_sharded_member_changes_no_result(translator, use_devices, tmp_path):
+    pytest.importorskip("ctranslate2")
+    found = []
+    for devices in (1, 2):
+        use_devices(devices)
+        first, twin = with_twin(translator)
+        twin.params = Layout(shard_state=True).place(twin.params)
+        twin.export(tmp_path / str(devices), format="ctranslate2")
+        ensemble = together([first, twin])
+        found.append((ensemble.translate(GERMAN[:3]), ensemble.score(PAIRS[:1])[0]))
+    assert is_sharded(twin.params)
+    assert found[1] == (found[0][0], pytest.approx(found[0][1], abs=1e-5))
+    assert len({(tmp_path / name / "model.bin").read_bytes() for name in "12"}) == 1
