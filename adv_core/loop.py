@@ -50,6 +50,8 @@ class Phase:
         They are then validated, and stay the best until training beats them.
       steps_per_dispatch: above 1 for short steps, whose batches must all have one shape.
       resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
+      resident_of: makes those from the weights, on the host. It may read only weights that the
+        phase does not move, since a resumed run calls it again.
       row_size: how much of the config's `micro_batch_size` a row takes, if that counts tokens.
       max_rows: the rows that fit on a device at once, for a config with no `micro_batch_size`.
       state_bytes: roughly what the state takes, for a config with `shard_state=None`.
@@ -71,6 +73,7 @@ class Phase:
     validates_start: bool = False
     steps_per_dispatch: int = 1
     resident: Any = None
+    resident_of: Callable[[Params], Any] | None = None
     row_size: int = 1
     max_rows: int | None = None
     is_divisible: bool = True
@@ -169,6 +172,9 @@ class Trainer:
         goal = self._goal(phase)
         if self.progress.step < goal:
             self._before_training()
+            if phase.resident_of:
+                resident = phase.resident_of(hosts.fetch(state.weights))
+                phase = dataclasses.replace(phase, resident=resident)
             is_fine_tuning = phase.validates_start or self._config.init_from
             if is_fine_tuning and self.progress.step == 0:
                 self._validate_start(phase, state)

@@ -33,33 +33,45 @@ _DOCUMENTS_PER_CHUNK = 4096
 
 @dataclasses.dataclass(frozen=True)
 class Bags:
-    """Documents as counts of the words that have a known term."""
+    """Documents as counts of the words that have a known term, with any vectors from outside."""
 
     words: sparse.csr_array  # [N, W]
     spelling: sparse.csr_array  # [W, V] each word's terms
+    vectors: np.ndarray | None = None  # [N, E] at length 1, or zero for a document without one
 
     def __len__(self) -> int:
         return self.words.shape[0]
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Bags":
-        return self.with_words(self.words[rows])
+        vectors = None if self.vectors is None else self.vectors[rows]
+        return Bags(self.words[rows], self.spelling, vectors)
 
     def with_words(self, words: sparse.csr_array) -> "Bags":
-        """Other documents over the same words."""
+        """Other documents over the same words, without vectors."""
         return Bags(words, self.spelling)
 
+    def has_words(self) -> np.ndarray:
+        """[N] whether a document has a known word."""
+        return np.diff(self.words.indptr) > 0
+
+    def has_vector(self) -> np.ndarray:
+        """[N] whether a document has a vector from outside."""
+        if self.vectors is None:
+            return np.zeros(len(self), bool)
+        return np.count_nonzero(self.vectors, axis=1) > 0
+
     def is_blank(self) -> np.ndarray:
-        """[N] whether a document has no known word."""
-        return np.diff(self.words.indptr) == 0
+        """[N] whether a document has neither."""
+        return ~(self.has_words() | self.has_vector())
 
     def terms(self) -> sparse.csr_array:
         """[N, V] how often each document has each term."""
         return (self.words @ self.spelling).sorted_indices()
 
-    def chunks(self) -> Iterator[sparse.csr_array]:
-        """`terms` for a few documents at a time, since n-grams multiply their size."""
+    def parts(self) -> Iterator["Bags"]:
+        """A few documents at a time, since n-grams multiply the size of their `terms`."""
         for start in range(0, max(1, len(self)), _DOCUMENTS_PER_CHUNK):
-            yield self[start : start + _DOCUMENTS_PER_CHUNK].terms()
+            yield self[start : start + _DOCUMENTS_PER_CHUNK]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +88,7 @@ class BagOfWords:
 
     def fit(self, collection: Collection, rows: np.ndarray, idf_power: float) -> Self:
         """Returns it with weights, from idf = ln((1 + N) / documents with the term) in the rows."""
-        chunks = self.read(collection)[rows].chunks()
+        chunks = (part.terms() for part in self.read(collection)[rows].parts())
         found_in = sum(np.bincount(chunk.indices, minlength=chunk.shape[1]) for chunk in chunks)
         weights = np.log((1 + len(rows)) / np.maximum(found_in, 1)) ** idf_power
         weights[len(self.words) : len(self.words) + len(self.ngrams)] *= _NGRAM_WEIGHT
@@ -113,7 +125,8 @@ class BagOfWords:
         words = [*self.words, *(word for word in collection.words if word not in own)]
         spelling = self.spell(words)
         known = np.flatnonzero(np.diff(spelling.indptr))
-        return Bags(_select(collection, [words[index] for index in known]), spelling[known])
+        counts = _select(collection, [words[index] for index in known])
+        return Bags(counts, spelling[known], collection.vectors)
 
     def spell(self, words: Sequence[str]) -> sparse.csr_array:
         """[W, V] how often each word has each term."""
@@ -133,7 +146,7 @@ class BagOfWords:
 
     def inputs(self, bags: Bags, weighting: str) -> sparse.csr_array:
         """[N, V] what a model reads."""
-        return sparse.vstack([self.weigh(counts, weighting) for counts in bags.chunks()], "csr")
+        return sparse.vstack([self.weigh(part.terms(), weighting) for part in bags.parts()], "csr")
 
     def weigh(self, counts: sparse.csr_array, weighting: str) -> sparse.csr_array:
         """[N, V] float32 inputs.

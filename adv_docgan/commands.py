@@ -4,7 +4,7 @@ from adv_core.cli.commands import DISTRIBUTED, INPUT, OUTPUT, READING_KEYS, SPLI
 
 TITLES = {"documents": "a document model"}
 
-_COLUMNS = ("data.text_column", "data.label_column", "data.id_column")
+_COLUMNS = ("data.text_column", "data.label_column", "data.id_column", "data.vector_column")
 _INPUT_KEYS = (*READING_KEYS, "data.layout", *_COLUMNS)
 _TOP = Flag("top", "how many to list (default: 10)", int)
 _WORDS = Flag("top", "how many words to give each (default: 10)", int)

@@ -3,6 +3,7 @@
 The defaults are those of Glover's code. docs/documents.md describes every key.
 """
 
+import math
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -36,6 +37,7 @@ __all__ = [
 
 _VARIANTS = ("tiny", "autoencoder", "paper")
 _MAX_TINY_RATE = 0.02
+_MIN_PASSES, _HEAD_PASSES = 8, 15  # over the training documents
 _CONTRASTIVE_CONFIGS = ("adm:", "adm:tiny", "news20_best:", "news20_best:tiny")
 _NGRAM_SIZE: Rule = (lambda n: n == 0 or 2 <= n <= 10, "0, or from 2 to 10")
 _KIND = one_of("auto", "contrastive", "autoencoder", "docnade", "docnade_tree")
@@ -46,6 +48,15 @@ def model_kind(config: ConfigDict) -> str:
     if config.model.kind != "auto":
         return config.model.kind
     return "contrastive" if config.adversary.negatives == "none" else "autoencoder"
+
+
+def is_joined(config: ConfigDict) -> bool:
+    """Whether documents have a vector from outside too, and so the model has a head."""
+    return bool(config.model.encoder or config.data.vector_column)
+
+
+def _has_no_head(config: ConfigDict) -> bool:
+    return not is_joined(config)
 
 
 def _is_contrastive(config: ConfigDict) -> bool:
@@ -75,15 +86,17 @@ KEYS = Keys(
             150_000,
             POSITIVE,
             resuming="free",
-            fixed_if=lambda config: config.optimizer.schedule != "constant",
+            fixed_if=lambda config: config.optimizer.schedule != "constant" or is_joined(config),
             reached=lambda progress: progress.step,
+            chosen=True,
         ),
-        "validate_every": Key(500, POSITIVE),
-        "patience": Key(None, POSITIVE, int, resuming="free"),
+        "validate_every": Key(500, POSITIVE, chosen=True),
+        "patience": Key(None, POSITIVE, int, resuming="free", ignored_if=is_joined),
         "figures": Key(True, resuming="free"),
         "data.text_column": Key("text", resuming="reading"),
         "data.label_column": Key("label", resuming="reading"),
         "data.id_column": Key("", resuming="reading"),
+        "data.vector_column": Key("", resuming="reading"),
         "data.layout": Key("auto", one_of("auto", "splits", "labels", "flat"), resuming="reading"),
         "data.hold_out": Key("distinct", one_of("distinct", "rows"), splits=True),
         "data.word_rule": Key("any", one_of("any", "english"), inherited=True),
@@ -97,6 +110,7 @@ KEYS = Keys(
         "data.weighting": Key("binary", one_of("binary", "tfidf")),
         "data.idf_power": Key(1.5, between(0, 4)),
         "model.kind": Key("autoencoder", _KIND, inherited=True, automatic=model_kind),
+        "model.encoder": Key(""),
         "model.size": Key(50, POSITIVE, inherited=True),
         "model.leak": Key(0.2, between(0, 1), ignored_if=_is_contrastive),
         "model.corruption": Key(0.4, RATE),
@@ -104,6 +118,11 @@ KEYS = Keys(
         "model.centre": Key(False),
         "model.word_dropout": Key(0.3, RATE, ignored_if=_is_not_contrastive),
         "model.temperature": Key(0.4, POSITIVE, ignored_if=_is_not_contrastive),
+        "head.encoder_share": Key(
+            None, between(0, 1), float, inherited=True, chosen=True, ignored_if=_has_no_head
+        ),
+        "head.neighbours": Key(None, POSITIVE, int, chosen=True, ignored_if=_has_no_head),
+        "head.steps": Key(None, POSITIVE, int, chosen=True, ignored_if=_has_no_head),
         "adversary.negatives": Key("generator", one_of("generator", "none", "shuffled", "random")),
         "adversary.margin": Key(None, NOT_NEGATIVE, float, ignored_if=_has_no_adversary),
         "adversary.pull_away": Key(0.0, NOT_NEGATIVE, ignored_if=_has_no_adversary),
@@ -141,7 +160,23 @@ def use_contrastive_model(config: ConfigDict) -> None:
     config.data.update(max_vocabulary=30_000, ngram_size=4, idf_power=0.75)
     config.model.update(kind="auto", corruption=0.6)
     config.optimizer.update(learning_rate=0.01, weight_decay=1.0)
-    config.update(batch_size=256, steps=1000, validate_every=250)
+    config.update(batch_size=256, steps=None, validate_every=None)
+
+
+def settings_for(config: ConfigDict, documents: int) -> dict[str, Any]:
+    """Returns the steps and the like that suit so many distinct training documents.
+
+    >>> settings_for(load_config("adm"), 9000), settings_for(load_config("adm"), 200_000)
+    ({'steps': 1000, 'validate_every': 250}, {'steps': 7000, 'validate_every': 1750})
+    """
+    steps_per_pass = documents / config.batch_size
+    steps = 1000 * math.ceil(_MIN_PASSES * steps_per_pass / 1000)
+    # A validation encodes every document, so their number must not grow with the collection.
+    settings = {"steps": steps, "validate_every": max(250, min(steps, config.steps or steps) // 4)}
+    if is_joined(config):
+        settings["head.neighbours"] = min(20, math.ceil(documents / 100))
+        settings["head.steps"] = 100 * math.ceil(_HEAD_PASSES * steps_per_pass / 100)
+    return settings
 
 
 def names_an_autoencoder(variant: str) -> bool:
@@ -185,6 +220,15 @@ def check_config(config: ConfigDict) -> None:
     check_values(config, KEYS.rules())
     if _is_contrastive(config) and config.batch_size < 2:
         raise UserError("The contrastive model compares documents, so batch_size must be above 1.")
+    if config.model.encoder and config.data.vector_column:
+        raise UserError(
+            "Give model.encoder or data.vector_column, not both. For the latter, use --config=adm."
+        )
+    if is_joined(config) and not _is_contrastive(config):
+        raise UserError(
+            "model.encoder and data.vector_column need the contrastive model, which has no "
+            "adversary. Use --config=adm."
+        )
     if config.adversary.negatives == "none":
         return
     if model_kind(config) != "autoencoder":

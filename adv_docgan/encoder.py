@@ -1,8 +1,10 @@
-"""From counts to document vectors."""
+"""From texts to document vectors. Tasks, runs and estimators know a model only by this."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 from scipy import sparse
@@ -40,7 +42,7 @@ class Encoder:
 
     @classmethod
     def of(cls, config: ConfigDict, bag: BagOfWords) -> "Encoder":
-        """The encoder that a config describes."""
+        """The encoder of a config's words."""
         kind, sizes = model_kind(config), (len(bag.weights), config.model.size)
         weighting, centre = config.data.weighting, config.model.centre
         model: Autoencoder | DocNADE | Projection
@@ -52,16 +54,29 @@ class Encoder:
             model, weighting = DocNADE(*sizes, tree=kind == "docnade_tree"), "log_counts"
         return cls(bag, weighting, model, centre, config.data.word_rule, config.data.fold_unicode)
 
-    def collect(self, texts: Texts) -> Collection:
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the pretrained model that it needs, or ""."""
+        return ""
+
+    def save(self, folder: Path) -> None:
+        """Writes all but the weights into a run folder."""
+        self.bag.save(folder)
+
+    def count(self, texts: Texts) -> Collection:
         """Counts the words of texts given in Python, or of documents read from a file."""
-        documents = (
-            text if isinstance(text, Document) else Document(normalise(text), source=str(number))
-            for number, text in enumerate([texts] if isinstance(texts, str) else texts)
-        )
-        return Collection.from_documents(documents, self.word_rule, self.fold_unicode)
+        return Collection.from_documents(as_documents(texts), self.word_rule, self.fold_unicode)
+
+    def collect(self, texts: Texts) -> Collection:
+        """`count`, with any outside vectors."""
+        return self.count(texts)
+
+    def with_vectors(self, collection: Collection, documents: Iterable[Document]) -> Collection:
+        """The collection of these documents, with any outside vectors that `codes` needs."""
+        return collection
 
     def read(self, texts: Texts) -> Bags:
-        """The texts' known words."""
+        """What `codes` takes, of texts."""
         return self.bag.read(self.collect(texts))
 
     def inputs(self, bags: Bags) -> sparse.csr_array:
@@ -69,7 +84,7 @@ class Encoder:
         return self.bag.inputs(bags, self.weighting)
 
     def vectors(self, params: Params, bags: Bags, origin: np.ndarray) -> np.ndarray:
-        """[N, H] the hidden layer less `origin`; zero for a document with no known word."""
+        """[N, H] the hidden layer less `origin`; zero for a blank document."""
         return _from_origin(self.codes(params, bags), bags, origin)
 
     def vectors_and_origin(
@@ -89,9 +104,22 @@ class Encoder:
         """[N, H] the hidden layer, not yet centred."""
         layer = params["model"]["encoder"]
         kernel, bias = np.asarray(layer["kernel"]), np.asarray(layer.get("bias", np.float32(0)))
-        inputs = (self.bag.weigh(counts, self.weighting) for counts in bags.chunks())
+        inputs = (self.bag.weigh(part.terms(), self.weighting) for part in bags.parts())
         summed = np.concatenate([chunk @ kernel + bias for chunk in inputs])
         return np.asarray(self.model.activate(summed))
+
+    def own_params(self, params: Params, rotation: np.ndarray | None) -> Params:
+        """The parameters that `codes` reads, on the host. A linear code is turned by `rotation`."""
+        layer = jax.device_get(params["model"]["encoder"])
+        if rotation is not None:
+            layer = {"kernel": layer["kernel"] @ rotation}
+        return {"model": {"encoder": layer}}
+
+
+def as_documents(texts: Texts) -> Iterator[Document]:
+    """Yields a text given in Python as a document whose source is its number."""
+    for number, text in enumerate([texts] if isinstance(texts, str) else texts):
+        yield text if isinstance(text, Document) else Document(normalise(text), source=str(number))
 
 
 def _from_origin(codes: np.ndarray, bags: Bags, origin: np.ndarray) -> np.ndarray:

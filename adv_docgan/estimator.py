@@ -22,6 +22,7 @@ from adv_core.migrations import FORMAT_VERSION
 from adv_docgan.bag_of_words import BagOfWords
 from adv_docgan.data.sources import CACHE_KIND
 from adv_docgan.encoder import Encoder
+from adv_docgan.joined import encoder_of
 from adv_docgan.migrations import migrate_estimator
 from adv_docgan.run import DocumentRun
 
@@ -37,6 +38,8 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
         so leave this None in a search over settings.
       config: a `ConfigDict`, or what `load_config` takes. The default is "adm", our best model;
         "adm:autoencoder" is the weighted autoencoder, and "adm:paper" is Glover's.
+      encoder: the name or folder of a `sentence-transformers` model, to join the words with. A
+        pickle holds this name and a hash, not that model. It needs the extra `encoders`.
 
     Attributes:
       vocabulary_: the words that at least two of the training texts have, by id.
@@ -49,12 +52,14 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
         random_state: int | None = 0,
         workdir: str | os.PathLike[str] | None = None,
         config: ConfigDict | str | None = None,
+        encoder: str | os.PathLike[str] | None = None,
     ) -> None:
         self.n_components = n_components
         self.max_steps = max_steps
         self.random_state = random_state
         self.workdir = workdir
         self.config = config
+        self.encoder = encoder
 
     @classmethod
     def from_run(cls, workdir: str | os.PathLike[str]) -> "AdversarialDocumentModel":
@@ -68,7 +73,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
     def fit(self, X: Iterable[str], y: Any = None) -> "AdversarialDocumentModel":
         """Trains on the texts, a tenth of which (at most 1,000) select the checkpoint.
 
-        No copy of the texts is left on disk.
+        No copy of the texts is left on disk. The cache keeps the `encoder`'s vectors.
         """
         texts, config = _texts(X), self._config()
         with tempfile.TemporaryDirectory() as scratch, temporary_cache(CACHE_KIND):
@@ -86,13 +91,18 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
         return self.fit(texts).transform(texts)
 
     def transform(self, X: Iterable[str]) -> np.ndarray:
-        """The texts' vectors. A text with no known word has zeros."""
+        """The texts' vectors. One with no known word has zeros, unless the `encoder` reads it."""
         check_is_fitted(self)
         bags = self._encoder.read(_texts(X))
         params, origin = self._fitted["params"], self._fitted["origin"]
         if self._fitted.get("keeps_blank_codes"):
             return self._encoder.codes(params, bags) - origin
         return self._encoder.vectors(params, bags, origin)
+
+    def set_params(self, **params: Any) -> "AdversarialDocumentModel":
+        """Changes the settings. A fitted model then looks for its encoder at a new `encoder`."""
+        self.__dict__.pop("_encoder", None)
+        return super().set_params(**params)
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns plain values and arrays, so that a pickle names no other class of ours."""
@@ -123,6 +133,8 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
             seed = check_random_state(seed).randint(2**31)
         config.update(seed=int(seed), figures=False)
         config.model.size = int(self.n_components)  # a grid may hold NumPy integers
+        if self.encoder:
+            config.model.encoder = os.fspath(self.encoder)
         if self.max_steps is not None:
             config.max_steps = int(self.max_steps)
         return config
@@ -134,6 +146,7 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
             "bag": dataclasses.asdict(run.encoder.bag),
             "params": run.encoder_params,
             "origin": run.origin,
+            "fingerprint": run.encoder.fingerprint,
         }
         self.vocabulary_ = run.vocabulary
         self.__dict__.pop("_encoder", None)  # that of an earlier fit
@@ -141,7 +154,11 @@ class AdversarialDocumentModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
-        return Encoder.of(resolve(self._fitted["settings"]), BagOfWords(**self._fitted["bag"]))
+        fitted = self._fitted
+        config = resolve(fitted["settings"])
+        if config.model.encoder and self.encoder:  # it may have moved; its hash must still fit
+            config.model.encoder = os.fspath(self.encoder)
+        return encoder_of(config, BagOfWords(**fitted["bag"]), fitted.get("fingerprint", ""))
 
     @property
     def _n_features_out(self) -> int:

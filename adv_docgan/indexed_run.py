@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -17,13 +16,19 @@ from adv_core.run import Run
 from adv_core.state import Params
 from adv_core.storage import damaged
 from adv_docgan import topics
-from adv_docgan.bag_of_words import BagOfWords, Bags
+from adv_docgan.bag_of_words import Bags
+from adv_docgan.config import model_kind
 from adv_docgan.data.collection import Collection, Document
-from adv_docgan.data.sources import DocumentLoader, load_collection, read_documents
+from adv_docgan.data.sources import (
+    DocumentLoader,
+    corpus_documents,
+    load_collection,
+    read_documents,
+)
 from adv_docgan.encoder import Encoder
 from adv_docgan.evaluation import Corpus
+from adv_docgan.joined import stored_encoder
 from adv_docgan.migrations import migrate_index
-from adv_docgan.models import Projection
 from adv_docgan.search import Index
 from adv_docgan.topics import Axes
 
@@ -35,8 +40,8 @@ class IndexedRun(Run):
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        """Turns counts into codes."""
-        return Encoder.of(self.config, BagOfWords.load(self.workdir))
+        """Turns texts into codes."""
+        return stored_encoder(self.config, self.workdir)
 
     @functools.cached_property
     def vocabulary(self) -> tuple[str, ...]:
@@ -50,13 +55,12 @@ class IndexedRun(Run):
 
     @functools.cached_property
     def encoder_params(self) -> Params:
-        """What `encoder` takes: the first layer, turned to the `axes` if the model has those."""
-        layer = jax.device_get(self.params["model"]["encoder"])
-        if self.axes:
-            layer = {"kernel": layer["kernel"] @ self.axes.rotation}
-        return {"model": {"encoder": layer}}
+        """What `encoder` takes: its weights, turned to the `axes` if the model has those."""
+        return self.encoder.own_params(self.params, self.axes.rotation if self.axes else None)
 
     def read_input(self, path: str, data: ConfigDict) -> list[Document]:
+        if data.vector_column and not self.config.data.vector_column:
+            raise UserError("The run was trained without data.vector_column, so leave that out.")
         documents = list(read_documents(Path(path).expanduser(), data))
         if documents and data.id_column and not any(document.id for document in documents):
             fault = f"{path} has no ids in data.id_column={data.id_column!r}"
@@ -75,10 +79,16 @@ class IndexedRun(Run):
         return Corpus.of(self.dataset, self.config)
 
     @functools.cached_property
+    def corpus_bags(self) -> Bags:
+        """`_bags` with any outside vectors, for which a pretrained model may have to load."""
+        documents = corpus_documents(self.config.data, self._data_dir)
+        return self.encoder.bag.read(self.encoder.with_vectors(self.corpus.collection, documents))
+
+    @functools.cached_property
     def corpus_vectors(self) -> np.ndarray:
         """The vector of every document of `corpus`."""
         index = self._kept_index
-        return index.vectors if index.is_complete else self._vectors(self._bags)
+        return index.vectors if index.is_complete else self._vectors(self.corpus_bags)
 
     @property
     def origin(self) -> np.ndarray:
@@ -95,7 +105,7 @@ class IndexedRun(Run):
     @functools.cached_property
     def axes(self) -> Axes | None:
         """A contrastive model's. Like `index`, they are kept once the run has ended."""
-        if not isinstance(self.model, Projection):
+        if model_kind(self.config) != "contrastive":
             return None
         name = f"{EVALUATION}/axes_{self.step}.npz"
         arrays = self.kept_arrays(name)
@@ -142,7 +152,8 @@ class IndexedRun(Run):
         name = f"{EVALUATION}/documents_{self.step}"
         arrays, lists = self.kept_arrays(f"{name}.npz"), self.kept(f"{name}.json")
         if arrays and lists:
-            (blank_code,) = self.encoder.codes(self.encoder_params, self.encoder.read(""))
+            blank = self.encoder.bag.read(self.encoder.count(""))
+            (blank_code,) = self.encoder.codes(self.encoder_params, blank)
             return migrate_index(arrays | json.loads(lists), blank_code)
         say("Indexing the documents.")
         index = self._index_of(*self._vectors_and_origin(self.encoder_params))
@@ -153,7 +164,7 @@ class IndexedRun(Run):
         return index
 
     def _vectors_and_origin(self, params: Params) -> tuple[np.ndarray, np.ndarray]:
-        return self.encoder.vectors_and_origin(params, self._bags, self.corpus.rows["train"])
+        return self.encoder.vectors_and_origin(params, self.corpus_bags, self.corpus.rows["train"])
 
     def _index_of(self, vectors: np.ndarray, origin: np.ndarray) -> Index:
         collection = self.corpus.collection

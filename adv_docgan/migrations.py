@@ -22,7 +22,16 @@ STEPS = {
     ),
     # A stored run has its vocabulary, so the key that chooses a new one changes nothing for it.
     3: Step(
-        added={"data.hash_rare_words": True, "data.layout": "auto", "data.id_column": ""},
+        added={
+            "data.hash_rare_words": True,
+            "data.layout": "auto",
+            "data.id_column": "",
+            "data.vector_column": "",
+            "model.encoder": "",
+            "head.encoder_share": None,
+            "head.neighbours": None,
+            "head.steps": None,
+        },
         kept={"data.fold_unicode": False},
     ),
 }
@@ -58,6 +67,7 @@ def migrate_estimator(state: dict[str, Any]) -> dict[str, Any]:
     version = state.pop("format_version")
     if version > FORMAT_VERSION:
         raise ValueError(f"This estimator has format version {version}. Upgrade advtext.")
+    state.setdefault("encoder", None)
     if isinstance(state["config"], dict):
         state["config"] = migrate_settings(state["config"], version)
     if "_fitted" in state:

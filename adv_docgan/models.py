@@ -1,6 +1,6 @@
-"""The generator, the autoencoder that is its discriminator, the contrastive model and DocNADE.
+"""The generator, the autoencoder that is its discriminator, and the other models.
 
-Shape key: B batch, V vocabulary, H code, L terms in a row, P nodes on a word's path.
+Shape key: B batch, V vocabulary, H code, J joined, L terms in a row, P nodes on a word's path.
 """
 
 from typing import Any
@@ -18,6 +18,7 @@ from adv_core.devices.sharding import sum_over_devices
 NOISE_SIZE = 50
 _GENERATOR_LAYERS = (300, 300)
 _NORM_EPSILON = 1e-3
+_HEAD_WIDTH = 256
 
 _HE_NORMAL = nn.initializers.he_normal()
 
@@ -34,6 +35,11 @@ class Autoencoder(nn.Module):
     def activate(self, x: Any) -> Array:
         """The code, from W_e·x + b_e."""
         return jax.nn.leaky_relu(x, self.leak)
+
+    @nn.nowrap
+    def example(self) -> tuple[Array, ...]:
+        """Arguments to initialise it with."""
+        return (jnp.zeros((1, self.vocab_size)),)
 
     @nn.compact
     def __call__(self, documents_BV: Array) -> Array:
@@ -52,11 +58,32 @@ class Projection(nn.Module):
         """The code is linear."""
         return x
 
+    @nn.nowrap
+    def example(self) -> tuple[Array, ...]:
+        """Arguments to initialise it with."""
+        return jnp.zeros((1, 1), jnp.int32), jnp.zeros((1, 1))
+
     @nn.compact
     def __call__(self, terms_BL: Array, values_BL: Array) -> Array:
         small, shape = nn.initializers.normal(0.01), (self.vocab_size, self.size)
         kernel_VH = self.param("encoder", lambda key: {"kernel": small(key, shape)})["kernel"]
         return jnp.sum(kernel_VH[terms_BL] * values_BL[..., None], axis=-2)
+
+
+def initial_head(key: Array, size: int, outside: int) -> dict[str, Array]:
+    """Returns a head that passes on the first `size` of its inputs, which are the words' code."""
+    return {
+        "linear": jnp.eye(size + outside, size),
+        "hidden": 0.1 * jax.random.normal(key, (size + outside, _HEAD_WIDTH)),
+        "bias": jnp.zeros(_HEAD_WIDTH),
+        "output": jnp.zeros((_HEAD_WIDTH, size)),
+    }
+
+
+def apply_head(head: dict[str, Any], joined_BJ: Any) -> Any:
+    """[B, H] W_l·x + W_o·ReLU(W_h·x + b), for JAX's arrays or NumPy's."""
+    hidden = joined_BJ @ head["hidden"] + head["bias"]
+    return joined_BJ @ head["linear"] + (hidden * (hidden > 0)) @ head["output"]
 
 
 class Generator(nn.Module):
@@ -99,6 +126,11 @@ class DocNADE(nn.Module):
     def activate(self, x: Any) -> Array:
         """The state, from c + the sum of word vectors."""
         return jnp.tanh(x)
+
+    @nn.nowrap
+    def example(self) -> tuple[Array, ...]:
+        """Arguments to initialise it with."""
+        return jnp.zeros((1, 1), jnp.int32), jnp.zeros((1, 1), jnp.int32)
 
     @nn.compact
     def __call__(self, words_BL: Array, starts_BL: Array) -> Array:

@@ -1,7 +1,7 @@
 """The document models' training losses.
 
-Parameters are {"model": the encoder with any decoder, "generator": ...}.
-Shape key: B batch, V vocabulary, H code, L words in a packed row.
+Parameters are {"model": the encoder with any decoder, "generator": ..., "head": ...}.
+Shape key: B batch, V vocabulary, H code, J joined vector, L words in a packed row.
 """
 
 import dataclasses
@@ -16,8 +16,18 @@ from adv_core.noise import Noise
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_docgan import losses
 from adv_docgan.bag_of_words import WEIGHTED_LENGTH
-from adv_docgan.data.batches import documents_of
-from adv_docgan.models import NOISE_SIZE, Autoencoder, DocNADE, Generator, Projection, batch_mean
+from adv_docgan.data.batches import documents_of, pairs_of
+from adv_docgan.models import (
+    NOISE_SIZE,
+    Autoencoder,
+    DocNADE,
+    Generator,
+    Projection,
+    apply_head,
+    batch_mean,
+)
+
+_HEAD_DROPOUT, _HEAD_TEMPERATURE, _TARGET_TEMPERATURE = 0.1, 0.15, 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +126,34 @@ def contrastive_loss(
     logits_BB = _unit_rows(codes_B2H[:, 0]) @ _unit_rows(codes_B2H[:, 1]).T / temperature
     normalisers = (jax.nn.logsumexp(x, axis=1, where=is_real_B) for x in (logits_BB, logits_BB.T))
     losses_B = sum(normalisers) / 2 - logits_BB.diagonal()
+    return jnp.sum(batch.is_real * losses_B[batch.row_ids]), Aux(batch.is_real.sum(), state, {})
+
+
+def head_loss(
+    vector_dropout: float, params: Params, state: ModelState, batch: Batch, key: Array
+) -> tuple[Array, Aux]:
+    """The cross-entropy with which a document's code picks among the batch's drawn neighbours.
+
+    The target is a sharper softmax of the joined vectors' own cosines. So a drawn neighbour that is
+    far counts little, and another document's that is near counts too. Both directions are averaged.
+    With a chance of `vector_dropout`, the head sees a document without its outside vector.
+    """
+    joined_B2J, noise = pairs_of(batch), Noise(key, batch.row_ids)
+    width, size = params["head"]["linear"].shape
+    has_vector_B21 = noise.mask("vector", vector_dropout, (2, 1)) > 0
+    kept_B2J = noise.mask("head", _HEAD_DROPOUT, (2, width))
+    kept_B2J *= has_vector_B21 | (jnp.arange(width) < size)
+    own_B2H = apply_head(params["head"], joined_B2J * kept_B2J)
+    codes_B2H, joined_B2J, is_real_B = rows_of_all_devices((own_B2H, joined_B2J, batch.is_real))
+    codes_B2H -= codes_B2H.mean(axis=(0, 1), where=is_real_B[:, None, None])
+    logits_BB = _unit_rows(codes_B2H[:, 0]) @ _unit_rows(codes_B2H[:, 1]).T / _HEAD_TEMPERATURE
+    targets_BB = joined_B2J[:, 0] @ joined_B2J[:, 1].T / _TARGET_TEMPERATURE
+
+    def picking(logits_BB: Array, targets_BB: Array) -> Array:
+        expected_B = jnp.sum(jax.nn.softmax(targets_BB, where=is_real_B) * logits_BB, axis=1)
+        return jax.nn.logsumexp(logits_BB, axis=1, where=is_real_B) - expected_B
+
+    losses_B = (picking(logits_BB, targets_BB) + picking(logits_BB.T, targets_BB.T)) / 2
     return jnp.sum(batch.is_real * losses_B[batch.row_ids]), Aux(batch.is_real.sum(), state, {})
 
 

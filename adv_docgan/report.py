@@ -55,6 +55,9 @@ class DocumentReporter(Reporter):
                 yield Condition.of(f"{split}_precision*", role, content)
         bags = documents.copy_keys()[corpus.queries("valid")].tolist()
         yield Condition.of("valid_half_match", "the validation documents' words", bags)
+        # Half a document has no outside vector, so the score does not see what one adds.
+        outside = [run.config.model.encoder, run.config.data.vector_column]
+        yield Condition.of("valid_half_match", "the sources of outside vectors", outside)
 
     def published(self, run: Any) -> Table | None:
         rows = [[f"news20_{name}", *curve.split()] for name, curve in PRECISION.items()]

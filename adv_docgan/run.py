@@ -174,7 +174,7 @@ class DocumentRun(IndexedRun):
         self._check_table_output(output)
         if texts is not None:
             texts = [texts] if isinstance(texts, str) else list(texts)
-            shown = Listing.of(self.encoder.collect(texts))
+            shown = Listing.of(self.encoder.count(texts))
         elif self.has_dataset():
             shown = self._listing
             texts = DocumentLoader(self.config.data).find(self._data_dir).read()
@@ -211,20 +211,20 @@ class DocumentRun(IndexedRun):
             if split not in ("valid", "test") or not len(corpus.rows[split]):
                 raise UserError(f"The run has no {split} queries. Use --split=valid.")
             rows, searched = corpus.queries(split), corpus.database(split)
-            bags, labels = self._bags[rows], corpus.labels[rows]
+            bags, labels, vectors = self._bags[rows], corpus.labels[rows], self.corpus_vectors[rows]
             database = self.corpus_vectors[searched], corpus.labels[searched]
             extra = {"partial": len(rows) < len(corpus.rows[split])}
         elif split:
             raise UserError("--split is for the run's corpus, not for --input.")
         else:
-            split, queries, index = "input", self.encoder.collect(texts), self._kept_index
-            bags, labels = self.encoder.bag.read(queries), np.array(queries.labels, object)
+            queries, bags, vectors = self._read(texts)
+            split, labels, index = "input", np.array(queries.labels, object), self._kept_index
             searched, extra = index.in_database, {}
             database = index.vectors[searched], np.array(index.labels, object)[searched]
         if not bags.words.nnz:
             raise UserError(f"No word of the {split} documents is in the run's vocabulary.")
         metrics: dict[str, Any] = {"split": split, "step": self.step, "queries": len(labels)}
-        curve = precision((self._vectors(bags), labels), database)
+        curve = precision((vectors, labels), database)
         if curve:
             metrics["precision"] = curve
         metrics["half_match"] = half_match(bags, self._vectors)

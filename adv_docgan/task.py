@@ -1,5 +1,6 @@
-"""The document task: its data, its one phase of training and its results."""
+"""The document task: its data, its phases of training and its results."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -9,33 +10,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from ml_collections import ConfigDict
 from threadpoolctl import threadpool_limits
 
 from adv_core.data.splits import describe_overlap
-from adv_core.devices.backend import is_cpu, matmul_dtype, small_matmul_options
+from adv_core.devices.backend import small_matmul_options
 from adv_core.errors import DivergenceError, UserError
 from adv_core.loop import Check, Phase
 from adv_core.progress import Progress, is_out_of_patience, next_multiple
-from adv_core.state import ModelState, Objective, Params
+from adv_core.state import ModelState, Params
 from adv_core.storage import digest
 from adv_core.task import Task
 from adv_docgan import migrations
-from adv_docgan.bag_of_words import BagOfWords, choose_vocabulary
-from adv_docgan.config import KEYS, autoencoder_settings, check_config, default_config
-from adv_docgan.data.batches import BagBatches, PackedBatches, ViewBatches
-from adv_docgan.data.sources import given_words, load_collection
-from adv_docgan.encoder import Encoder
+from adv_docgan.bag_of_words import BagOfWords, Bags, choose_vocabulary
+from adv_docgan.config import (
+    KEYS,
+    autoencoder_settings,
+    check_config,
+    default_config,
+    is_joined,
+    settings_for,
+)
+from adv_docgan.data.sources import corpus_documents, given_words, load_collection
 from adv_docgan.evaluation import SELECTION_FRACTION, Corpus, half_match
-from adv_docgan.models import NOISE_SIZE, Autoencoder, DocNADE, Generator, Projection
-from adv_docgan.objectives import Game, contrastive_loss, docnade_loss
+from adv_docgan.joined import encoder_of, outside_share, stored_encoder
+from adv_docgan.models import NOISE_SIZE, Generator
+from adv_docgan.phases import head_phase, model_phase
+from adv_docgan.pretrained import locate
 from adv_docgan.report import DocumentReporter
 from adv_docgan.run import DocumentRun
 
-_VIEW_STEPS = 10  # to a dispatch, which then share their buffers
-_MARGIN_PER_WORD = 0.05
 _MAX_LOSS_GROWTH = 5  # over the first step's; documents differ in length, and so do batches
 
 
@@ -56,6 +61,7 @@ class DocumentModelling(Task):
         self._config, data = config, config.data
         self.dataset = collection = load_collection(data, data_dir)
         self._corpus = Corpus.of(collection, config)
+        config.model.encoder = locate(config.model.encoder)
         words = None
         if data.vocabulary and not config.init_from:
             try:
@@ -66,19 +72,25 @@ class DocumentModelling(Task):
                     raise
         train, valid, test = self._corpus.rows.values()
         if vocabulary_from:
-            bag = BagOfWords.load(vocabulary_from)
+            encoder = stored_encoder(config, vocabulary_from)
         elif words is None:
-            bag = choose_vocabulary(collection, train, data).fit(collection, train, data.idf_power)
+            bag = choose_vocabulary(collection, train, data)
+            encoder = encoder_of(config, bag.fit(collection, train, data.idf_power))
         else:
-            bag = BagOfWords(tuple(words)).fit(collection, train, data.idf_power)
-        self._encoder = Encoder.of(config, bag)
-        self._bags = bag.read(collection)
+            bag = BagOfWords(tuple(words))
+            encoder = encoder_of(config, bag.fit(collection, train, data.idf_power))
+        bag, bags = encoder.bag, encoder.bag.read(collection)
         for split, rows in self._corpus.rows.items():
-            if len(rows) and not self._bags[self._corpus.queries(split)].words.nnz:
+            if len(rows) and not bags[self._corpus.queries(split)].words.nnz:
                 raise UserError(
                     f"No word of the {split} documents is in the vocabulary. Give more text, or "
                     "other words as data.vocabulary."
                 )
+        vectors = encoder.with_vectors(collection, corpus_documents(data, data_dir)).vectors
+        self._bags = dataclasses.replace(bags, vectors=vectors)
+        self._encoder: Any = encoder
+        if encoder.fingerprint:
+            self.dependencies = {**self.dependencies, "model.encoder": encoder.fingerprint}
         self.data_fingerprint = collection.fingerprint
         labels = len(set(collection.labels) - {""})
         ngrams = f" and {len(bag.ngrams):,} n-grams" if bag.ngrams else ""
@@ -91,6 +103,9 @@ class DocumentModelling(Task):
         lines = [sizes, *describe_overlap(keys_by_split, "documents")]
         for group in collection.lookalike_labels()[:5]:
             lines.append(f"Warning: {' and '.join(map(repr, group))} count as different labels.")
+        chosen = self._choose_settings(keys[train])
+        if chosen:
+            lines.append(f"Chosen for these documents: {chosen}.")
         self.summary = "\n".join(lines)
 
     @staticmethod
@@ -108,22 +123,22 @@ class DocumentModelling(Task):
         return autoencoder_settings(config) | {"model.kind": "autoencoder"}
 
     def save_vocabulary(self, folder: Path) -> None:
-        self._encoder.bag.save(folder)
+        self._encoder.save(folder)
 
     def initial(self, key: Array) -> tuple[Params, ModelState]:
-        model, (model_key, generator_key) = self._encoder.model, jax.random.split(key)
-        word = jnp.zeros((1, 1), jnp.int32)
-        is_dense = isinstance(model, Autoencoder)
-        example = (jnp.zeros((1, model.vocab_size)),) if is_dense else (word, word)
-        params = {"model": model.init(model_key, *example)["params"]}
-        if self._config.adversary.negatives == "generator":
+        config, encoder, (model_key, other_key) = self._config, self._encoder, jax.random.split(key)
+        model = encoder.model
+        params = {"model": model.init(model_key, *model.example())["params"]}
+        if config.adversary.negatives == "generator":
             noise, is_real = jnp.zeros((1, NOISE_SIZE)), jnp.ones(1, bool)
-            variables = Generator(model.vocab_size).init(generator_key, noise, is_real)
+            variables = Generator(model.vocab_size).init(other_key, noise, is_real)
             params["generator"] = variables["params"]
+        if is_joined(config):
+            params |= encoder.initial(other_key, self._training, config.head.encoder_share)
         return params, ModelState()
 
     def recipe(self, fit: Callable[[Phase], None]) -> None:
-        config, encoder, bags = self._config, self._encoder, self._bags[self._corpus.rows["train"]]
+        config, encoder = self._config, self._encoder
 
         def last_step(progress: Progress) -> int:
             has_stalled = is_out_of_patience(progress, config.patience)
@@ -133,33 +148,25 @@ class DocumentModelling(Task):
             Phase,
             name="train",
             unit="documents",
-            objectives=self._objectives(),
             next_check=next_multiple(config.validate_every),
             validate=self.validate,
             last_step=last_step,
             compiler_options=small_matmul_options(),
             loss_limit=lambda first_loss: _MAX_LOSS_GROWTH * first_loss,
         )
-        drawing = config.batch_size, config.seed
-        if isinstance(encoder.model, Projection):
-            dropout = config.model.word_dropout, config.model.corruption
-            views = ViewBatches(
-                bags.words, lambda words: encoder.inputs(bags.with_words(words)), dropout, *drawing
-            )
-            fit(phase(batch_at=views.batch_at, steps_per_dispatch=_VIEW_STEPS, is_divisible=False))
-        elif isinstance(encoder.model, DocNADE):
-            packed = PackedBatches(encoder.inputs(bags), *drawing)
-            by_row = is_cpu() and not encoder.model.tree  # one row's logits fit its cache
-            fit(phase(batch_at=packed.batch_at, max_rows=1 if by_row else None))
-        else:
-            dense = BagBatches(encoder.inputs(bags), *drawing)
-            fit(
-                phase(
-                    batch_at=dense.batch_at,
-                    steps_per_dispatch=dense.steps_per_dispatch,
-                    resident=dense.resident,
-                )
-            )
+        own = model_phase(config, encoder, self._training)
+        if not is_joined(config):
+            fit(phase(**own))
+            return
+
+        def unselected(params: Params) -> Check:
+            return self.validate(params)._replace(score=math.inf)
+
+        # No score without labels can compare the two phases, so the last step is the one selected.
+        end = config.steps + config.head.steps
+        fit(phase(**own, validate=unselected, last_step=lambda _: config.steps))
+        head = head_phase(config, encoder, self._training)
+        fit(phase(**head, name="head", next_check=next_multiple(end), last_step=lambda _: end))
 
     # BLAS's idle threads would spin on after a validation, and take a core from the next steps.
     @threadpool_limits.wrap(limits=1, user_api="blas")
@@ -178,6 +185,7 @@ class DocumentModelling(Task):
         return Check(-value, {"valid_half_match": value})
 
     def results(self, run: DocumentRun, finished: bool) -> dict[str, Any]:
+        run.encoder, run.corpus_bags = self._encoder, self._bags  # so that none is loaded again
         splits = [split for split in ("valid", "test") if len(self._corpus.rows[split])]
         metrics = {split: run.evaluate(split=split) for split in splits}
         curves = {s: metrics[s]["precision"] for s in splits if "precision" in metrics[s]}
@@ -194,33 +202,19 @@ class DocumentModelling(Task):
             "partial": any(metrics[split]["partial"] for split in splits),
         }
 
-    def _objectives(self) -> list[Objective]:
-        config = self._config
-        update = _optimizer(config, config.optimizer.weight_decay)
-        model = self._encoder.model
-        if isinstance(model, Projection):
-            loss = functools.partial(contrastive_loss, model, config.model.temperature)
-            return [Objective(loss, update)]
-        dtype = matmul_dtype(config.precision)
-        model = model.clone(dtype=dtype)
-        if isinstance(model, DocNADE):
-            return [Objective(functools.partial(docnade_loss, model), update)]
-        margin = config.adversary.margin
-        game = Game(
-            autoencoder=model,
-            generator=Generator(model.vocab_size, sharded=True, dtype=dtype),
-            negatives=config.adversary.negatives,
-            weighted=config.data.weighting == "tfidf",
-            margin=_MARGIN_PER_WORD * model.vocab_size if margin is None else margin,
-            corruption=config.model.corruption,
-            shared_mask=config.model.shared_mask,
-            pull_away=config.adversary.pull_away,
-        )
-        players = [Objective(game.discriminator_loss, update, ("model",))]
-        if game.negatives == "generator":
-            update = _optimizer(config, decay=0.0)
-            players.append(Objective(game.generator_loss, update, ("generator",), "generator_loss"))
-        return players
+    @property
+    def _training(self) -> Bags:
+        return self._bags[self._corpus.rows["train"]]
+
+    def _choose_settings(self, copy_keys: np.ndarray) -> str:
+        """Sets the keys that follow the training documents, and returns them as a phrase."""
+        config, (_, distinct) = self._config, np.unique(copy_keys, return_index=True)
+        values = settings_for(config, len(distinct))
+        if is_joined(config) and config.head.encoder_share is None:
+            values["head.encoder_share"] = outside_share(
+                self._encoder.bag, self._training[distinct]
+            )
+        return self.choose(config, values)
 
     def _draw(self, run: DocumentRun, curves: dict[str, Any]) -> None:
         from adv_docgan import plots  # slow to import
@@ -233,13 +227,3 @@ class DocumentModelling(Task):
             images["precision_recall.png"] = plots.precision_plot(curves)
         for name, image in images.items():
             run.keep(name, image.png)
-
-
-def _optimizer(config: ConfigDict, decay: float) -> optax.GradientTransformation:
-    settings, rate = config.optimizer, config.optimizer.learning_rate
-    if settings.schedule == "linear":
-        rate = optax.linear_schedule(rate, 0, config.steps)
-    direction = optax.scale_by_adam(settings.beta1) if settings.name == "adam" else optax.identity()
-    # Without decay the chain has no link for it, as in the checkpoints of such runs.
-    shrinking = [optax.add_decayed_weights(decay)] if decay else []
-    return optax.chain(direction, *shrinking, optax.scale_by_learning_rate(rate))

@@ -105,6 +105,7 @@ STUDIES = {
         },
         "best": Arm("news20_best", baselines=True),
     },
+    "encoder": {name: Arm("adm_encoder", data, rivals=True) for name, data in COLLECTIONS.items()},
     "translation": {
         "baseline": Arm("multi30k_tiny", _PLAIN_MULTI30K),
         "short": Arm("multi30k_tiny", "steps=6000", seeds=2),

@@ -1,20 +1,23 @@
-"""A document run beside its rivals, on its own splits: precision at 1 and 10, and coherence.
+"""A document run beside its rivals, on its own splits: precision, clusters and coherence.
 
-The pretrained rival needs `pip install sentence-transformers`.
+The pretrained rival needs the extra `encoders`.
 """
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.decomposition import NMF, LatentDirichletAllocation
+from scipy.optimize import linear_sum_assignment
+from sklearn.cluster import KMeans
+from sklearn.decomposition import NMF, PCA, LatentDirichletAllocation
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfTransformer
+from sklearn.metrics.cluster import contingency_matrix
 
 import adv_core
-from adv_core.data.corpora import locate
 from adv_docgan import evaluation, topics
-from adv_docgan.data import corpora
+from adv_docgan.data.sources import corpus_documents
 from adv_docgan.data.words import is_plain
+from adv_docgan.retrieval import unit_rows
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -24,15 +27,25 @@ _NEAREST = np.array([1, 10])
 def scores(workdir: Path, with_rivals: bool) -> dict[str, Any]:
     """Each kind of vectors' test precision and, for 20 Newsgroups, each topic model's NPMI."""
     run: Any = adv_core.load_run(workdir)
-    corpus, vectors, more = run.corpus, {"ours": run.corpus_vectors}, {}
+    corpus, vectors = run.corpus, {"ours": run.corpus_vectors}
+    more: dict[str, Any] = {}
     if with_rivals:
         bags = run.encoder.bag.read(corpus.collection)
         training = bags[corpus.rows["train"]]
         fitted = evaluation.baselines(training, run.config.model.size, True, run.config.seed)
         vectors |= {name: encode(bags) for name, encode in fitted.items()}
-        vectors["pretrained"] = _pretrained_vectors(_texts(run))
+        texts = [document.text for document in corpus_documents(run.config.data, None)]
+        vectors["pretrained"] = _pretrained_vectors(texts)
         if run.config.data.name == "news20":
             more["coherence"] = _coherence(run, training.words)
+    if run.config.model.encoder:
+        train, test = corpus.rows["train"], corpus.rows["test"]
+        vectors |= _simple_treatments(run.corpus_bags.vectors, train, run.config.model.size)
+        more["encoder_share"] = run.config.head.encoder_share
+        more["k_means"] = {
+            name: _cluster_accuracy(x[test], corpus.labels[test], run.config.seed)
+            for name, x in vectors.items()
+        }
     fractions = _NEAREST / len(corpus.database("test"))
     nearest = {
         name: [*corpus.precision(x, "test", fractions).values()] for name, x in vectors.items()
@@ -40,12 +53,17 @@ def scores(workdir: Path, with_rivals: bool) -> dict[str, Any]:
     return {"nearest": nearest} | more
 
 
-def _texts(run: Any) -> list[str]:
-    data = run.config.data
-    if data.path:
-        return [document.text for document in run.read_input(data.path, data)]
-    posts = {post.source: post.text for post in corpora.read_posts(locate(corpora.NEWS20, None))}
-    return [corpora.without_header(posts[source]) for source in run.corpus.collection.sources]
+def _simple_treatments(vectors: np.ndarray, train: np.ndarray, size: int) -> dict[str, np.ndarray]:
+    """An encoder's vectors as they are, centred, and reduced by PCA."""
+    pca = PCA(size, svd_solver="covariance_eigh").fit(vectors[train])
+    return {"encoder": vectors, "centred": vectors - pca.mean_, "pca": pca.transform(vectors)}
+
+
+def _cluster_accuracy(vectors: np.ndarray, labels: np.ndarray, seed: int) -> float:
+    """The share that k-means gets right, with a cluster for each label and the best matching."""
+    clusters = KMeans(len(set(labels)), n_init=10, random_state=seed).fit(unit_rows(vectors))
+    counts = contingency_matrix(labels, clusters.labels_)
+    return float(counts[linear_sum_assignment(counts, maximize=True)].sum() / len(labels))
 
 
 def _pretrained_vectors(texts: list[str]) -> np.ndarray:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import sparse
@@ -122,6 +123,19 @@ def _thinned(
     rows.data *= random.random(rows.nnz, np.float32) < np.repeat(keep, sizes)
     rows.eliminate_zeros()
     return rows
+
+
+def pair_batch(batch_size: int, seed: int, step: int) -> Batch:
+    """A batch for the head: [B, 2] random numbers, by which `pairs_of` picks on the device."""
+    random = np.random.default_rng([seed, step, 2])
+    return Batch({"draws": random.integers(2**31, size=(batch_size, 2), dtype=np.int32)})
+
+
+def pairs_of(batch: Batch) -> Array:
+    """[B, 2, J] the resident `joined` vectors of random documents and one neighbour of each."""
+    neighbours = batch.resident["neighbours"]
+    rows, ranks = (batch.rows["draws"] % jnp.array(neighbours.shape)).T
+    return batch.resident["joined"][jnp.stack([rows, neighbours[rows, ranks]], axis=1)]
 
 
 class PackedBatches:

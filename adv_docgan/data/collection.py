@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -34,6 +35,7 @@ class Document(NamedTuple):
     source: str = ""
     split: str = ""
     id: str = ""
+    vector: np.ndarray | None = None  # from `data.vector_column`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Collection:
     snippets: list[str]
     splits: list[str]
     ids: list[str]
+    vectors: np.ndarray | None = None  # [N, E] at length 1, or zero for a document without one
 
     @classmethod
     def from_documents(
@@ -56,7 +59,8 @@ class Collection:
         ids: dict[str, int] = {}
         columns, counts, starts = array.array("i"), array.array("i"), array.array("q", [0])
         labels, sources, snippets, splits, given_ids = [], [], [], [], []
-        for document in documents:
+        vectors = {}
+        for row, document in enumerate(documents):
             if len(document.text) > MAX_DOCUMENT_LENGTH:
                 raise UserError(
                     f"Document {document.source} has {len(document.text):,} characters, and the "
@@ -68,6 +72,8 @@ class Collection:
             columns.extend([ids.setdefault(word, len(ids)) for word in bag])
             counts.extend(bag.values())
             starts.append(len(columns))
+            if document.vector is not None:
+                vectors[row] = document.vector
             labels.append(document.label)
             sources.append(document.source)
             first_words = document.text.split(maxsplit=_SNIPPET_LENGTH)
@@ -77,18 +83,23 @@ class Collection:
         parts = np.asarray(counts, np.int32), np.asarray(columns, np.int32), np.asarray(starts)
         matrix = sparse.csr_array(parts, shape=(len(labels), len(ids)))
         matrix.sort_indices()
-        return cls(list(ids), matrix, labels, sources, snippets, splits, given_ids)
+        stacked = _unit_vectors(vectors, sources)
+        return cls(list(ids), matrix, labels, sources, snippets, splits, given_ids, stacked)
 
     @classmethod
     def load(cls, folder: Path) -> "Collection":
         """What `save` wrote."""
         lists = json.loads((folder / "lists.json").read_bytes())
+        if (folder / "vectors.npy").exists():
+            lists["vectors"] = np.load(folder / "vectors.npy")
         return cls(counts=sparse.load_npz(folder / "counts.npz"), **lists)
 
     def save(self, folder: Path) -> None:
-        """Writes the counts and the lists."""
+        """Writes the counts, the lists and any vectors."""
         lists = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         sparse.save_npz(folder / "counts.npz", lists.pop("counts"), compressed=False)
+        if self.vectors is not None:
+            np.save(folder / "vectors.npy", lists.pop("vectors"))
         (folder / "lists.json").write_text(json.dumps(lists), encoding="utf-8")
 
     def __len__(self) -> int:
@@ -128,8 +139,25 @@ class Collection:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the counts, labels and splits, the same however they were stored."""
+        """A hash of the counts, labels, splits and vectors, the same however they were stored."""
         sha = hashlib.sha256(json.dumps([self.words, self.labels, self.splits]).encode())
         for part in (self.counts.indptr, self.counts.indices, self.counts.data):
             sha.update(part.astype(np.int64).data)
+        if self.vectors is not None:
+            sha.update(self.vectors.data)
         return sha.hexdigest()[:24]
+
+
+def _unit_vectors(by_row: dict[int, np.ndarray], sources: list[str]) -> np.ndarray | None:
+    if not by_row:
+        return None
+    first = min(by_row)
+    vectors = np.zeros((len(sources), len(by_row[first])), np.float32)
+    for row, vector in by_row.items():
+        if len(vector) != vectors.shape[1]:
+            raise UserError(
+                f"The vector of {sources[row]} has {len(vector)} numbers, and that of "
+                f"{sources[first]} has {vectors.shape[1]}. Give vectors from one model."
+            )
+        vectors[row] = vector / (math.hypot(*vector.tolist()) or 1)
+    return vectors

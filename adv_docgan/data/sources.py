@@ -1,10 +1,12 @@
 """Documents: how they are read from each kind of source, and how they are stored."""
 
 import collections
+import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from adv_core.data import folders
@@ -35,6 +37,11 @@ def load_collection(data: ConfigDict, data_dir: Path | None) -> Collection:
     return Collection.load(DocumentLoader(data).load(data_dir))
 
 
+def corpus_documents(data: ConfigDict, data_dir: Path | None) -> Iterator[Document]:
+    """Yields the documents of `load_collection`, read again, since the cache holds only counts."""
+    yield from DocumentLoader(data).find(data_dir).read()
+
+
 def given_words(data: ConfigDict, data_dir: Path | None) -> list[str]:
     """The vocabulary that `data.vocabulary` names: Glover's, or a file with one word a line."""
     if data.vocabulary == "glover":
@@ -54,7 +61,15 @@ class DocumentLoader(Loader[Documents]):
     """Stores documents as sparse word counts."""
 
     kind = CACHE_KIND
-    keys = ("text_column", "label_column", "id_column", "keep_headers", "word_rule", "fold_unicode")
+    keys = (
+        "text_column",
+        "label_column",
+        "id_column",
+        "vector_column",
+        "keep_headers",
+        "word_rule",
+        "fold_unicode",
+    )
     corpora: ClassVar = {"news20": corpora.NEWS20}
 
     def from_path(self, path: Path) -> Source[Documents]:
@@ -78,16 +93,15 @@ class DocumentLoader(Loader[Documents]):
             fields = {name: name for name in corpora.NEWS20.fields}
         for split, rows in read_splits(builder, [*fields.values()], "data.text_column").items():
             for number, row in enumerate(rows):
-                values = dict(zip(fields, row, strict=True))
+                values: dict[str, Any] = dict(zip(fields, row, strict=True))
                 if is_news and not data.keep_headers:
                     values["text"] = corpora.without_header(values["text"])
-                yield Document(**{"source": f"{split}:{number}", "split": split} | values)
+                yield Document(**{"source": f"{split}:{number}", "split": split, **values})
 
     def examples(self, data_dir: Path | None, split: str) -> Iterator[dict[str, str]]:
         collection = Collection.load(self.load(data_dir))
         rows = set(collection.split_rows(self.data)[split].tolist())
-        # The cache holds only counts, so the texts are read again.
-        for row, document in enumerate(self.find(data_dir).read()):
+        for row, document in enumerate(corpus_documents(self.data, data_dir)):
             if row in rows:
                 label = {"label": document.label} if document.label else {}
                 given_id = {"id": document.id} if self.data.id_column else {}
@@ -107,6 +121,8 @@ class DocumentLoader(Loader[Documents]):
             raise UserError(f"{name} has no labels in data.label_column={label_column!r}.")
         if data.id_column and not any(collection.ids):
             raise UserError(f"{name} has no ids in data.id_column={data.id_column!r}.")
+        if data.vector_column and collection.vectors is None:
+            raise UserError(f"{name} has no vectors in data.vector_column={data.vector_column!r}.")
         collection.save(folder)
 
 
@@ -178,21 +194,46 @@ def _read_file(file: DocumentFile, data: ConfigDict) -> Iterator[Document]:
         first_row.extend(rows[0])
         has_usual_order = file.split and not file.label and data.text_column == "text"
         positions = _LABEL_THEN_TEXT.get(len(first_row))
-        return (*positions, None) if positions and has_usual_order else None
+        return (*positions, None, None) if positions and has_usual_order else None
 
     columns = Columns(
         required=alternatives(data.text_column),
-        optional=[str(data.label_column), str(data.id_column)],
+        optional=[str(data.label_column), str(data.id_column), str(data.vector_column)],
         keys="data.text_column and data.label_column",
         advice=_IF_STRAY if file.label else Columns.advice,
         hint="" if file.label else _IF_UNREAD,
         headerless=label_then_text,
+        takes_lists=bool(data.vector_column),
     )
     counts = collections.Counter[str]()
-    for (*texts, label, given_id), line in read_records(file.path, columns, data):
+    for (*cells, numbers), line in read_records(file.path, columns, data):
+        source = f"{file.name}:{line}"
+        if any(isinstance(cell, list) for cell in cells):
+            raise UserError(f"{source} has a list where a text should be.")
+        *texts, label, given_id = cells
         counts[label.strip()] += 1
         label = (label.strip() if data.label_column else "") or file.label or ""
-        yield Document("\n".join(texts), label, f"{file.name}:{line}", file.split, given_id)
+        yield Document(
+            "\n".join(texts), label, source, file.split, given_id, _vector(numbers, source)
+        )
     # A label recurs, which a header's name, an id and a text do not.
     if first_row and file.split == "train" and counts[first_row[0].strip()] < 2:
         raise columns.missing_from(first_row, file.path)
+
+
+def _vector(cell: str | list[Any], source: str) -> np.ndarray | None:
+    """Returns a list of numbers, or a text of them between commas or spaces; None if it is empty.
+
+    >>> _vector("[1, -2.5e0]", "a.csv:2").tolist(), _vector("", "a.csv:3")
+    ([1.0, -2.5], None)
+    """
+    numbers = cell.strip("[](){} ").replace(",", " ").split() if isinstance(cell, str) else cell
+    if not numbers:
+        return None
+    with contextlib.suppress(ValueError, TypeError, OverflowError), np.errstate(over="ignore"):
+        vector = np.array(numbers, np.float32)
+        if vector.ndim == 1 and np.isfinite(vector).all():
+            return vector
+    raise UserError(
+        f"data.vector_column needs a list of finite numbers, and {source} has {cell!r:.60}."
+    )
