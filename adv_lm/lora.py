@@ -10,7 +10,6 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from ml_collections import ConfigDict
@@ -62,10 +61,12 @@ class Lora:
         return params | {ADAPTERS: unflatten_dict(adapters)}
 
     def variables(self, params: Params) -> Params:
-        """Returns the collection that `Dense` reads: the adapters, with the scale taken into B."""
+        """Returns the collection that `Dense` reads: each adapter, with the scale beside it."""
         adapters = flatten_dict(params[ADAPTERS])
-        scaled = {p: optax.tree.scale(self.scale, x) for p, x in adapters.items() if p[-1] == "b"}
-        return unflatten_dict(adapters | scaled)
+        for *layer, _ in list(adapters):
+            (b,) = jax.tree.leaves(adapters[*layer, "b"])  # which may be a slice
+            adapters[*layer, "scale"] = jnp.full(b.shape[:-2], self.scale, b.dtype)
+        return unflatten_dict(adapters)
 
     def merged(self, params: Params) -> Params:
         """Returns weights without adapters that compute the same. An adapted kernel is float32."""

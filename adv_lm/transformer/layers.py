@@ -21,7 +21,7 @@ XAVIER = nn.initializers.xavier_uniform()
 class Dense(nn.Module):
     """`nn.Dense`, but the bias is added in float32, so that its gradient is summed in float32.
 
-    Its weights may be slices, of any floating type. If it is given an adapter, it adds x·A·B.
+    Its weights may be slices, of any floating type. If it is given an adapter, it adds x·A·sB.
     """
 
     size: int
@@ -39,8 +39,8 @@ class Dense(nn.Module):
             kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.size))
             y = _multiply(x, kernel, dtype)
         if self.has_variable(ADAPTERS, "a"):  # in y's type, which on a CPU is float32
-            a, b = (whole(self.get_variable(ADAPTERS, name)) for name in ("a", "b"))
-            y += _multiply(_multiply(x, a, y.dtype), b, y.dtype)
+            a, b, scale = (whole(self.get_variable(ADAPTERS, key)) for key in ("a", "b", "scale"))
+            y += _multiply(_multiply(x, a, y.dtype), scale * b, y.dtype)
         if not self.use_bias:
             return y
         bias = self.param("bias", nn.initializers.zeros, (self.size,))
