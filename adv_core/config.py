@@ -128,7 +128,7 @@ SHARED_KEYS = Keys(
         "batch_size": Key(32, POSITIVE),
         "micro_batch_size": Key(None, POSITIVE, int, resuming="inert"),
         "precision": Key("auto", one_of("auto", "float32", "bfloat16")),
-        "shard_state": Key(False, (lambda _: True, "True, False or None"), resuming="inert"),
+        "shard_state": Key(None, type=bool, resuming="inert"),
         "data.name": Key(""),
         "data.path": Key("", resuming="reading"),
         "data.encoding": Key("utf-8"),

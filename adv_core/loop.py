@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
-from tqdm import tqdm
 
 from adv_core.devices import backend, hosts, memory
 from adv_core.devices.sharding import Layout
@@ -167,8 +166,6 @@ class Trainer:
 
     def _fit(self, phase: Phase, index: int) -> None:
         state = self._open(phase, index)
-        if phase.layout(self._config).shard_state:
-            self._describe_sharding(state)
         goal = self._goal(phase)
         if self.progress.step < goal:
             self._before_training()
@@ -198,9 +195,12 @@ class Trainer:
         if rows > 1:
             size = math.ceil(rows / 2) * phase.row_size
             return f"Repeat the command with --config.micro_batch_size={size}, or less."
+        cure = "more devices"
+        if not layout.shard_state:
+            cure = "--config.shard_state=True on several devices"
         return (
             "A micro_batch_size of one row is already the least. Choose a smaller model or shorter "
-            "rows or, on several devices, --config.shard_state=True."
+            f"rows, or use {cure}."
         )
 
     def _open(self, phase: Phase, index: int) -> TrainState:
@@ -212,7 +212,10 @@ class Trainer:
             return TrainState.create(root_key, params, model_state, phase.objectives, progress.step)
 
         fresh, _ = jax.eval_shape(self._initial, initial_key)
-        like = jax.eval_shape(create, phase.split(fresh)[0], initial_key)
+        trained, frozen = phase.split(fresh)
+        like = jax.eval_shape(create, trained, initial_key)
+        if layout.shard_state and index == progress.phase:
+            self._check_sharding(layout, like.replace(frozen=frozen))
         if index == progress.phase and self._saved_step is not None:
             if progress.averaging_start is not None:
                 like = like.replace(averaged=like.params)
@@ -233,20 +236,17 @@ class Trainer:
         state = jax.jit(create, out_shardings=layout.shardings(like))(trained, initial_key)
         return self._maybe_average(phase, state.replace(frozen=frozen))
 
-    def _describe_sharding(self, state: TrainState) -> None:
-        arrays = jax.tree.leaves(state)
-        total, own = (
-            sum(x.nbytes for x in arrays),
-            sum(x.addressable_data(0).nbytes for x in arrays),
-        )
-        size = tqdm.format_sizeof(total, "B")
-        why = "" if self._config.shard_state else ", since it would not fit one device"
-        say(f"The state is sharded{why}. A device holds {own / total:.0%} of its {size}.")
-        if not self._checkpoints.reach_all_hosts():
+    def _check_sharding(self, layout: Layout, like: TrainState) -> None:
+        """Says how the state is divided, and refuses one that could not be saved."""
+        total, own = layout.sizes(like)
+        why = "" if self._config.shard_state else ", since it would fill a device"
+        say(f"The state is sharded{why}. Each device holds {own / total:.0%} of it.")
+        if own > total / 2 + total / layout.mesh.size / 2:
             say(
-                "The hosts do not share the workdir, so each checkpoint passes through their "
-                "memory, and the first host writes all of it."
+                f"Warning: most of the state has no axis that {layout.mesh.size} divides, and so "
+                "stays whole. Use another number of devices."
             )
+        self._checkpoints.check_reach(total)
 
     def _train(
         self, phase: Phase, state: TrainState, display: ProgressDisplay, interrupted: list[int]

@@ -109,6 +109,14 @@ def on_leader(function: Callable[[], T]) -> T:
     return pickle.loads(b"".join(pieces))
 
 
+def arrays_on_leader(function: Callable[[], Any]) -> Any:
+    """`on_leader` for a large tree. Its arrays go one by one, so no host holds it twice."""
+    arrays, own = jax.tree.flatten(function() if is_leader() else None)
+    structure, count = on_leader(lambda: (own, len(arrays)))
+    sent = [on_leader(lambda: arrays.pop(0)) for _ in range(count)]
+    return jax.tree.unflatten(structure, sent)
+
+
 def on_all(holds: bool) -> bool:
     """Whether something holds on every host."""
     return bool(multihost_utils.process_allgather(holds).all()) if are_several() else holds

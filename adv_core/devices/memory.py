@@ -4,6 +4,7 @@ The sizes are estimates. They change only how a step is divided, and never its m
 """
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import jax
@@ -16,6 +17,8 @@ _BYTES_PER_PARAMETER = 26
 _BYTES_PER_FROZEN_PARAMETER = 4  # at most; or in half precision, with room for its adapters
 _BYTES_PER_LOGIT = 6  # in float32, and its gradient in half precision
 _WHOLE_STATE_SHARE, _ACTIVATIONS_SHARE, _LOGITS_SHARE = 0.5, 0.75, 1 / 32
+# A chunk that keeps the matmuls busy. A trained head wants more, as each adds to its gradient.
+_FROZEN_HEAD_TOKENS = 1024
 
 # A CPU gains no speed from more. With a fixed size, all CPUs compute the same bits.
 _CPU_ACTIVATION_BYTES = 3 << 29
@@ -49,12 +52,18 @@ def rows_that_fit(
     return max(1, int(free / max(1, row_bytes)))
 
 
-def chunk_size(logits_per_token: int) -> int | None:
+def chunk_size(logits_per_token: int, is_frozen: bool = False) -> int | None:
     """How many tokens' logits a fused loss is to hold at once; None leaves that to the loss."""
     limit = _limit()
     if limit is None:
         return None
-    return max(1, int(_LOGITS_SHARE * limit / (_BYTES_PER_LOGIT * logits_per_token)))
+    tokens = max(1, int(_LOGITS_SHARE * limit / (_BYTES_PER_LOGIT * logits_per_token)))
+    return min(tokens, _FROZEN_HEAD_TOKENS) if is_frozen else tokens
+
+
+def host_bytes() -> int:
+    """This host's main memory."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @contextlib.contextmanager

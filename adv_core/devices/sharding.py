@@ -89,6 +89,15 @@ class Layout:
         """Where each array of some weights or of a train state lies."""
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(state))
 
+    def sizes(self, state: Any) -> tuple[int, int]:
+        """The bytes of a train state, and those of them that lie on each device."""
+        total = own = 0
+        for path, x in jax.tree.leaves_with_path(state):
+            size = x.size * x.dtype.itemsize
+            total += size
+            own += size if self._divided_axis(path, x) is None else size // self.mesh.size
+        return total, own
+
     def place(self, state: Any) -> Any:
         """Sends each device its part of some weights or of a train state."""
         return hosts.put(state, self.shardings(state))
@@ -114,6 +123,16 @@ class Layout:
             return sharded(self._as_slices(weights), rows)
 
         return lifted
+
+    def apply(self, function: Callable[[Any], Any], weights: Any) -> Any:
+        """`function(weights)`. Sharded weights reach it as slices, and each device computes it all.
+
+        Left to the compiler, a function of many tokens would gather every layer at its start.
+        """
+        if not self.shard_state:
+            return function(weights)
+        sharded = self._on_each_device(function, (self.specs(weights),), _WHOLE)
+        return sharded(self._as_slices(weights))
 
     def sum_over_rows(self, function: RowFunction, sum_specs: Any = _WHOLE) -> RowFunction:
         """Lifts a function of some rows to a sharded batch. Sums cross devices once, at the end.

@@ -37,6 +37,7 @@ _FROZEN, _FROZEN_NAME = "frozen", "frozen.json"
 _FAILED_WRITES = OSError, ValueError, safetensors.SafetensorError  # Orbax raises the first two
 _NEWEST_KEPT = 2
 _MAX_COPIED_BYTES = 1 << 29
+_COPIES_ON_A_HOST = 2  # one, and room for the arrays that are on their way
 
 
 class Checkpoints:
@@ -61,31 +62,30 @@ class Checkpoints:
         """
         return hosts.on_leader(lambda: self._newest(repair))
 
-    def reach_all_hosts(self) -> bool:
-        """Whether every host sees a file that the leader makes in the folder."""
-        if not hosts.are_several():
-            return True
-        name = hosts.on_leader(lambda: f".{uuid.uuid4().hex}")
-        if hosts.is_leader():
-            with contextlib.suppress(OSError):  # a finished run may be read-only
-                (self._folder.parent / name).touch()
-        hosts.wait_for_all()
-        is_seen = hosts.on_all(os.access(self._shared.parent / name, os.W_OK))
-        with contextlib.suppress(OSError):
-            (self._folder.parent / name).unlink()
-        return is_seen
+    def check_reach(self, state_bytes: int) -> None:
+        """Refuses a sharded state that neither the folder nor the hosts' memory lets them save."""
+        if self._reach_all_hosts():
+            return
+        problem = "The workdir is not a folder that all hosts can write to, so"
+        if not hosts.on_all(_COPIES_ON_A_HOST * state_bytes <= memory.host_bytes()):
+            raise UserError(
+                f"{problem} each would hold all {state_bytes / 1e9:.3g} GB of a checkpoint, "
+                "which is over half of its memory. Give a --workdir on a shared file system."
+            )
+        say(f"{problem} checkpoints pass through their memory, and the first host writes them.")
 
     def save(self, state: TrainState, progress: Progress) -> None:
         """Copies the state off the devices, and writes it while training goes on.
 
         A large state on a CPU is written at once instead, since a copy would compete with the step.
-        So is a sharded one, of which no host has a whole copy.
+        So are the slices of a sharded one. The leader seals a checkpoint only once every host has
+        written its own, and until then it is a draft that the next start removes.
         """
         self.wait()
         parts = _split(state)
         lacks_frozen = state.frozen and not hosts.on_leader(self.steps)
         frozen = hosts.fetch(state.frozen) if lacks_frozen else None
-        if is_sharded(parts) and self.reach_all_hosts():
+        if is_sharded(parts) and self._reach_all_hosts():
             with self._explained(progress.step):
                 for name, part in parts.items():
                     _orbax(on_all_hosts=True).save(_draft(self._shared, progress.step) / name, part)
@@ -121,13 +121,13 @@ class Checkpoints:
         shapes = jax.eval_shape(_split, like)
         parts = {name: self._read(step, name, x, shard_state) for name, x in shapes.items()}
         rest = parts["rest"] | {"key": jax.random.wrap_key_data(parts["rest"]["key"])}
-        rest["frozen"] = hosts.on_leader(lambda: self._frozen(step))
+        rest["frozen"] = hosts.arrays_on_leader(lambda: self._frozen(step))
         return TrainState(params=parts["params"], averaged=parts.get("averaged"), **rest)
 
     def weights(self, step: int, shard_state: bool | None = False) -> Params:
         """`TrainState.weights` at `step`: on one device, or sharded as that config key asks."""
         part, shapes = hosts.on_leader(lambda: self._find_weights(step))
-        frozen = hosts.on_leader(lambda: self._frozen(step))
+        frozen = hosts.arrays_on_leader(lambda: self._frozen(step))
         size = memory.state_bytes(_count(shapes)) + memory.state_bytes(_count(frozen), True)
         shard_state = memory.should_shard(shard_state, size)
         weights = frozen | self._read(step, part, shapes, shard_state)
@@ -143,16 +143,32 @@ class Checkpoints:
                 with contextlib.suppress(OSError), replacing(own) as draft:
                     draft.hardlink_to(twin)
 
+    def _reach_all_hosts(self) -> bool:
+        """Whether every host can write to a file that the leader makes beside the folder."""
+        if not hosts.are_several():
+            return True
+        name = hosts.on_leader(lambda: f".{uuid.uuid4().hex}")
+        if hosts.is_leader():
+            with contextlib.suppress(OSError):  # a finished run may be read-only
+                (self._folder.parent / name).touch()
+        hosts.wait_for_all()
+        is_seen = hosts.on_all(os.access(self._shared.parent / name, os.W_OK))
+        with contextlib.suppress(OSError):
+            (self._folder.parent / name).unlink()
+        return is_seen
+
     def _read(self, step: int, part: str, shapes: Any, shard_state: bool) -> Any:
         like = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
-        if shard_state and self.reach_all_hosts():
+        if shard_state and self._reach_all_hosts():
             shardings = Layout(shard_state=True).shardings(like)
             wanted = jax.tree.map(lambda x: ocp.ArrayRestoreArgs(sharding=x), shardings)
             path = self._shared / str(step) / part
             return _orbax(on_all_hosts=True).restore(path, item=like, restore_args=wanted)
         wanted = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
         path = self._path(step) / part
-        return hosts.on_leader(lambda: _orbax().restore(path, item=like, restore_args=wanted))
+        return hosts.arrays_on_leader(
+            lambda: _orbax().restore(path, item=like, restore_args=wanted)
+        )
 
     def _find_weights(self, step: int) -> tuple[str, Params]:
         """The part of a checkpoint that holds the weights to evaluate, and their shapes."""

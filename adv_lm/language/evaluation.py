@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from adv_core.devices import hosts
 from adv_core.devices.backend import float32_matmuls
+from adv_core.devices.sharding import Layout
 from adv_core.ensemble import log_mean
 from adv_core.evaluation import Score, mean_loss
 from adv_core.state import Aux, Batch, ModelState, Params
@@ -87,10 +87,10 @@ class StaticModel(NamedTuple):
 
     def measure(self, stream: Stream, max_batches: int | None, measure: Measure) -> Iterator[Any]:
         """Applies `measure` at every token: `at_real_tokens` of each batch."""
-        state = self.model.initial_state(self.columns)
+        state, layout = self.model.initial_state(self.columns), Layout.of(self.params)
         for batch in batches_of(self.model, stream, self.columns, max_batches):
             tokens = np.concatenate([batch["inputs"][:, :1], batch["targets"]], axis=1)
-            values, state = _measure_window(self.model, measure, self.params, state, tokens)
+            values, state = _measure_window(self.model, measure, layout, self.params, state, tokens)
             yield at_real_tokens(values, batch)
 
 
@@ -158,7 +158,7 @@ def measure_lines(
     """
     if start_id is not None:
         lines = [np.insert(line, 0, start_id) for line in lines]
-    sizes = [len(line) - 1 for line in lines]
+    sizes, layout = [len(line) - 1 for line in lines], Layout.of(params)
 
     def window_length(index: int) -> int:
         fitting = max(_MIN_LENGTH, 1 << (sizes[index] - 1).bit_length())
@@ -177,8 +177,8 @@ def measure_lines(
             state, pieces = model.initial_state(rows), []
             for start, old in spans(longest, length, model.overlap if longest > length else 0):
                 window = tokens[:, start : start + length + 1]
-                piece, state = _measure_window(model, measure, params, state, window)
-                pieces.append(hosts.fetch(piece)[:, old:])
+                piece, state = _measure_window(model, measure, layout, params, state, window)
+                pieces.append(np.asarray(piece)[:, old:])
             values = np.concatenate(pieces, axis=1)
             results |= {index: values[row, : sizes[index]] for row, index in enumerate(group)}
     return [results[index] for index in range(len(lines))]
@@ -189,13 +189,21 @@ def at_real_tokens(values: Any, batch: Window) -> Any:
 
     They go by time and then by row, so a stream's order does not depend on its windows' length.
     """
-    return jax.tree.map(lambda x: hosts.fetch(x).swapaxes(0, 1)[batch["weights"].T > 0], values)
+    return jax.tree.map(lambda x: np.asarray(x).swapaxes(0, 1)[batch["weights"].T > 0], values)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _measure_window(
-    model: LanguageModel, measure: Measure, params: Params, state: State, tokens: Array
+    model: LanguageModel,
+    measure: Measure,
+    layout: Layout,
+    params: Params,
+    state: State,
+    tokens: Array,
 ) -> tuple[Array, State]:
-    with float32_matmuls():
+    def measured(params: Params) -> tuple[Array, State]:
         features = model.read(params, tokens[:, :-1], state)
         return measure(params, features, tokens[:, 1:]), features.state
+
+    with float32_matmuls():
+        return layout.apply(measured, params)

@@ -16,6 +16,7 @@ from jax import Array
 
 from adv_core.devices import hosts
 from adv_core.devices.backend import float32_matmuls
+from adv_core.devices.sharding import Layout
 from adv_core.state import Params
 from adv_lm.language.body import State
 from adv_lm.language.data.text import TextTokenizer
@@ -217,7 +218,9 @@ def _state_after(model: LanguageModel, params: Params, tokens_BT: np.ndarray, ro
     def read(state: State, tokens_BT: np.ndarray) -> State:
         for first in range(0, tokens_BT.shape[1], _TOKENS_PER_CALL):
             known_BN = tokens_BT[:, first : first + _TOKENS_PER_CALL]
-            state = _read(model, params, state, _padded(known_BN), known_BN.shape[1])
+            state = _read(
+                model, Layout.of(params), params, state, _padded(known_BN), known_BN.shape[1]
+            )
         return state
 
     unit = max(_MIN_ROOM, 1 << room.bit_length() >> 2)  # each size of cache is compiled apart
@@ -242,12 +245,12 @@ def _repeated(state: State, rows: int) -> State:
     return jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), state)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def _read(
-    model: LanguageModel, params: Params, state: State, tokens_BN: Array, count: int
+    model: LanguageModel, layout: Layout, params: Params, state: State, tokens_BN: Array, count: int
 ) -> State:
     with float32_matmuls():
-        return model.read(params, tokens_BN, state, count).state
+        return layout.apply(lambda own: model.read(own, tokens_BN, state, count).state, params)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -231,7 +231,8 @@ class LanguageModelling(SoftmaxTask):
         self, name: str, model: LanguageModel, learning_rate: float, decay_steps: int | None
     ) -> Phase:
         config, windows = self._config, self.windows
-        chunk_size = memory.chunk_size(model.experts * model.vocab_size)
+        are_frozen = bool(model.lora)
+        chunk_size = memory.chunk_size(model.experts * model.vocab_size, are_frozen)
         loss = TrainingLoss(
             model,
             self.token_loss,
@@ -243,7 +244,7 @@ class LanguageModelling(SoftmaxTask):
         head = (model.experts - 1) * model.vocab_size * model.embedding_size
         flops = 6 * (weights + head) * config.batch_size * windows.longest
         optimizer = make_optimizer(config.optimizer, learning_rate, decay_steps)
-        row_bytes, are_frozen = model.row_bytes(windows.longest), bool(model.lora)
+        row_bytes = model.row_bytes(windows.longest)
         return Phase(
             name=name,
             unit="tokens",

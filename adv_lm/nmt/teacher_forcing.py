@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from adv_core.devices import backend, hosts
+from adv_core.devices import backend
 from adv_core.devices.backend import float32_matmuls
+from adv_core.devices.sharding import Layout
 from adv_core.errors import UserError
 from adv_core.evaluation import Score, mean_loss
 from adv_core.state import Batch, ModelState, Params
@@ -24,6 +25,8 @@ from adv_lm.nmt.objective import TranslationLoss
 LONGEST_SCORED = 4096  # subwords; attention's memory grows with the square
 
 _TOKENS_PER_BATCH = 2048
+
+_Measure = Callable[[Transformer, Params, dict], Array]  # (model, params, rows) -> [B, T, ...]
 
 
 def check_lengths(pairs: Examples, name: str) -> None:
@@ -49,21 +52,24 @@ def loss(
 
 def hidden(model: Transformer, params: Params, pairs: Examples, row_length: int) -> np.ndarray:
     """[N, D] the vector that predicts each target token, in the order of the pairs."""
-    return _at_targets(functools.partial(_hidden, model, params), pairs, row_length)
+    return _at_targets(_hidden, model, params, pairs, row_length)
 
 
 def log_probabilities(
     model: Transformer, params: Params, pairs: Examples, row_length: int
 ) -> np.ndarray:
     """[N] log p of each target token, in the order of the pairs."""
-    return _at_targets(functools.partial(_log_probabilities, model, params), pairs, row_length)
+    return _at_targets(_log_probabilities, model, params, pairs, row_length)
 
 
-def _at_targets(measure: Callable[[dict], Array], pairs: Examples, row_length: int) -> np.ndarray:
+def _at_targets(
+    measure: _Measure, model: Transformer, params: Params, pairs: Examples, row_length: int
+) -> np.ndarray:
     order, values = [], []
     for chosen, batch in _batches(pairs, row_length, _TOKENS_PER_BATCH):
         order.append(np.repeat(chosen, pairs.sides["target"].lengths[chosen]))
-        values.append(hosts.fetch(measure(batch.rows))[batch.rows["target"].weights])
+        measured = _measure_rows(measure, model, Layout.of(params), params, batch.rows)
+        values.append(np.asarray(measured)[batch.rows["target"].weights])
     return np.concatenate(values)[np.argsort(np.concatenate(order), kind="stable")]
 
 
@@ -79,14 +85,18 @@ def _batches(pairs: Examples, row_length: int, tokens: int) -> Iterator[tuple[np
                 yield packed.examples_in(rows), packed.batch(rows, size)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _hidden(model: Transformer, params: Params, rows: dict) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _measure_rows(
+    measure: _Measure, model: Transformer, layout: Layout, params: Params, rows: dict
+) -> Array:
     with float32_matmuls():
-        return cast(Array, model.apply({"params": params}, rows["source"], rows["target"]))
+        return layout.apply(lambda own: measure(model, own, rows), params)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def _hidden(model: Transformer, params: Params, rows: dict) -> Array:
+    return cast(Array, model.apply({"params": params}, rows["source"], rows["target"]))
+
+
 def _log_probabilities(model: Transformer, params: Params, rows: dict) -> Array:
     hidden_BTD, targets_BT = _hidden(model, params, rows), rows["target"].tokens
-    with float32_matmuls():
-        return -adversarial_cross_entropy(hidden_BTD, Head.of(params).embedding, targets_BT)
+    return -adversarial_cross_entropy(hidden_BTD, Head.of(params).embedding, targets_BT)

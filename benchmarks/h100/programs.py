@@ -39,7 +39,6 @@ _LLAMA_8B = {
     "model.tied": False,
     "model.context": 4096,
     "window.length": 4096,
-    "shard_state": None,
 }
 LARGE = {"llama_8b": _LLAMA_8B | {"lora.rank": 0}, "llama_8b_lora": _LLAMA_8B}
 

@@ -70,6 +70,18 @@ def test_the_mixed_precision_step_lowers_for_tpu_and_cuda(
     assert all("300x" in line for line in exact)
 
 
+@pytest.mark.parametrize("keys", [{}, {"model.body": "llama", "lora.rank": 2}], ids=["gpt", "lora"])
+def test_a_transformers_sharded_step_lowers_for_tpu_and_cuda(
+    keys, tmp_path, use_devices, on_accelerator
+):
+    use_devices(8)
+    keys = keys | {"precision": "bfloat16", "shard_state": True}
+    config = config_of("gpt", write_data("gpt", tmp_path), **keys)
+    program = on_accelerator(*step_and_arguments(config))
+    assert "all_gather" in program
+    assert "reduce_scatter" in program
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_mixed_precision_sums_nothing_in_half_precision(model, tmp_path):
     config = config_of(model, write_data(model, tmp_path), precision="bfloat16")

@@ -1,4 +1,4 @@
-"""Two real processes on loopback, which share no folder."""
+"""Two real processes on loopback, which share no folder unless a test links one."""
 
 import contextlib
 import json
@@ -14,7 +14,6 @@ import pytest
 
 from adv_core import UserError, load_run, train
 from adv_core.devices import hosts
-from adv_core.workdir.checkpoints import Checkpoints
 from tests.models import MODELS, config_of, flags_of, write_data
 from tests.support import COMMAND, ROOT, assert_same_run, logged
 
@@ -112,24 +111,6 @@ def test_a_run_moves_from_eight_devices_to_one_to_two_hosts_and_no_loss_changes(
     assert not (tmp_path / "1" / "run").exists()
 
 
-@pytest.mark.slow
-def test_a_sharded_state_gives_each_device_an_eighth_of_every_matrix(
-    tmp_path, use_devices, monkeypatch
-):
-    use_devices(8)
-    shares, save = set(), Checkpoints.save
-
-    def watch(checkpoints, state, progress):
-        matrices = [x for x in jax.tree.leaves(state) if x.ndim == 2]
-        shares.update(x.size // x.addressable_data(0).size for x in matrices)
-        save(checkpoints, state, progress)
-
-    monkeypatch.setattr(Checkpoints, "save", watch)
-    monkeypatch.setattr("adv_lm.nmt.task.Translation.results", lambda *_, **__: {})
-    train(config_of("nmt", write_data("nmt", tmp_path), max_steps=2, shard_state=True), tmp_path)
-    assert shares == {8}
-
-
 @pytest.mark.parametrize("place", ["host", "host:1,2", "host:1,2,2", "host,2,0"])
 def test_a_mistyped_place_is_refused(place):
     with pytest.raises(UserError, match="ADDRESS:PORT"), hosts.joined(place):
@@ -191,6 +172,35 @@ def test_two_hosts_survive_a_signal_to_one_and_the_death_of_either(tmp_path):
             assert processes[1 - victim].wait(60) != 0
     finish(tmp_path, flags)
     assert_same_run(tmp_path / "0" / "run", load_run(unbroken / "0" / "run"))
+
+
+@pytest.mark.slow
+def test_two_hosts_that_each_save_their_own_slices_survive_a_kill_in_a_save(tmp_path):
+    keys = {"model.body": "llama", "max_steps": 9, "checkpoint_every": 3, "max_eval_batches": 1}
+    data, unbroken = write_data("gpt", tmp_path), tmp_path / "unbroken"
+    flags = flags_of("gpt", data, shard_state=True, **keys)
+    for folder in (unbroken, tmp_path):
+        for index in "01":
+            (folder / index).mkdir(parents=True)
+            (folder / index / "cache").symlink_to(tmp_path / "cache", target_is_directory=True)
+        (folder / "1" / "run").symlink_to(folder / "0" / "run")
+    (tmp_path / "cache").mkdir(0o700)
+    finish(unbroken, flags)
+    checkpoints = tmp_path / "0" / "run" / "checkpoints"
+    with pair(tmp_path, flags) as processes:
+        while not list(checkpoints.glob("6*/params")):  # the optimiser's state is still to come
+            assert processes[0].poll() is None, said(tmp_path)
+            time.sleep(0.002)
+        processes[1].kill()
+        assert processes[0].wait(_PATIENCE) != 0
+    finish(tmp_path, flags)
+
+    assert "Resuming from step" in said(tmp_path)[0]
+    assert not list(checkpoints.glob("*tmp"))
+    assert list(checkpoints.glob("9/params/ocdbt.process_1"))
+    assert_same_run(checkpoints.parent, load_run(unbroken / "0" / "run"))
+    unsharded = train(config_of("gpt", data, **keys), tmp_path / "unsharded")
+    assert losses(checkpoints.parent) == pytest.approx(losses(unsharded.workdir), rel=1e-5)
 
 
 @pytest.mark.slow

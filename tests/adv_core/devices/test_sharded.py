@@ -4,13 +4,15 @@ import jax
 import numpy as np
 import pytest
 
-from adv_core import load_run, train
+from adv_core import UserError, load_run, train
 from adv_core.config import find_task, load_config
-from adv_core.devices import backend
+from adv_core.devices import backend, memory
 from adv_core.devices.sharding import Layout, is_sharded
 from adv_core.state import LAYER_STACK, TrainState
 from adv_core.step import make_step
 from adv_core.workdir.checkpoints import Checkpoints
+from adv_lm.language import evaluation, sampling
+from adv_lm.nmt import teacher_forcing
 from tests.adv_lm.llama import reference
 from tests.models import config_of, write_data
 from tests.support import ROOT, assert_close, assert_same_bits, logged
@@ -92,6 +94,31 @@ def test_no_device_has_room_for_all_the_weights_in_a_step(case, tmp_path, use_de
     assert temporary < 0.75 * weights  # unsharded, the gradients alone take 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", DEEP)
+def test_no_device_gathers_all_the_weights_to_score_or_sample(case, tmp_path, use_devices):
+    use_devices(8)
+    model, keys = DEEP[case]
+    config, task, phase = phase_of(model, tmp_path, shard_state=True, **keys)
+    params, _ = jax.eval_shape(task.initial, jax.random.key(0))
+    weights = sum(4 * x.size for x in jax.tree.leaves(params))
+    layout, model = phase.layout(config), task.model
+    params = placed(params, layout.shardings(params))
+    if case == "translator":
+        measure, rows = teacher_forcing._log_probabilities, phase.batch_at(0).rows
+        programs = [teacher_forcing._measure_rows.lower(measure, model, layout, params, rows)]
+    else:
+        tokens, state = np.zeros((64, 9), np.int32), model.initial_state(64)
+        measure, cache = evaluation.log_probabilities, model.empty_cache(sampling.MAX_ROWS, 32)
+        programs = [
+            evaluation._measure_window.lower(model, measure, layout, params, state, tokens),
+            sampling._read.lower(model, layout, params, cache, np.zeros((16, 32), np.int32), 8),
+            sampling._next.lower(model, params, cache, tokens[:16, 0]),
+        ]
+    for program in programs:
+        assert held(program)[1] < 0.6 * weights
+
+
 def test_a_stack_is_never_divided_by_layer_and_a_vector_not_at_all(use_devices):
     use_devices(8)
     stack = {"kernel": np.zeros((8, 4, 16)), "scale": np.zeros((8, 8)), "odd": np.zeros((8, 3, 3))}
@@ -118,6 +145,18 @@ def test_it_is_on_where_the_state_would_not_fit_unless_the_user_says(
     assert (phase.max_rows > 1) == (choice is not False)
 
 
+def test_a_state_that_no_host_could_save_is_refused_before_training(
+    tiny, tmp_path, use_devices, monkeypatch, capsys
+):
+    use_devices(7)
+    monkeypatch.setattr(Checkpoints, "_reach_all_hosts", lambda _: False)
+    monkeypatch.setattr(memory, "host_bytes", lambda: 1000)
+    with pytest.raises(UserError, match="Give a --workdir on a shared file system"):
+        train(tiny("gpt", shard_state=True), tmp_path)
+    assert not logged(tmp_path)
+    assert "no axis that 7 divides" in capsys.readouterr().err
+
+
 def test_a_run_stays_sharded_from_its_pretrained_weights_to_its_samples_and_opens_on_one_device(
     tiny, tmp_path, use_devices, monkeypatch, capsys
 ):
@@ -129,12 +168,12 @@ def test_a_run_stays_sharded_from_its_pretrained_weights_to_its_samples_and_open
     monkeypatch.setattr(Checkpoints, "save", watch)
     monkeypatch.setattr(backend, "memory_limit", lambda: 10_000)
     folder = str(reference.write_model(tmp_path / "model", "qwen2"))
-    keys = {"model__pretrained": folder, "lora__rank": 2, "shard_state": None}
+    keys = {"model__pretrained": folder, "lora__rank": 2}
     for steps, devices in enumerate((4, 2), start=1):
         use_devices(devices)
         run = train(tiny("gpt2", max_steps=steps, max_eval_batches=1, **keys), tmp_path / "run")
     assert seen == [True] * 3
-    assert "sharded, since it would not fit one device" in capsys.readouterr().err
+    assert "sharded, since it would fill a device" in capsys.readouterr().err
     assert is_sharded(run.params[LAYER_STACK])
     text, scores = run.generate("the", length=4, temperature=0), run.score("the tide")
 

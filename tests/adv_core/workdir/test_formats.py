@@ -32,6 +32,21 @@ def test_a_stored_run_opens_with_no_corpus_and_trains_on(version, model, tmp_pat
     assert losses == pytest.approx(expected["losses"], rel=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("version", "model"), [(1, "adm"), (2, "lm")])
+def test_a_stored_run_with_shard_state_opens_and_trains_on(version, model, tmp_path, use_devices):
+    use_devices(2)
+    workdir = shutil.copytree(FOLDER / str(version) / model, tmp_path / "run")
+    saved = json.loads((workdir / "config.json").read_text())  # its arrays were stored whole
+    (workdir / "config.json").write_text(json.dumps(saved | {"shard_state": True}))
+    expected = json.loads((FOLDER / str(version) / f"{model}.json").read_text())
+    np.testing.assert_allclose(outputs(load_run(workdir)), expected["outputs"], 1e-4, 1e-5)
+    keys = {"max_steps": STORED_STEPS + 3, "shard_state": True}
+    train(config_of(model, write_data(model, tmp_path), **keys), workdir)
+    losses = [line["loss"] for line in logged(workdir)]
+    assert losses == pytest.approx(expected["losses"], rel=1e-4)
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_migrations_give_a_stored_run_every_key_so_that_no_default_reaches_it(model):
     settings = RunFolder(FOLDER / "1" / model).manifest().settings
