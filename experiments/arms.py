@@ -13,6 +13,7 @@ class Arm(NamedTuple):
     baselines: bool = False  # whether TF-IDF and LSA are scored on its words
     rivals: bool = False  # whether to record precision at 1 and 10 and, for `adm`, its rivals'
     bzip2: bool = False  # whether to record the bits that bzip2 adds for the held-out text
+    real_text: bool = False  # whether to record how it translates capitals and keeps numbers
     blind: bool = False  # whether the test results stay out of the record
     log: bool = False  # whether to record the lines of metrics.jsonl
 
@@ -66,6 +67,10 @@ def _news20(model: str, changes: str = "", seeds: int = 3) -> Arm:
     return Arm(f"news20_{model}", f"data.hold_out=rows {changes}".strip(), seeds)
 
 
+def _nmt(changes: str) -> Arm:
+    return Arm("nmt", f"data.source=en {changes}", seeds=1, real_text=True)
+
+
 def _book(config: str, language: str, changes: str = "") -> Arm:
     return Arm(config, f"data.path=runs/texts/{language}.txt {changes}".strip(), 1, bzip2=True)
 
@@ -115,5 +120,10 @@ STUDIES = {
         "brief": Arm("multi30k_tiny", f"{_SHUFFLED} {_BRIEF_MULTI30K}", seeds=1),
         "shuffled": Arm("nmt", _SHUFFLED, seeds=1),
         "member": Arm("multi30k_tiny", "checkpoint_every=200"),
+    },
+    "real_text": {
+        "varied": _nmt("data.target=de data.name=multi30k_raw"),
+        "plain": _nmt("data.target=de data.name=multi30k_raw data.varied=0"),
+        "tico19": _nmt("data.target=fr data.path=runs/texts/all.en-fr.tmx"),
     },
 }

@@ -10,6 +10,7 @@ import argparse
 import json
 import random
 import re
+from pathlib import Path
 from typing import Any
 
 import sacrebleu
@@ -50,8 +51,11 @@ def is_kept(item: str, translation: str) -> bool:
     return len(re.findall(rf"(?<!\w){pattern}(?!\w)", translation)) == 1
 
 
-def measure(run: Any, split: str, beam: int | None, per_kind: int) -> dict[str, Any]:
+def measure(
+    workdir: Path, split: str = "test", beam: int | None = None, per_kind: int = 500
+) -> dict[str, Any]:
     """Returns BLEU for each spelling of a split, and the share of each kind of item kept."""
+    run: Any = adv_core.load_run(workdir)
     sources, references = map(list, zip(*run.dataset.read(split), strict=True))
 
     def bleu(translations: list[str], lowercase: bool = False) -> float:
@@ -84,12 +88,12 @@ def measure(run: Any, split: str, beam: int | None, per_kind: int) -> dict[str, 
 def main() -> None:
     """Prints a run's figures as JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workdir")
+    parser.add_argument("workdir", type=Path)
     parser.add_argument("--split", default="test")
     parser.add_argument("--beam", type=int)
     parser.add_argument("--per_kind", type=int, default=500)
     flags = parser.parse_args()
-    results = measure(adv_core.load_run(flags.workdir), flags.split, flags.beam, flags.per_kind)
+    results = measure(flags.workdir, flags.split, flags.beam, flags.per_kind)
     print(json.dumps(results, ensure_ascii=False))
 
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import adv_core
 from adv_core.workdir.metrics import read_log
-from experiments import rivals
+from experiments import real_text, rivals
 from experiments.arms import STUDIES, Arm
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
@@ -71,6 +71,8 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
         if arm.rivals:
             is_first = seed == 0 and arm.config == "adm"
             results |= pool.submit(rivals.scores, workdir, with_rivals=is_first).result()
+        if arm.real_text:
+            results["real_text"] = pool.submit(real_text.measure, workdir).result()
         if arm.bzip2:
             results |= pool.submit(_bzip2, workdir).result()
     if arm.log:

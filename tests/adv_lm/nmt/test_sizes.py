@@ -3,10 +3,12 @@ import pytest
 
 from adv_core import UserError, load_config, train
 from adv_core.config import flatten
-from adv_core.plan import checked_config
+from adv_core.plan import checked_config, with_choices
+from adv_core.workdir.folder import RunFolder
 from adv_lm.nmt import sizes
 from adv_lm.nmt.config import KEYS, check_config
 from adv_lm.nmt.task import Translation
+from tests.stored_runs import FOLDER
 from tests.support import assert_same_bits
 
 
@@ -91,3 +93,11 @@ def test_a_fine_tune_keeps_its_parents_sizes_and_chooses_the_rest(numbers, tmp_p
     child = train(config_for(numbers, steps=1, init_from=str(parent.workdir)), tmp_path / "child")
     assert child.config.model == parent.config.model
     assert (child.config.data.subwords, child.config.validate_every) == (320, 1)
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_run_of_an_earlier_release_keeps_its_sizes_and_stays_unvaried(version):
+    stored = RunFolder(FOLDER / version / "nmt").manifest()
+    config = with_choices(config_for(""), stored)
+    assert {key: config[key] for key in sizes.SAMPLE}.items() <= stored.settings.items()
+    assert config.data.varied == 0
