@@ -66,7 +66,8 @@ def with_choices(config: ConfigDict, stored: Manifest | None) -> ConfigDict:
     if stored is None or stored.settings["task"] != config.task:
         return config
     unset = [key for key in stored.chosen if config[key] is None]
-    return with_settings(config, {key: stored.settings[key] for key in unset})
+    before = flatten(resolve(stored.settings))
+    return with_settings(config, {key: before[key] for key in unset})
 
 
 def _absolute(path: str) -> str:

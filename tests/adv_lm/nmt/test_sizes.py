@@ -99,5 +99,5 @@ def test_a_fine_tune_keeps_its_parents_sizes_and_chooses_the_rest(numbers, tmp_p
 def test_a_run_of_an_earlier_release_keeps_its_sizes_and_stays_unvaried(version):
     stored = RunFolder(FOLDER / version / "nmt").manifest()
     config = with_choices(config_for(""), stored)
-    assert {key: config[key] for key in sizes.SAMPLE}.items() <= stored.settings.items()
-    assert config.data.varied == 0
+    assert (config.model.width, config.data.subwords, config.steps) == (8, 320, 60)
+    assert (config.data.varied, config.optimizer.name) == (0, "adamw")
