@@ -15,7 +15,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from adv_core.config import SHARED_KEYS, find_task, resolve
-from adv_core.data.folders import listing
+from adv_core.data.folders import listing, takes_in, top_folder
 from adv_core.data.sources import Loader
 from adv_core.data.text import read_lines
 from adv_core.devices import hosts
@@ -118,7 +118,8 @@ class Run:
     def check_output(self, output: PathLike) -> None:
         """Refuses an output that would destroy something, or become part of the run's corpus."""
         check_output(output, self._files_read(), self.workdir)
-        path, corpus = Path(output).expanduser().resolve(), Path(self.config.data.path).resolve()
+        path = Path(output).expanduser().resolve()
+        corpus = top_folder(Path(self.config.data.path)).resolve()
         is_inside = self.config.data.path and path.parent.is_dir() and corpus in path.parents
         if os.fspath(output) == "-" or not is_inside or path.exists():
             return
@@ -140,7 +141,7 @@ class Run:
         is_taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
         if is_taken or os.fspath(output) == "-":
             raise UserError(f"The output {output} must be a new or empty folder.")
-        if corpus and Path(corpus).resolve() in path.resolve().parents:
+        if corpus and takes_in(Path(corpus), path):
             raise UserError(f"{output} would be read as part of the run's corpus. Name another.")
         check_output(path / "file", self._files_read(), self.workdir)
         path.resolve().mkdir(parents=True, exist_ok=True)

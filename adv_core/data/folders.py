@@ -44,6 +44,14 @@ def top_folder(path: Path) -> Path:
     return next(filter(Path.exists, path.parents)) if is_glob(path) else path
 
 
+def takes_in(corpus: Path, folder: Path) -> bool:
+    """Returns whether a new folder would be part of a corpus that is a folder or a glob."""
+    folder = folder.resolve()
+    if is_glob(corpus):
+        return any(path.match(str(corpus)) for path in [folder, *folder.parents])
+    return corpus.resolve() in folder.parents
+
+
 def listing(folder: Path) -> list[Path]:
     """Returns the user's files at any depth, in order: no hidden one, README or advtext's own.
 

@@ -73,7 +73,13 @@ def has_a_record_a_line(path: Path, columns: Columns, data: ConfigDict) -> bool:
     if name in _JSON_FORMATS:
         first = next(filter(str.strip, text.read_lines(path)), "")
         return not first.lstrip().startswith("[")
-    return name not in _CONTAINERS and not _is_delimited(name, columns)
+    return is_plain_text(path, columns, data)
+
+
+def is_plain_text(path: Path, columns: Columns, data: ConfigDict) -> bool:
+    """Returns whether each of a file's lines is read whole, as a record's only column."""
+    name = data.format.lower() or format_of(path)
+    return name in ("", "lines") and not _is_delimited(name, columns)
 
 
 def _is_delimited(name: str, columns: Columns) -> bool:

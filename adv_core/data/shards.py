@@ -26,6 +26,11 @@ Spans = Sequence[tuple[Path, text.Span]]
 SHARD_SIZE = 8 << 20  # bytes or word ids; about two seconds of tokenising
 
 _SECONDS_BETWEEN_LINES = 10
+_WORKERS_ENVIRONMENT = {  # each has one core, and no accelerator
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENBLAS_NUM_THREADS": "1",
+    "JAX_PLATFORMS": "cpu",
+}
 
 _write: Callable[[Any, Path], object]  # a worker's task, which is sent to it only once
 
@@ -85,9 +90,19 @@ def write_shards(
     for job in jobs:
         # The system's temporary folder may be small, or in memory.
         with tempfile.TemporaryDirectory(dir=kept and kept.parent, prefix=".draft-") as name:
-            with _telling(lambda: f"{title}: {_size(Path(name)) / 1e6:,.0f} MB so far"):
+            with telling_size(title, Path(name)):
                 write(job, Path(name))
             yield Path(name)
+
+
+def telling_size(title: str, folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which long work shows how much it has written to a folder."""
+
+    def progress() -> str:
+        size = sum(file.stat().st_size for file in folder.rglob("*"))
+        return f"{title}: {size / 1e6:,.0f} MB so far"
+
+    return _telling(progress)
 
 
 def _in_processes(
@@ -114,7 +129,7 @@ def _in_processes(
         min(len(jobs), loky.cpu_count()),
         initializer=_start_worker,
         initargs=(write, os.getpid()),
-        env={"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"},
+        env=_WORKERS_ENVIRONMENT,
     )
     try:
         with _telling(progress):
@@ -158,7 +173,3 @@ def _telling(progress: Callable[[], str]) -> Iterator[None]:
         yield
     finally:
         has_ended.set()
-
-
-def _size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*"))

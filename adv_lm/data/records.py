@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from adv_core.data import splits
+from adv_core.data import shards, splits
 from adv_core.data.cache import draft_folder
 from adv_core.data.text import SPLITS
 from adv_lm.data.store import Store, Writer, release, write_in_shards
@@ -58,8 +58,9 @@ def deal(
     with draft_folder("tokens") as scratch:
         keys = {split: copy_keys(given[split], key_of, scratch / split) for split in given}
         drawn = draw(keys["train"], missing) if missing else {}
-        held_out = {split: np.concatenate(list(store(split))) for split in SPLITS[1:]}
-        shared, _ = count_uses(held_out.values(), store("train"))
+        with shards.telling_size("Writing the splits", folder):
+            held_out = {split: np.concatenate(list(store(split))) for split in SPLITS[1:]}
+            shared, _ = count_uses(held_out.values(), store("train"))
     notes = splits.describe_overlap(held_out | {"train": shared}, unit)
     return {split: Store.open(folder / split) for split in SPLITS}, notes
 

@@ -15,6 +15,7 @@ from adv_core.state import Batch
 from adv_lm.data.store import Store
 
 _GROUP = 512  # examples packed together; more would waste fewer positions, and take longer
+_PACKED_AT_ONCE = 256 * _GROUP  # bounds the memory, and changes no row
 
 
 class Rows(NamedTuple):
@@ -35,13 +36,13 @@ class Rows(NamedTuple):
         >>> [x[0].tolist() for x in rows]
         [[9, 7, 8, 0], [1, 2, 2, 0], [0, 0, 1, 0], [True, True, True, False]]
         """
-        lengths = store.lengths[chosen]
+        starts, lengths = store.locate(chosen)
         rows = np.repeat(np.repeat(np.arange(len(counts)), counts), lengths)
         slots = rows, _ranges(np.bincount(rows))
         tokens, segments, positions = np.zeros((3, *shape), np.int32)
         positions[slots] = _ranges(lengths)
         segments[slots] = np.repeat(_ranges(counts) + 1, lengths)
-        tokens[slots] = store.values[np.repeat(store.starts[chosen], lengths) + positions[slots]]
+        tokens[slots] = store.values[np.repeat(starts, lengths) + positions[slots]]
         return cls(tokens, segments, positions, segments > 0)
 
 
@@ -54,7 +55,8 @@ class Examples:
 
     def __init__(self, **sides: Store) -> None:
         self.sides = sides
-        self.lengths = np.stack([store.lengths for store in sides.values()], axis=1)
+        by_side = [[part.lengths.astype(np.int32) for _, part in x.parts()] for x in sides.values()]
+        self.lengths = np.stack([np.concatenate(parts) for parts in by_side], axis=1)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -90,16 +92,21 @@ class Packed:
         self, examples: Examples, chosen: np.ndarray, row_length: int, is_packed: bool = True
     ) -> None:
         self._sides, self._row_length = examples.sides, row_length
-        rows = pack(examples.lengths[chosen], row_length) if is_packed else np.arange(len(chosen))
-        self._rows = Store(chosen[np.argsort(rows, kind="stable")], np.cumsum(np.bincount(rows)))
+        in_order, counts = np.empty_like(chosen), [np.zeros(0, np.int64)]
+        for start in range(0, len(chosen), _PACKED_AT_ONCE):
+            some = chosen[start : start + _PACKED_AT_ONCE]
+            rows = pack(examples.lengths[some], row_length) if is_packed else np.arange(len(some))
+            in_order[start : start + len(some)] = some[np.argsort(rows, kind="stable")]
+            counts.append(np.bincount(rows))
+        self._rows = Store(in_order, np.cumsum(np.concatenate(counts)))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def examples_in(self, rows: np.ndarray) -> np.ndarray:
         """The examples of these rows, in the order in which they lie."""
-        counts = self._rows.lengths[rows]
-        return self._rows.values[np.repeat(self._rows.starts[rows], counts) + _ranges(counts)]
+        starts, counts = self._rows.locate(rows)
+        return self._rows.values[np.repeat(starts, counts) + _ranges(counts)]
 
     def row_sums(self, values_N: np.ndarray) -> np.ndarray:
         """For each row, the sum of its examples' values."""
@@ -107,7 +114,8 @@ class Packed:
 
     def batch(self, rows: np.ndarray, size: int) -> Batch:
         """Each side's `Rows`, padded with empty ones up to `size`."""
-        layout = self.examples_in(rows), self._rows.lengths[rows], (size, self._row_length)
+        _, counts = self._rows.locate(rows)
+        layout = self.examples_in(rows), counts, (size, self._row_length)
         return Batch({name: Rows.of(store, *layout) for name, store in self._sides.items()})
 
 
@@ -131,6 +139,7 @@ class TrainingBatches:
         seed: int,
         is_packed: bool = True,
     ) -> None:
+        filled = int(examples.lengths.sum(axis=1, dtype=np.int32)[chosen].sum(dtype=np.int64))
         shuffled = np.random.default_rng(seed).permutation(chosen)
         self.packed = Packed(examples, shuffled, row_length, is_packed)
         self._sides, self.row_length = examples.sides, row_length
@@ -138,7 +147,7 @@ class TrainingBatches:
         self.steps_per_epoch = math.ceil(rows / (tokens // row_length))
         self._size = math.ceil(rows / self.steps_per_epoch)
         positions = len(examples.sides) * self.steps_per_epoch * self._size * row_length
-        self.padding = 1 - int(examples.lengths[chosen].sum(dtype=np.int64)) / positions
+        self.padding = 1 - filled / positions
         self._order = functools.lru_cache(maxsize=1)(
             lambda epoch: np.random.default_rng([seed, epoch, 1]).permutation(rows)
         )

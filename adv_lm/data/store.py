@@ -71,15 +71,29 @@ class Store:
         """Returns the store in a folder, memory-mapped."""
         return cls(_mapped(values_file(folder)), _mapped(folder / _ENDS), folder)
 
-    @functools.cached_property
+    @property
     def lengths(self) -> np.ndarray:
         """[N] each sequence's length."""
         return np.diff(self.ends, prepend=0) - self.skipped
 
-    @functools.cached_property
+    @property
     def starts(self) -> np.ndarray:
         """[N] where each sequence starts in `values`."""
         return self.ends - self.lengths
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the starts and the lengths of some sequences."""
+        starts = np.where(rows > 0, self.ends[rows - 1], 0) + self.skipped
+        return starts, self.ends[rows] - starts
+
+    def pick(self, rows: Iterable[int]) -> Iterator[np.ndarray]:
+        """Yields some sequences, in their order, and reads no others."""
+        released = 0
+        for row in rows:
+            yield self[row]
+            if self.ends[row] > released + BLOCK:
+                released = self.ends[row]
+                release(self.values, self.ends)
 
     def without_first(self, count: int) -> Self:
         """Returns the store with the first values of every sequence left out."""
@@ -114,7 +128,7 @@ class Store:
 
     def _part(self, rows: slice) -> Self:
         start, end = self._start(rows.start), self._start(rows.stop)
-        return type(self)(self.values[start:end], self.ends[rows] - start)
+        return type(self)(self.values[start:end], self.ends[rows] - start, None, self.skipped)
 
     def _start(self, index: int) -> int:
         return int(self.ends[index - 1]) if index else 0
@@ -127,8 +141,8 @@ class Store:
 
     def __iter__(self) -> Iterator[np.ndarray]:
         for _, part in self.parts():
-            for start, end in itertools.pairwise([0, *part.ends.tolist()]):
-                yield part.values[start + self.skipped : end]
+            for start, end in zip(part.starts.tolist(), part.ends.tolist(), strict=True):
+                yield part.values[start:end]
 
     def __reduce__(self) -> Any:
         if self.folder:

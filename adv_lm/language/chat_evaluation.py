@@ -63,7 +63,7 @@ def _alone(
         for warning in chat_model.describe_long(windows.chat_lengths):
             say(warning)
     score, more = chat_model.evaluate(run.params, chat_model.evaluated_batches(windows, run.config))
-    return score, more, score.tokens < len(windows.answer_ids)
+    return score, more, score.tokens < int(windows.answer_lengths.sum())
 
 
 def _together(

@@ -82,7 +82,7 @@ class ChatMaterial:
         counts = [len(store) for store in corpus.splits.values()]
         self.notes = [
             "{:,} training, {:,} validation and {:,} test chats; ".format(*counts)
-            + f"{len(self._train.answer_ids):,} of the {len(self._train.inputs.values):,} "
+            + f"{self._train.answer_lengths.sum():,} of the {len(self._train.inputs.values):,} "
             "training tokens are answers.",
             *corpus.notes,
             *chat_model.describe_long(np.concatenate([x.chat_lengths for x in splits.values()])),
@@ -90,7 +90,7 @@ class ChatMaterial:
 
     def target_counts(self) -> np.ndarray:
         """[V] how often each token is a target in training."""
-        return np.bincount(self._train.answer_ids, minlength=self._chat_model.model.vocab_size)
+        return self._train.answer_counts(self._chat_model.model.vocab_size)
 
     def validate(self, params: Params) -> Check:
         """Scores weights on the validation answers."""

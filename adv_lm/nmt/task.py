@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -199,8 +198,7 @@ class Translation(SoftmaxTask):
 
     @functools.cached_property
     def _sample(self) -> list[Pair]:
-        stride = math.ceil(self.dataset.counts["train"] / _SAMPLE_SIZE)
-        return list(itertools.islice(self.dataset.read("train"), 0, None, stride))
+        return list(self.dataset.sample(_SAMPLE_SIZE))
 
     @property
     def _sources(self) -> list[str]:
@@ -228,10 +226,11 @@ class Translation(SoftmaxTask):
         return learn(data.subwords)
 
     def _target_counts(self) -> np.ndarray:
-        targets = self._train.sides["target"]
-        is_kept = np.isin(np.arange(len(targets)), self._kept)
-        kept_tokens = targets.values[np.repeat(is_kept, targets.lengths)]
-        return np.bincount(kept_tokens, minlength=len(self.tokenizer))
+        is_kept, counts_V = np.zeros(len(self._train), bool), np.zeros(len(self.tokenizer), int)
+        is_kept[self._kept] = True
+        for rows, part in self._train.sides["target"].parts():
+            np.add.at(counts_V, part.values[np.repeat(is_kept[rows], part.lengths)], 1)
+        return counts_V
 
     def _rows_that_fit(self, spec: Architecture) -> int:
         length = self._config.data.max_length

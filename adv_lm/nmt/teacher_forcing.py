@@ -67,7 +67,7 @@ def _at_targets(
 ) -> np.ndarray:
     order, values = [], []
     for chosen, batch in _batches(pairs, row_length, _TOKENS_PER_BATCH):
-        order.append(np.repeat(chosen, pairs.sides["target"].lengths[chosen]))
+        order.append(np.repeat(chosen, pairs.lengths[chosen, 1]))
         measured = _measure_rows(measure, model, Layout.of(params), params, batch.rows)
         values.append(np.asarray(measured)[batch.rows["target"].weights])
     return np.concatenate(values)[np.argsort(np.concatenate(order), kind="stable")]

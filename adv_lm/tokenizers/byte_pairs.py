@@ -229,7 +229,8 @@ class BytePairs(Tokenizer):
 
     def _encode_words(self, words: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         """Yields each word with its ids. The library is far faster on them as one text."""
-        inner, outer = [], []
+        inner: list[str] = []
+        outer: list[str] = []
         for word in words:
             is_inner = word.startswith(" ") and not word[-1].isspace()
             (inner if is_inner else outer).append(word)

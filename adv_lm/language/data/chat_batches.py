@@ -7,8 +7,8 @@ A window holds `inputs`, `targets` and `weights` as those of a stream do, and al
 """
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Self
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,12 +47,17 @@ class ChatWindows(NamedTuple):
     inputs: Store
     targets: Store
     chat_lengths: np.ndarray  # of the chats, before any was cut
+    answer_lengths: np.ndarray  # [N] how many tokens each window scores
+    shared: int  # how many tokens all windows begin with, before any of them predicts an answer
 
     @classmethod
-    def of(cls, windows: Store, chat_lengths: ArrayLike) -> Self:
-        """Takes apart what `cut_windows` gave."""
-        inputs, targets = (Store(windows.values[side::2], windows.ends // 2) for side in (0, 1))
-        return cls(inputs, targets, np.asarray(chat_lengths))
+    def of(
+        cls, windows: Store, chat_lengths: ArrayLike, survey: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Takes apart what `cut_windows` gave. With their `survey_windows`, it reads no token."""
+        survey = survey or survey_windows(windows)
+        sides = _inputs_and_targets(windows)
+        return cls(*sides, np.asarray(chat_lengths), survey["answers"], int(survey["shared"]))
 
     @property
     def answer_ids(self) -> np.ndarray:
@@ -69,7 +74,8 @@ class ChatWindows(NamedTuple):
         count = None if tokens is None else np.searchsorted(self.inputs.ends, tokens) + 1
         ends = self.inputs.ends[:count]
         inputs, targets = (Store(x.values[: ends[-1]], ends) for x in (self.inputs, self.targets))
-        return self._replace(inputs=inputs, targets=targets)
+        answers = self.answer_lengths[:count]
+        return self._replace(inputs=inputs, targets=targets, answer_lengths=answers)
 
 
 class ChatBatches:
@@ -100,14 +106,13 @@ class ChatBatches:
         is_packed: bool,
         seed: int,
     ) -> None:
-        inputs, targets, _ = windows
+        inputs, targets, _, answers_N, shared = windows
         length = min(length, limit or length)
-        shared = _shared_length(inputs, targets) if is_packed else 0
+        shared = shared if is_packed else 0
         self._opening = inputs[0][:shared]
         examples = Examples(
             inputs=inputs.without_first(shared), targets=targets.without_first(shared)
         )
-        answers_N = np.concatenate([_answer_lengths(part) for _, part in targets.parts()])
         doublings_N = np.ceil(np.log2(np.maximum(inputs.lengths / length, 1))).astype(int)
         row_lengths_N = np.minimum(length << doublings_N, limit or np.iinfo(int).max)
 
@@ -165,18 +170,21 @@ class ChatBatches:
         return window | {"scored": scored_first[:, :answers].astype(np.int32)}
 
 
-def _answer_lengths(targets: Store) -> np.ndarray:
-    return np.add.reduceat(targets.values != UNSCORED, targets.starts, dtype=np.int64)
-
-
-def _shared_length(inputs: Store, targets: Store) -> int:
-    """How many tokens all windows begin with, before any of them predicts an answer."""
-    opening = inputs[0]
-    for (_, own), (_, own_targets) in zip(inputs.parts(), targets.parts(), strict=True):
+def survey_windows(windows: Store) -> dict[str, Any]:
+    """Returns what batches need to know of all tokens: `answers` [N], and the `shared` length."""
+    opening, answers = windows[0][::2], []
+    for _, part in windows.parts():
+        inputs, targets = _inputs_and_targets(part)
+        starts, is_scored = inputs.starts, targets.values != UNSCORED
+        answers.append(np.add.reduceat(is_scored, starts, dtype=np.int32))
         for position, token in enumerate(opening):  # it stops, since every window has an answer
-            column = own.starts + position
-            is_alike = (own.values[column] == token).all()
-            if not is_alike or (own_targets.values[column] != UNSCORED).any():
+            column = starts + position
+            if (inputs.values[column] != token).any() or is_scored[column].any():
                 opening = opening[:position]
                 break
-    return len(opening)
+    return {"answers": np.concatenate(answers), "shared": len(opening)}
+
+
+def _inputs_and_targets(windows: Store) -> tuple[Store, Store]:
+    ends = windows.ends // 2
+    return Store(windows.values[::2], ends), Store(windows.values[1::2], ends)

@@ -19,13 +19,13 @@ from adv_core.errors import UserError
 from adv_core.storage import read_json, write_json
 from adv_lm.data import records
 from adv_lm.data.store import Store, Writer, blocks, write_in_shards
-from adv_lm.language.data.chat_batches import ChatWindows, cut_windows
+from adv_lm.language.data.chat_batches import ChatWindows, cut_windows, survey_windows
 from adv_lm.language.data.chats import split_last_answer
 from adv_lm.language.data.text import RawText
 from adv_lm.tokenizers.byte_pairs import BytePairs
 from adv_lm.tokenizers.chat_template import Chat, ChatTemplate
 
-_ABOUT, _LENGTHS = "chats.json", "lengths"
+_ABOUT, _LENGTHS, _SURVEY = "chats.json", "lengths", "survey.npz"
 _SHARE = splits.Share(0.05, limit=1000)  # of the prompts, for each of validation and test
 _CHATS_PER_PASS = 250
 _MAX_BYTES_TO_LEARN_FROM = 20_000_000
@@ -86,7 +86,7 @@ class ChatCorpus:
         """Returns a tokenizer learned from the training chats, as the plain template has them."""
         train = self.splits["train"]
         stride = math.ceil(len(train.values) / _MAX_BYTES_TO_LEARN_FROM)
-        sample = _chats(itertools.islice(train, 0, None, stride))
+        sample = _chats(train.pick(range(0, len(train), stride)))
         turns = itertools.chain.from_iterable(sample)
         texts = ([f"{turn['role'].capitalize()}:", turn["content"]] for turn in turns)
         with draft_folder("tokens") as scratch:
@@ -113,10 +113,12 @@ class ChatCorpus:
                 for shard in shards.write_shards(title, store.shards(), write_shard):
                     windows.add_shard(shard)
                     lengths.add_shard(shard / _LENGTHS)
+            np.savez(folder / _SURVEY, **survey_windows(Store.open(folder)))
 
         reader = template.source, template.special_tokens, template.tokenizer.definition
-        folder = cached("encoded", [], (self.fingerprint, split, reader, limit), write)
-        return ChatWindows.of(Store.open(folder), Store.open(folder / _LENGTHS).values)
+        folder = cached("encoded", [], (self.fingerprint, split, reader, limit, _SURVEY), write)
+        with np.load(folder / _SURVEY) as survey:
+            return ChatWindows.of(Store.open(folder), Store.open(folder / _LENGTHS).values, survey)
 
 
 def windows_in_memory(

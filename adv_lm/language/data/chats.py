@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from adv_core.data import shards
 from adv_core.data.columns import Columns
-from adv_core.data.records import read_records
+from adv_core.data.records import is_plain_text, read_records
 from adv_core.data.text import WHOLE, normalise
 from adv_core.errors import UserError
 from adv_lm.tokenizers.chat_template import ASSISTANT, Chat
@@ -61,8 +61,9 @@ def _read(
 ) -> Iterator[Chat]:
     columns = chat_columns(data, needs_answers)
     for path, span in spans:
+        is_plain = is_plain_text(path, columns, data)
         for values, line in read_records(path, columns, data, span):
-            if len(values) <= len(columns.optional):
+            if is_plain:  # unless the reader has found a table under that name
                 raise UserError(f"{path} is plain text, so it has no columns. Give data.format.")
             fields = dict(zip(columns.optional, values[-len(columns.optional) :], strict=True))
             if any(map(_is_given, values)) or not skips_blanks:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from adv_core.data import splits
+from adv_core.data import shards, splits
 from adv_core.data.cache import draft_folder
 from adv_core.data.text import SPLITS
 from adv_lm.data import records
@@ -48,7 +48,8 @@ def with_all_splits(text: Text, folder: Path, rule: str, unit: str) -> Text:
     with draft_folder("tokens") as scratch:
         if unit == "record" and _holds_records(text):
             return _split_records(text, folder, scratch, rule)
-        text = text.rewrite(folder, split_long_text(text, rule, unit))
+        with shards.telling_size("Writing the splits", folder):
+            text = text.rewrite(folder, split_long_text(text, rule, unit))
         return dataclasses.replace(text, notes=_describe_shared_lines(text, scratch))
 
 

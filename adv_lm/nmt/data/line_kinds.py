@@ -4,7 +4,6 @@ A model mistranslates a kind that it has hardly seen. It drops a second sentence
 sentence for a number or an emoji.
 """
 
-import itertools
 from collections import Counter
 from pathlib import Path
 
@@ -52,14 +51,13 @@ def wordless_kind(text: str) -> str | None:
 
 def common_kinds(pairs: Pairs, rows: np.ndarray, language: str) -> frozenset[str]:
     """Returns the kinds that are common among the sources in these rows of the training split."""
-    is_sampled = np.zeros(pairs.counts["train"], bool)
-    is_sampled[np.random.default_rng(0).permutation(rows)[:_SAMPLE_SIZE]] = True
+    sampled = np.sort(np.random.default_rng(0).permutation(rows)[:_SAMPLE_SIZE])
     counts: Counter[str | None] = Counter()
-    for source, target in itertools.compress(pairs.read("train"), is_sampled):
+    for source, target in pairs.pick(sampled):
         if source != plain_spaces(target):  # a copy teaches no translation
             counts[wordless_kind(source)] += 1
             counts["sentences"] += len(split_sentences(source, language)) > 1
-    least = _MIN_SHARE * is_sampled.sum()
+    least = _MIN_SHARE * len(sampled)
     return frozenset(kind for kind in KINDS if counts[kind] >= least)
 
 

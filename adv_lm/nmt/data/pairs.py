@@ -83,15 +83,21 @@ class Pairs:
 
     def read(self, split: str) -> Iterator[Pair]:
         """Yields a split's pairs, in order."""
-        for _, part in Store.open(self.folder / split).parts():
-            yield from zip(*_sides(part), strict=True)
+        return map(_pair, Store.open(self.folder / split))
+
+    def pick(self, rows: Iterable[int]) -> Iterator[Pair]:
+        """Yields some training pairs, in their order, and reads no others."""
+        return map(_pair, Store.open(self.folder / "train").pick(rows))
+
+    def sample(self, size: int) -> Iterator[Pair]:
+        """Yields at most so many training pairs, at even distances."""
+        return self.pick(range(0, self.counts["train"], math.ceil(self.counts["train"] / size)))
 
     def learn_subwords(self, size: int, lowercase: bool) -> Subwords:
         """Fits subwords to both sides of the training pairs, or to an even sample of many."""
 
         def write(folder: Path) -> None:
-            stride = math.ceil(self.counts["train"] / _MAX_PAIRS_FOR_SUBWORDS)
-            sample = itertools.islice(self.read("train"), 0, None, stride)
+            sample = self.sample(_MAX_PAIRS_FOR_SUBWORDS)
             Subwords.fit(itertools.chain.from_iterable(sample), size, lowercase).save(folder)
 
         folder = cached("subwords", [], (self.fingerprint, size, lowercase), write)
@@ -102,7 +108,7 @@ class Pairs:
         store, dtype = Store.open(self.folder / split), np.min_scalar_type(len(subwords))
 
         def write_shard(side: int, rows: slice, folder: Path) -> None:
-            encoded = (subwords.encode(_sides(part)[side]) for _, part in store.parts(rows))
+            encoded = (subwords.encode(texts) for texts in _side(store, side, rows))
             Store.write(folder, dtype, ([ids] for some in encoded for ids in some))
 
         def write(folder: Path) -> None:
@@ -157,12 +163,18 @@ def _store(folder: Path, pairs: Iterable[Pair]) -> Store:
     return write_in_shards(folder, np.uint8, title, sharded.jobs, write)
 
 
-def _sides(part: Store) -> tuple[list[str], list[str]]:
-    texts = part.values.tobytes().decode().replace("\n", "\t").split("\t")[:-1]
-    return texts[::2], texts[1::2]
+def _side(store: Store, side: int, rows: slice) -> Iterator[list[str]]:
+    """Yields the sources or the targets of some rows, a part at a time."""
+    for _, part in store.parts(rows):
+        yield part.values.tobytes().decode().replace("\n", "\t").split("\t")[side:-1:2]
+
+
+def _pair(line: np.ndarray) -> Pair:
+    source, target = line[:-1].tobytes().decode().split("\t")
+    return source, target
 
 
 def _source_key(line: np.ndarray) -> int:
     """A pair's key is its source's. One with an empty side is no example."""
-    source, target = line.tobytes().decode().split("\t")
+    source, target = _pair(line)
     return copy_key(source) if target.strip() else records.BLANK

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adv_core import load_config
-from adv_lm.data.rows import Examples, TrainingBatches, pack
+from adv_lm.data.rows import Examples, Packed, TrainingBatches, pack
 from adv_lm.data.store import Store
 from adv_lm.nmt.task import Translation
 
@@ -14,6 +14,15 @@ def sentences_in(rows):
         for number in range(1, sentences.max() + 1):
             assert positions[sentences == number].tolist() == list(range(sum(sentences == number)))
             yield tokens[sentences == number].tolist()
+
+
+def test_packing_a_part_at_a_time_changes_no_row(monkeypatch):
+    monkeypatch.setattr("adv_lm.data.rows._PACKED_AT_ONCE", 512)
+    lengths = np.random.default_rng(0).integers(1, 20, 1100)
+    examples = Examples(source=Store(np.zeros(lengths.sum()), np.cumsum(lengths)))
+    packed, rows = Packed(examples, np.arange(1100), 24), pack(lengths[:, None], 24)
+    assert len(packed) == rows.max() + 1
+    assert np.array_equal(packed.examples_in(np.arange(len(packed))), rows.argsort(kind="stable"))
 
 
 @given(count=st.integers(1, 1200), length=st.integers(1, 20), rows=st.integers(1, 30))

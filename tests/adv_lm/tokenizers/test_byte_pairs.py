@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import tokenizers
 from hypothesis import example, given
@@ -20,6 +22,34 @@ def test_any_text_is_spelled_exactly(text):
         assert tokenizer.decode(ids) == f"{text}\n"
         assert tokenizer.sizes[ids].sum() == len(text.encode()) + 1
     assert len(ids) == len(text.encode()) + 1
+
+
+PARTS = [
+    "the",
+    " tide",
+    " ",
+    "  ",
+    "\n",
+    "\t",
+    "\xa0",
+    "\x1c",
+    ".",
+    "é",
+    "世界",
+    "42",
+    "<|endoftext|>",
+]
+
+
+@pytest.mark.parametrize("spans_words", [False, True])
+def test_a_corpus_has_the_tokens_that_the_library_gives(spans_words):
+    backend = tokenizers.Tokenizer.from_str(PAIRS.for_corpus(True).definition)
+    backend.add_tokens(["the tide"] if spans_words else [])
+    tokenizer, chooser = BytePairs(backend), random.Random(0)
+    for _ in range(50):
+        texts = ["".join(chooser.choices(PARTS, k=length)) for length in (0, 1, 5, 20, 20)]
+        expected = [one.ids for one in backend.encode_batch(texts)]
+        assert [ids.tolist() for ids in tokenizer.encode_corpus(texts)] == expected
 
 
 def test_it_is_saved_whole_and_learned_the_same_in_any_order(tmp_path):

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -81,3 +83,40 @@ def test_partial_shuffle_rotates_each_column_anew_each_epoch(shuffle):
     windows = TrainingWindows(counting(4000), 4, 20, False, shuffle, 0)
     starts = {s % 1000 for e in range(2) for s in epoch_of(windows, e)[0].rows["targets"][:, 0]}
     assert len(starts) == (8 if shuffle else 1)
+
+
+@pytest.mark.parametrize("groups", [1000, 7])
+def test_records_are_whole_and_in_a_new_order_each_epoch(groups, monkeypatch):
+    monkeypatch.setattr("adv_lm.language.data.windows._MAX_GROUPS", groups)
+    monkeypatch.setattr("adv_lm.data.store.BLOCK", 16)
+    ends = np.cumsum(np.random.default_rng(0).integers(1, 9, 45))
+    stream = dataclasses.replace(counting(ends[-1] + 3), ends=ends)
+
+    def order(epoch, seed=0, shuffle=True):
+        batches = epoch_of(TrainingWindows(stream, 1, 10, False, shuffle, seed), epoch)
+        inputs, targets = (real([b.rows for b in batches], x) for x in ("inputs", "targets"))
+        assert inputs.tolist() == [0, *targets[:-1]]
+        assert sorted(targets) == list(range(1, len(stream) + 1))
+        assert np.isin(targets[:-1][np.diff(targets) != 1], ends).all()
+        return tuple(targets)
+
+    assert len({order(0), order(1), order(1, seed=1), order(1, shuffle=False)}) == 4
+    assert order(1) == order(1)
+    assert order(1, shuffle=False) == tuple(range(1, len(stream) + 1))
+
+
+def test_the_plan_of_a_trillion_tokens_has_no_table():
+    stream = Stream(np.broadcast_to(np.uint8(1), 10**12), np.arange(2))
+    windows = TrainingWindows(stream, 4, 10, False, True, 0)
+    assert windows.epoch_at(windows.first_step(1000) - 1) == 999
+    assert windows.batch_at(windows.first_step(1000)).rows["targets"].shape == (4, 10)
+
+
+@pytest.mark.parametrize("tokens", [90, 5000])
+def test_variable_lengths_are_those_that_stored_runs_drew(tokens):
+    random = np.random.default_rng([7, 2])
+    random.integers(tokens // 3, size=(3, 1))
+    means = np.where(random.random(tokens // 3 // 5 + 1) < 0.05, 35, 70)
+    drawn = random.normal(means, 5).astype(int).clip(5, 90)
+    batches = epoch_of(TrainingWindows(counting(tokens), 3, 70, True, False, 7), 2)
+    assert [round(70 * batch.rate_scale) for batch in batches] == drawn[: len(batches)].tolist()
