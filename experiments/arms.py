@@ -71,6 +71,11 @@ def _nmt(changes: str) -> Arm:
     return Arm("nmt", f"data.source=en {changes}", seeds=1, real_text=True)
 
 
+def _glover(config: str, texts: str, seeds: int = 3) -> Arm:
+    changes = f"data.name= data.path=runs/texts/glover_{texts} data.hold_out=rows figures=False"
+    return Arm(config, changes, seeds)
+
+
 def _book(config: str, language: str, changes: str = "") -> Arm:
     return Arm(config, f"data.path=runs/texts/{language}.txt {changes}".strip(), 1, bzip2=True)
 
@@ -101,6 +106,12 @@ STUDIES = {
         "docnade": _news20("docnade", seeds=1),
         "docnade_tree": _news20("docnade_tree"),
         "weighted": _news20("best:autoencoder"),
+    },
+    "glover": {  # `python -m experiments.glover` writes its texts
+        "docnade_tree_bodies": _glover("news20_docnade_tree", "bodies", seeds=1),
+        "dae_bodies": _glover("news20_dae", "bodies", seeds=1),
+        "code": _glover("experiments/glover.py", "posts"),
+        "code_bodies": _glover("experiments/glover.py", "bodies"),
     },
     "collections": {
         **{name: Arm("adm", data, rivals=True) for name, data in COLLECTIONS.items()},
