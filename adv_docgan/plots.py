@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 from sklearn.preprocessing import normalize
+from threadpoolctl import threadpool_limits
 
 from adv_core.analysis.page import Image
 from adv_core.analysis.plots import COLOURS, add_legend, image_of, line_plot
@@ -18,7 +20,8 @@ from adv_core.analysis.plots import COLOURS, add_legend, image_of, line_plot
 _STYLES: list[dict[str, Any]] = [
     {"marker": m, "color": c} for m, c in itertools.product("o^x", COLOURS)
 ]
-_NAME_BOX = {"boxstyle": "round,pad=0.15", "color": "white", "alpha": 0.85}
+_HALO = withStroke(linewidth=2.5, foreground="white")
+_LETTER_SIZE = np.array([0.009, 0.025])  # as shares of a map's width and height
 _MAX_MAPPED, _MAX_LABELS = 2000, 99
 
 
@@ -42,16 +45,18 @@ def map_points(vectors: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
         rows = np.arange(len(vectors))
     rows = np.random.default_rng(seed).permutation(rows)[:_MAX_MAPPED]
     tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", random_state=seed)
-    return rows, tsne.fit_transform(normalize(vectors[rows]))
+    with threadpool_limits(1):  # on a busy machine, threads spin while they wait for each other
+        return rows, tsne.fit_transform(normalize(vectors[rows]))
 
 
 def cluster_map(points: np.ndarray, clusters: np.ndarray, names: Sequence[str]) -> Image:
     """The map with a colour for each cluster, and its name where its documents are densest."""
     figure, axes = _empty_map(10, 7.5)
-    for number in np.unique(clusters)[::-1]:  # so that the largest are drawn on top
-        own = points[clusters == number]
+    groups = {}
+    for number in np.unique(clusters):
+        own = groups[names[number]] = points[clusters == number]
         axes.scatter(own[:, 0], own[:, 1], s=10, **_STYLES[number % len(_STYLES)])
-        _write_name(axes, names[number], own)
+    _write_names(axes, groups)
     return image_of(figure, "A t-SNE map of the documents, by cluster")
 
 
@@ -67,13 +72,12 @@ def label_map(points: np.ndarray, labels: Sequence[str]) -> Image:
     figure, axes = _empty_map(10, 7.5 + len(named) / 18) if is_numbered else _empty_map(9, 6)
     others = points[[name not in named for name in names]]
     axes.scatter(others[:, 0], others[:, 1], s=10, color="0.6")
-    handles = []
+    handles, groups = [], {}
     for number, (name, style) in enumerate(zip(named, itertools.cycle(_STYLES)), start=1):
-        own = points[[name == other for other in names]]
+        own = groups[str(number)] = points[[name == other for other in names]]
         handles.append(axes.scatter(own[:, 0], own[:, 1], s=10, **style))
-        if is_numbered:
-            _write_name(axes, str(number), own)
     if is_numbered:
+        _write_names(axes, groups)
         key = [f"{number}.\N{NO-BREAK SPACE}{name}" for number, name in enumerate(named, start=1)]
         add_legend(figure, handles, key, loc="outside lower center", ncols=3, fontsize=7.5)
     elif named:
@@ -88,6 +92,17 @@ def _empty_map(width: float, height: float) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _write_name(axes: Axes, name: str, points: np.ndarray) -> None:
-    densest = points[np.sqrt(cdist(points, points)).sum(axis=1).argmin()]
-    axes.annotate(name, densest, fontsize=9, ha="center", bbox=_NAME_BOX, parse_math=False)
+def _write_names(axes: Axes, groups: Mapping[str, np.ndarray]) -> None:
+    """Writes each name over the densest of its points that earlier names have left free, if any."""
+    taken: list[tuple[np.ndarray, int]] = []
+    letter = _LETTER_SIZE * axes.dataLim.size
+    for name, points in groups.items():
+        covered = np.zeros(len(points))
+        for place, length in taken:
+            reach = letter * [(length + len(name)) / 2 + 1, 1]
+            covered += np.all(np.abs(points - place) < reach, axis=1)
+        spread = np.sqrt(cdist(points, points)).sum(axis=1)
+        place = points[np.lexsort((spread, covered))[0]]
+        text = axes.annotate(name, place, (0, 4), textcoords="offset points", parse_math=False)
+        text.set(fontsize=9, horizontalalignment="center", path_effects=[_HALO])
+        taken.append((place, len(name)))

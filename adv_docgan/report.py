@@ -20,9 +20,10 @@ PRECISION = {
 }
 _ABOUT_CLUSTERS = (
     "Similar documents lie close together on this map of a sample. Each cluster has its number, "
-    "and the largest have a word too. The command advtext cluster lists their members, and takes "
-    "another --count."
+    "and the largest have a word too. A document is shown by its id or source. The command "
+    "“advtext cluster” gives its text and every member, and takes another --count."
 )
+_CLUSTER_WORDS = 5  # they fit on a line
 _CLUSTERS_WITH_A_WORD = 20  # more words would cover each other
 
 
@@ -77,7 +78,7 @@ class DocumentReporter(Reporter):
             yield Section("Retrieval", [plots.precision_plot(curves)])
         for label, run in runs.items():
             rows, points = plots.map_points(run.index.vectors, run.config.seed)
-            found = [one for one in run.cluster() if one["cluster"] is not None]
+            found = [one for one in run.cluster(top=_CLUSTER_WORDS) if one["cluster"] is not None]
             picture = plots.cluster_map(points, _numbers(found, rows), [*map(_map_name, found)])
             yield Section(f"Clusters of {label}", [_ABOUT_CLUSTERS, picture, _clusters(found, run)])
             if any(run.index.labels):

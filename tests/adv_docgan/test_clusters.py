@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 from adv_core import UserError
-from adv_docgan import clusters, topics
+from adv_docgan import clusters, plots, topics
 
 
 @pytest.mark.parametrize("count", [2, 7, 20])
@@ -34,3 +34,11 @@ def test_a_group_is_named_only_by_plain_words_that_are_particular_to_it():
     counts = sparse.csr_array([[1, 1, 0, 1, 0], [1, 1, 0, 1, 1], [1, 0, 1, 0, 0]])
     found = topics.group_words([np.array([0, 1]), np.array([2])], counts, words)
     assert [[words[word] for word in own] for own in found] == [["hive", "queen"], ["rook"]]
+
+
+def test_a_name_on_the_map_avoids_an_earlier_one(monkeypatch):
+    monkeypatch.setattr(plots, "image_of", lambda figure, _: figure)
+    points = np.array([[0, 0], [0, 0], [0, 0], [9, 9.0]])
+    figure = plots.cluster_map(points, np.array([0, 1, 1, 1]), ["0 hive", "1 $x$"])
+    places = {text.get_text(): tuple(text.xy) for text in figure.axes[0].texts}
+    assert places == {"0 hive": (0, 0), "1 $x$": (9, 9)}
