@@ -26,7 +26,7 @@ def assign(vectors_NH: np.ndarray, count: int | None, seed: int) -> np.ndarray:
     """
     rows = np.flatnonzero(vectors_NH.any(axis=1))
     if not len(rows):
-        raise UserError("No document has a word of the run's vocabulary.")
+        raise UserError("There is nothing to cluster: no document has a word that the run knows.")
     units_NH = unit_rows(vectors_NH[rows]).astype(np.float32)
     distinct_NH = np.unique(units_NH.round(4), axis=0)
     if count is None:

@@ -1,8 +1,9 @@
 """From texts to document vectors. Tasks, runs and estimators know a model only by this."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +18,7 @@ from adv_docgan.config import model_kind
 from adv_docgan.data.collection import Collection, Document
 from adv_docgan.models import Autoencoder, DocNADE, Projection
 
-Texts = str | Iterable[str | Document]
+Texts = str | Iterable[str | Document] | Mapping[Any, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +118,11 @@ class Encoder:
 
 
 def as_documents(texts: Texts) -> Iterator[Document]:
-    """Yields a text given in Python as a document whose source is its number."""
+    """Yields a text given in Python as a document whose source is its number. Keys are ids."""
+    if isinstance(texts, Mapping):
+        for number, (key, content) in enumerate(texts.items()):
+            yield Document(normalise(content), source=str(number), id=str(key))
+        return
     for number, text in enumerate([texts] if isinstance(texts, str) else texts):
         yield text if isinstance(text, Document) else Document(normalise(text), source=str(number))
 

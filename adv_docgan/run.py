@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,9 @@ from adv_core.errors import UserError
 from adv_core.own_files import PathLike, is_stream, writing
 from adv_docgan import clusters, duplicates, evaluation, topics
 from adv_docgan.bag_of_words import Bags
-from adv_docgan.data.collection import Collection
-from adv_docgan.data.sources import DocumentLoader
-from adv_docgan.encoder import Texts
+from adv_docgan.data.collection import Collection, Document
+from adv_docgan.data.sources import corpus_documents
+from adv_docgan.encoder import Texts, as_documents
 from adv_docgan.evaluation import half_match, precision
 from adv_docgan.indexed_run import IndexedRun
 from adv_docgan.listing import Listing, check_table_name, write_table
@@ -30,7 +29,7 @@ _TOPICS_OF_A_DOCUMENT = 3
 class DocumentRun(IndexedRun):
     """A trained document model, which turns documents into vectors."""
 
-    def embed(self, texts: Texts, output: str | os.PathLike[str] | None = None) -> Any:
+    def embed(self, texts: Texts, output: str | PathLike | None = None) -> Any:
         """[N, size] vectors, a row for every text. One with no known word has zeros.
 
         With `output` (`X.npy`), writes them there and their ids, or else sources, to `X.ids.txt`,
@@ -172,19 +171,18 @@ class DocumentRun(IndexedRun):
         if not 0 < threshold <= 1:
             raise UserError(f"threshold must be above 0 and at most 1, not {threshold}.")
         self._check_table_output(output)
+        documents: Iterable[Document]
         if texts is not None:
-            texts = [texts] if isinstance(texts, str) else list(texts)
-            shown = Listing.of(self.encoder.count(texts))
+            documents = list(as_documents(texts))
+            shown = Listing.of(self.encoder.count(documents))
         elif self.has_dataset():
-            shown = self._listing
-            texts = DocumentLoader(self.config.data).find(self._data_dir).read()
+            documents, shown = corpus_documents(self.config.data, self._data_dir), self._listing
         else:
             raise UserError(
                 "A run keeps no text, and its corpus is missing or has changed. Restore it, or "
                 "give the documents as --input."
             )
-        contents = (text if isinstance(text, str) else text.text for text in texts)
-        groups = duplicates.near_copies(contents, threshold)
+        groups = duplicates.near_copies((document.text for document in documents), threshold)
         say(f"Groups of near-copies: {len(groups):,}, with {sum(map(len, groups)):,} documents.")
         found: list[dict[str, Any]] = []
         for number, group in enumerate(groups):

@@ -101,8 +101,8 @@ def test_the_manuals_commands_run_at_tiny(named, request, corpus, tmp_path, monk
     (tmp_path / "lines.txt").write_text("One line.\nAnd another.\n")
     things = ("card", "phone", "wallet", "key", "bag", "coat", "bike", "watch", "ring", "book")
     events = ("stolen", "lost", "found", "broken")
-    rows = [f"my {thing} was {event},{event}\n" for thing in things for event in events]
-    (tmp_path / "requests.csv").write_text("text,label\n" + "".join(rows))
+    rows = [f"{x}-{y},my {x} was {y},{y}\n" for x in things for y in events]
+    (tmp_path / "requests.csv").write_text("ticket,text,label\n" + "".join(rows) + rows[0])
     shutil.copy(ROOT / "examples" / "rare_words.py", tmp_path)
     shutil.copy("lines.txt", "prompts.txt")
     chats = [{"prompt": f"my {x}", "response": y} for x in things for y in events]

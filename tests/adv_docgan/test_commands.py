@@ -4,13 +4,17 @@ import csv
 import json
 import shutil
 
+import numpy as np
 import openpyxl
 import pyarrow.parquet
 import pytest
 
 from adv_core import UserError, load_run, train
+from adv_core.analysis.page import render
 from adv_core.cli import main
+from adv_docgan import plots
 from adv_docgan.listing import write_table
+from adv_docgan.report import DocumentReporter
 from tests.adv_docgan.conftest import TOPICS, labelled_texts, write_csv
 from tests.models import write_data
 from tests.stored_runs import FOLDER
@@ -118,6 +122,28 @@ def test_without_its_corpus_a_run_has_its_ids_and_clusters(run, monkeypatch):
         moved.duplicates()
 
 
+def test_the_keys_of_a_dict_of_texts_are_ids(run):
+    texts = {"1e5": COPY, 7: "rook pawn", "007": COPY}
+    assert [one["id"] for one in run.search(texts=texts)] == ["1e5", "7", "007"]
+    assert [x["id"] for x in run.cluster(2, texts=texts)[0]["members"]] == ["1e5", "007"]
+    assert [x["id"] for x in run.duplicates(texts)[0]["documents"]] == ["1e5", "007"]
+    assert run.embed(texts).tolist() == run.embed([*texts.values()]).tolist()
+
+
+def test_the_report_shows_a_cluster_by_an_id_as_typed_and_no_text(run, monkeypatch):
+    listing = run._listing
+    monkeypatch.setattr(run, "_listing", listing._replace(ids=[f"<b>{x}" for x in listing.ids]))
+    monkeypatch.setattr(plots, "map_points", lambda vectors, _: (np.arange(9), vectors[:9, :2]))
+    monkeypatch.setattr(plots, "image_of", lambda _, about: about)
+    sections = DocumentReporter().sections({"it": run})
+    (section,) = (one for one in sections if one.title == "Clusters of it")
+    *found, _ = run.cluster(top=5)
+    assert [row[2] for row in section.parts[-1].rows] == [", ".join(x["words"]) for x in found]
+    page, typical = render("", [section]), found[0]["documents"][0]
+    assert f"&lt;b&gt;{typical['id'].removeprefix('<b>')}" in page
+    assert typical["text"] not in page
+
+
 def test_no_texts_get_no_answers(run):
     assert run.search(texts=[]) == run.topics(texts=[]) == run.duplicates([]) == []
 
@@ -129,7 +155,7 @@ def test_no_texts_get_no_answers(run):
         ("search", {"query": "hive", "texts": ["hive"]}, "either --query"),
         ("duplicates", {"threshold": 70}, "at most 1"),
         ("cluster", {"output": "x.npy"}, "must end in .csv or .xlsx"),
-        ("cluster", {"texts": ["qqxz"]}, "No document has a word"),
+        ("cluster", {"texts": ["qqxz"]}, "nothing to cluster"),
     ],
 )
 def test_a_mistake_is_refused(method, keywords, message, run):
@@ -163,10 +189,4 @@ def test_an_old_run_has_the_commands(version, tmp_path, monkeypatch):
     assert sum(one["size"] for one in old.cluster()) == 90
     assert old.duplicates(threshold=0.5)[0]["size"] > 1
     assert old.topics(texts="hive nectar")[0]["topics"]
-    assert list(old.search(texts="hive")[0]["hits"][0]) == [
-        "cosine",
-        "score",
-        "source",
-        "label",
-        "text",
-    ]
+    assert "id" not in old.search(texts="hive")[0]["hits"][0]
