@@ -26,7 +26,7 @@ def main() -> None:
         subwords = sentencepiece.SentencePieceProcessor(f"{folder}/subwords.model")
         pieces = subwords.encode(sources, out_type=str)
         for precision in ("float32", "int8"):
-            translator = ctranslate2.Translator(folder, compute_type=precision)
+            translator = ctranslate2.Translator(folder, compute_type=precision, intra_threads=1)
             results = translator.translate_batch(pieces, beam_size=1, max_batch_size=64)
             found[precision] = [subwords.decode(result.hypotheses[0]) for result in results]
     for name, texts in found.items():
