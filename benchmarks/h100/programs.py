@@ -143,6 +143,7 @@ def _task_on_made_up_data(config: ConfigDict, folder: Path) -> Task:
     task: Any = find_task(config.task)(config, None, None)
     if vocab_size:
         task.model = task.model.clone(vocab_size=vocab_size)
+        task._twins_V = np.arange(vocab_size)  # the row that each of a translator's starts from
     return task
 
 

@@ -39,6 +39,14 @@ def test_a_loops_kernels_count_once_a_turn_and_read_only_their_slices():
     assert counts.exchange == (150, 100)
 
 
+def test_an_exchange_in_a_loop_counts_once_a_turn():
+    gather = """%g = (f32[10,100]{1,0}, f32[20,100]{1,0}) all-gather-start(%x), channel_id=3
+  %g-end = f32[20,100]{1,0} all-gather-done(%g)
+  ROOT %fusion.1"""
+    exchange = counting.count(PROGRAM.replace("ROOT %fusion.1", gather)).exchange
+    assert exchange == (150 + 8 * 8000, 100)
+
+
 @pytest.mark.slow
 def test_the_recorded_counts_still_hold():
     if not (ROOT / ".venv" / "cuda").exists():

@@ -186,7 +186,7 @@ def test_a_run_stays_sharded_from_its_pretrained_weights_to_its_samples_and_open
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["nmt", "lm"])
+@pytest.mark.parametrize("model", ["lm", "nmt"])
 def test_a_child_of_a_sharded_run_has_the_results_of_one_device(model, tmp_path, use_devices):
     data, results = write_data(model, tmp_path), []
     keys = {"shard_state": True, "max_steps": 2, "max_eval_batches": 2}
