@@ -8,6 +8,8 @@ import re
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
+
 from benchmarks.table import markdown
 from experiments.arms import COLLECTIONS
 from experiments.run import RESULTS, recorded, recorded_curves
@@ -24,6 +26,14 @@ _BOOKS = {
     "distilgpt2": ("Fine-tuned distilgpt2", "English"),
     "shakespeare": ("Wider LSTM", "Shakespeare"),
 }
+_VECTORS = {  # the study, and the kind of vectors in its records
+    "`adm`": ("collections", "ours"),
+    "TF-IDF": ("collections", "tfidf"),
+    "LSA": ("collections", "lsa"),
+    "all-MiniLM-L6-v2": ("collections", "pretrained"),
+    "`adm_encoder`": ("encoder", "ours"),
+}
+_TREATMENTS = ("encoder", "centred", "pca")
 _NEWS20 = {  # the study, the arm, and the split or baseline
     "`news20_best`": ("collections", "best", "test"),
     "TF-IDF on its terms": ("collections", "best", "tfidf"),
@@ -50,7 +60,13 @@ _BENCHMARK_CASES = {
 
 def refreshed(page: str) -> str:
     """The page, with the table under each `<!-- table: NAME -->` rebuilt from the recorded runs."""
-    makers = {"books": _books, "collections": _collections, "news20": _news20, "speeds": _speeds}
+    makers = {
+        "books": _books,
+        "collections": _collections,
+        "encoder": _encoder,
+        "news20": _news20,
+        "speeds": _speeds,
+    }
     pattern = r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*"
     return re.sub(pattern, lambda match: match[1] + makers[match[2]](), page)
 
@@ -66,13 +82,30 @@ def _books() -> str:
 
 
 def _collections() -> str:
-    def cell(arm: str, kind: str) -> str:
-        lines = [line["nearest"] for line in recorded("collections") if line["arm"] == arm]
-        return _mean([line[kind][0] for line in lines if kind in line])
+    def cell(arm: str, study: str, kind: str) -> str:
+        lines = [line["nearest"] for line in recorded(study) if line["arm"] == arm]
+        return _mean([line[kind][0] for line in lines if kind in line]) if lines else "not run"
 
-    kinds = ("ours", "tfidf", "lsa", "pretrained")
-    rows = ([name, *(cell(name, kind) for kind in kinds)] for name in COLLECTIONS)
-    return markdown(["collection", "`adm`", "TF-IDF", "LSA", "all-MiniLM-L6-v2"], rows)
+    rows = ([name, *(cell(name, *x) for x in _VECTORS.values())] for name in COLLECTIONS)
+    return markdown(["collection", *_VECTORS], rows)
+
+
+def _encoder() -> str:
+    rows = []
+    for name in COLLECTIONS:
+        lines = [line for line in recorded("encoder") if line["arm"] == name]
+        if not lines:
+            continue
+        scores = {
+            kind: np.array([[*line["nearest"][kind], line["k_means"][kind]] for line in lines])
+            for kind in ("ours", *_TREATMENTS)
+        }
+        best = np.max([scores[kind].mean(axis=0) for kind in _TREATMENTS], axis=0)
+        pairs = zip(scores["ours"].T, best, strict=True)
+        cells = [f"{_mean(ours)} / {_mean([theirs])}" for ours, theirs in pairs]
+        share = f"{lines[0]['encoder_share']:.2f}".removeprefix("0")
+        rows.append([name, str(len(lines)), share, *cells])
+    return markdown(["collection", "seeds", "share", "at 1", "at 10", "k-means"], rows)
 
 
 def _news20() -> str:
