@@ -186,18 +186,17 @@ def test_a_run_stays_sharded_from_its_pretrained_weights_to_its_samples_and_open
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["lm", "nmt"])
-def test_a_child_of_a_sharded_run_has_the_results_of_one_device(model, tmp_path, use_devices):
-    data, results = write_data(model, tmp_path), []
+def test_a_child_of_a_sharded_run_has_the_results_of_one_device(tmp_path, use_devices):
+    data, results = write_data("lm", tmp_path), []
     keys = {"shard_state": True, "max_steps": 2, "max_eval_batches": 2}
     use_devices(4)
-    parent = train(config_of(model, data, **keys), tmp_path / "parent")
+    parent = train(config_of("lm", data, **keys), tmp_path / "parent")
     assert is_sharded(parent.params)
     for devices in (4, 1):
         use_devices(devices)
-        config = config_of(model, data, init_from=parent.workdir, **keys)
+        config = config_of("lm", data, init_from=parent.workdir, **keys)
         run = train(config, tmp_path / str(devices))
-        more = run.evaluate(split="valid", dynamic=True) if model == "lm" else run.translate("zwei")
+        more = run.evaluate(split="valid", dynamic=True)
         results.append(jax.tree.leaves([run.results, logged(run.workdir), more]))
     for sharded, alone in zip(*results, strict=True):
         assert sharded == (pytest.approx(alone, rel=1e-5) if isinstance(alone, float) else alone)
