@@ -144,6 +144,8 @@ class ProgressDisplay:
             return
         self._early.append((now, step))
         start, first_step = self._early[0]
+        if step == first_step:
+            return
         has_enough = len(self._early) > _UPDATES_TO_TIME or now - start > _SECONDS_BETWEEN_LINES
         if not has_enough and step - first_step <= _SHARE_TO_TIME * (last_step - first_step):
             return

@@ -107,8 +107,7 @@ class Translation(SoftmaxTask):
 
     @staticmethod
     def check_devices(config: ConfigDict) -> None:
-        is_sized = config.model.width and config.model.heads and config.data.max_length
-        if config.attention == "cudnn" and is_sized and not _has_cudnn(config):
+        if config.attention == "cudnn" and not _has_cudnn(config):
             raise UserError(
                 "attention=cudnn needs bfloat16 on an NVIDIA GPU from Ampere on, heads of a width "
                 "that is a multiple of 8 up to 128, and an even data.max_length other than 64, "
@@ -287,5 +286,8 @@ def _passes(config: ConfigDict) -> int:
 
 
 def _has_cudnn(config: ConfigDict) -> bool:
-    dtype, head_size = matmul_dtype(config.precision), config.model.width // config.model.heads
-    return has_cudnn_attention(dtype, head_size, config.data.max_length)
+    """Whether cuDNN's attention applies. A size that is yet to be chosen is taken to fit."""
+    width, heads = config.model.width, config.model.heads
+    head_size = width // heads if width and heads else 64
+    length = config.data.max_length or 128
+    return has_cudnn_attention(matmul_dtype(config.precision), head_size, length)
