@@ -14,6 +14,8 @@ import numpy as np
 
 from adv_core.errors import UserError
 
+_SORTED_AT_ONCE = 1 << 20  # keys; it bounds the memory, and changes no draw
+
 
 class Share(NamedTuple):
     """The size of a held-out split: a fraction of the training examples, and at least one.
@@ -46,10 +48,17 @@ def hold_out_sample(
     keys: np.ndarray, may_leave: np.ndarray, missing: Sequence[str], share: Share
 ) -> dict[str, np.ndarray]:
     """Draws the missing splits from those that `may_leave`. Returns [N] masks, for train too."""
-    candidates, size = eligible_keys(keys[may_leave], share, len(missing))
+    candidates, size = eligible_keys(keys, share, len(missing), may_leave)
     drawn = np.random.default_rng(0).choice(candidates, (len(missing), size), replace=False)
-    masks = {s: may_leave & np.isin(keys, own) for s, own in zip(missing, drawn, strict=True)}
-    return masks | {"train": ~(may_leave & np.isin(keys, drawn))}
+    del candidates
+    masks = {s: may_leave & is_among(keys, own) for s, own in zip(missing, drawn, strict=True)}
+    return masks | {"train": ~(may_leave & is_among(keys, drawn))}
+
+
+def is_among(keys: np.ndarray, few: np.ndarray) -> np.ndarray:
+    """Returns `np.isin(keys, few)`, in little memory."""
+    parts = np.split(keys, range(_SORTED_AT_ONCE, len(keys), _SORTED_AT_ONCE))
+    return np.concatenate([np.isin(part, few) for part in parts])
 
 
 def describe_overlap(keys: Mapping[str, np.ndarray], unit: str) -> list[str]:
@@ -69,15 +78,24 @@ def describe_overlap(keys: Mapping[str, np.ndarray], unit: str) -> list[str]:
     return sentences
 
 
-def eligible_keys(keys: np.ndarray, share: Share, splits: int) -> tuple[np.ndarray, int]:
+def eligible_keys(
+    keys: np.ndarray, share: Share, splits: int, may_leave: np.ndarray | bool = True
+) -> tuple[np.ndarray, int]:
     """The distinct keys that may be held out, in order, and how many of them each split gets."""
-    _, firsts, copies = np.unique(keys, return_index=True, return_counts=True)
-    size = share.of(len(firsts))
-    if len(firsts) <= size * splits:
+    # An example with more copies than a whole split should hold would swamp it.
+    most_copies = share.of(int(np.broadcast_to(may_leave, len(keys)).sum()))
+    is_first, fits = np.zeros((2, len(keys)), bool)
+    passes = min(255, 1 + len(keys) // _SORTED_AT_ONCE)
+    pass_of = keys.astype(np.uint8) % passes  # by the last byte, so copies are sorted together
+    for number in range(passes):
+        rows = np.flatnonzero(may_leave & (pass_of == number))
+        _, firsts, copies = np.unique(keys[rows], return_index=True, return_counts=True)
+        is_first[rows[firsts]], fits[rows[firsts]] = True, copies <= most_copies
+    distinct = int(is_first.sum())
+    size = share.of(distinct)
+    if distinct <= size * splits:
         raise UserError(
-            f"The training data has too few different examples to hold some out: {len(firsts)}. "
+            f"The training data has too few different examples to hold some out: {distinct}. "
             "Give more data, or validation and test files."
         )
-    # An example with more copies than a whole split should hold would swamp it.
-    fitting = firsts[copies <= share.of(len(keys))]
-    return keys[np.sort(fitting if len(fitting) >= size * splits else firsts)], size
+    return keys[fits if fits.sum() >= size * splits else is_first], size

@@ -6,16 +6,21 @@ Shape key: N examples, S sides, G groups, M examples in a group, B rows, L posit
 """
 
 import functools
+import hashlib
 import math
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from adv_core.data.cache import cached
+from adv_core.data.shards import telling_size
 from adv_core.state import Batch
-from adv_lm.data.store import Store
+from adv_lm.data.store import Store, Writer
 
 _GROUP = 512  # examples packed together; more would waste fewer positions, and take longer
-_PACKED_AT_ONCE = 256 * _GROUP  # bounds the memory, and changes no row
+_PACKED_AT_ONCE = 1024 * _GROUP  # in half a second; it bounds the memory, and changes no row
 
 
 class Rows(NamedTuple):
@@ -50,16 +55,21 @@ class Examples:
     """Sequences of token ids, in a store for each side.
 
     Attributes:
-      lengths: [N, S] of each example's sides.
+      lengths: [N, S] of each example's sides, in 16 bits if they fit.
     """
 
     def __init__(self, **sides: Store) -> None:
         self.sides = sides
-        by_side = [[part.lengths.astype(np.int32) for _, part in x.parts()] for x in sides.values()]
-        self.lengths = np.stack([np.concatenate(parts) for parts in by_side], axis=1)
+        by_side = ([_narrow(part.lengths) for _, part in x.parts()] for x in sides.values())
+        self.lengths = np.stack([np.concatenate(parts) for parts in by_side]).T
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+
+def indices(mask_N: np.ndarray) -> np.ndarray:
+    """Returns `np.flatnonzero(mask_N)`, in 32 bits if they fit."""
+    return np.arange(len(mask_N), dtype=np.int32 if len(mask_N) < 2**31 else np.int64)[mask_N]
 
 
 def pack(lengths_NS: np.ndarray, row_length: int) -> np.ndarray:
@@ -86,19 +96,38 @@ def pack(lengths_NS: np.ndarray, row_length: int) -> np.ndarray:
 
 
 class Packed:
-    """Examples packed into rows of one length or, unless `is_packed`, each in a row of its own."""
+    """Examples packed into rows of one length or, unless `is_packed`, each in a row of its own.
+
+    With a `seed`, they are shuffled first. The rows of very many are mapped from the cache.
+    """
 
     def __init__(
-        self, examples: Examples, chosen: np.ndarray, row_length: int, is_packed: bool = True
+        self,
+        examples: Examples,
+        chosen: np.ndarray,
+        row_length: int,
+        is_packed: bool = True,
+        seed: int | None = None,
     ) -> None:
         self._sides, self._row_length = examples.sides, row_length
-        in_order, counts = np.empty_like(chosen), [np.zeros(0, np.int64)]
-        for start in range(0, len(chosen), _PACKED_AT_ONCE):
-            some = chosen[start : start + _PACKED_AT_ONCE]
-            rows = pack(examples.lengths[some], row_length) if is_packed else np.arange(len(some))
-            in_order[start : start + len(some)] = some[np.argsort(rows, kind="stable")]
-            counts.append(np.bincount(rows))
-        self._rows = Store(in_order, np.cumsum(np.concatenate(counts)))
+        lengths_NS = examples.lengths
+
+        def parts() -> Iterator[Store]:
+            order = chosen if seed is None else np.random.default_rng(seed).permutation(chosen)
+            for some in np.split(order, range(_PACKED_AT_ONCE, len(order), _PACKED_AT_ONCE)):
+                rows = pack(lengths_NS[some], row_length) if is_packed else np.arange(len(some))
+                yield Store(some[np.argsort(rows, kind="stable")], np.cumsum(np.bincount(rows)))
+
+        def write(folder: Path) -> None:
+            with telling_size("Packing", folder), Writer(folder, chosen.dtype) as writer:
+                for part in parts():
+                    writer.add_sequences(part, np.full(len(part), True))
+
+        if len(chosen) <= _PACKED_AT_ONCE:
+            (self._rows,) = parts()
+        else:
+            settings = _hash(lengths_NS.T), _hash(chosen), row_length, is_packed, seed, _GROUP
+            self._rows = Store.open(cached("rows", [], settings, write))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -108,9 +137,10 @@ class Packed:
         starts, counts = self._rows.locate(rows)
         return self._rows.values[np.repeat(starts, counts) + _ranges(counts)]
 
-    def row_sums(self, values_N: np.ndarray) -> np.ndarray:
-        """For each row, the sum of its examples' values."""
-        return np.add.reduceat(values_N[self._rows.values], self._rows.starts)
+    def largest_sum(self, values_N: np.ndarray) -> int:
+        """The most that the values of a row's examples add up to."""
+        sums = (np.add.reduceat(values_N[x.values], x.starts) for _, x in self._rows.parts())
+        return int(max(some.max() for some in sums))
 
     def batch(self, rows: np.ndarray, size: int) -> Batch:
         """Each side's `Rows`, padded with empty ones up to `size`."""
@@ -139,9 +169,8 @@ class TrainingBatches:
         seed: int,
         is_packed: bool = True,
     ) -> None:
-        filled = int(examples.lengths.sum(axis=1, dtype=np.int32)[chosen].sum(dtype=np.int64))
-        shuffled = np.random.default_rng(seed).permutation(chosen)
-        self.packed = Packed(examples, shuffled, row_length, is_packed)
+        filled = sum(int(side_N[chosen].sum(dtype=np.int64)) for side_N in examples.lengths.T)
+        self.packed = Packed(examples, chosen, row_length, is_packed, seed)
         self._sides, self.row_length = examples.sides, row_length
         rows = len(self.packed)
         self.steps_per_epoch = math.ceil(rows / (tokens // row_length))
@@ -173,6 +202,14 @@ class TrainingBatches:
     def _rows_at(self, step: int) -> np.ndarray:
         epoch, index = divmod(step, self.steps_per_epoch)
         return self._order(epoch)[index :: self.steps_per_epoch]
+
+
+def _narrow(lengths: np.ndarray) -> np.ndarray:
+    return lengths.astype(np.int16 if lengths.max(initial=0) < 2**15 else np.int32)
+
+
+def _hash(array: np.ndarray) -> tuple[object, ...]:
+    return array.shape, array.dtype.name, hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
 
 def _ranges(sizes: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from adv_core.progress import Progress, is_out_of_patience, next_multiple
 from adv_core.state import ModelState, Objective, Params
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
-from adv_lm.data.rows import Rows, TrainingBatches
+from adv_lm.data.rows import Rows, TrainingBatches, indices
 from adv_lm.nmt import sizes, teacher_forcing
 from adv_lm.nmt.capitals import learn_with_twins, ordinary_twins, tie_twins
 from adv_lm.nmt.config import FEWEST_SUBWORDS, KEYS, batch_rows, check_config, default_config
@@ -71,7 +71,7 @@ class Translation(SoftmaxTask):
 
         is_empty = train.lengths.min(axis=1) == 1
         is_long = ~is_empty & (train.lengths.max(axis=1) > data.max_length)
-        kept = np.flatnonzero(~(is_empty | is_long))
+        kept = indices(~(is_empty | is_long))
         left_out = (
             f"{is_empty.sum():,} with an empty side, and {is_long.sum():,} with over "
             f"data.max_length={data.max_length} subwords."

@@ -7,6 +7,7 @@ A window holds `inputs`, `targets` and `weights` as those of a stream do, and al
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -14,8 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from adv_core.state import Batch
-from adv_lm.data.rows import Examples, TrainingBatches
-from adv_lm.data.store import Store, blocks
+from adv_lm.data.rows import Examples, TrainingBatches, indices
+from adv_lm.data.store import Store, blocks, release
 from adv_lm.language.data.windows import Window, spans
 from adv_lm.tokenizers.chat_template import EncodedChat
 
@@ -113,45 +114,47 @@ class ChatBatches:
         examples = Examples(
             inputs=inputs.without_first(shared), targets=targets.without_first(shared)
         )
-        doublings_N = np.ceil(np.log2(np.maximum(inputs.lengths / length, 1))).astype(int)
-        row_lengths_N = np.minimum(length << doublings_N, limit or np.iinfo(int).max)
+        lengths_N, row_lengths = examples.lengths[:, 0], [length]
+        while row_lengths[-1] - shared < lengths_N.max():
+            row_lengths.append(2 * row_lengths[-1])
+        self.longest = row_lengths[-1] = min(row_lengths[-1], limit or row_lengths[-1])
 
         self._buckets = []
-        for row_length in np.unique(row_lengths_N).tolist():
-            chosen, room = np.flatnonzero(row_lengths_N == row_length), row_length - shared
-            tokens = room * max(1, rows * length // row_length)
-            batches = TrainingBatches(examples, chosen, room, tokens, seed, is_packed)
-            self._buckets.append((batches, batches.packed.row_sums(answers_N).max()))
-        self.variable, self.longest = len(self._buckets) > 1, int(row_lengths_N.max())
+        for shorter, row_length in itertools.pairwise([0, *row_lengths]):
+            room = row_length - shared
+            chosen = indices((shorter - shared < lengths_N) & (lengths_N <= room))
+            if len(chosen):
+                tokens = room * max(1, rows * length // row_length)
+                batches = TrainingBatches(examples, chosen, room, tokens, seed, is_packed)
+                self._buckets.append((batches, batches.packed.largest_sum(answers_N)))
+        self.variable = len(self._buckets) > 1
 
-        self._steps = [
-            (number, index)
-            for number, (batches, _) in enumerate(self._buckets)
-            for index in range(batches.steps_per_epoch)
-        ]
+        self._starts = np.cumsum([0, *(batches.steps_per_epoch for batches, _ in self._buckets)])
+        self._steps = int(self._starts[-1])
         self._order = functools.lru_cache(maxsize=1)(
-            lambda epoch: np.random.default_rng([seed, epoch, 2]).permutation(len(self._steps))
+            lambda epoch: np.random.default_rng([seed, epoch, 2]).permutation(self._steps)
         )
 
     def first_step(self, epoch: int) -> int:
         """The number of steps before an epoch."""
-        return epoch * len(self._steps)
+        return epoch * self._steps
 
     def epoch_at(self, step: int) -> int:
         """The epoch that a step falls in, both counted from 0."""
-        return step // len(self._steps)
+        return step // self._steps
 
     def batch_at(self, step: int) -> Batch:
         """A step's window, each of whose rows starts from the model's initial state."""
-        epoch, place = divmod(step, len(self._steps))
-        number, index = self._steps[self._order(epoch)[place]]
-        batches, answers = self._buckets[number]
+        epoch, place = divmod(step, self._steps)
+        drawn = self._order(epoch)[place]
+        number = np.searchsorted(self._starts, drawn, side="right") - 1
+        (batches, answers), index = self._buckets[number], int(drawn - self._starts[number])
         window = self._window(batches.batch_at(epoch * batches.steps_per_epoch + index), answers)
         return Batch(window, {"length": np.int32(window["inputs"].shape[1]), "reset": np.True_})
 
     def windows(self) -> Iterable[Window]:
         """One epoch's windows."""
-        return (self.batch_at(step).rows for step in range(len(self._steps)))
+        return (self.batch_at(step).rows for step in range(self._steps))
 
     def _window(self, batch: Batch, answers: int) -> Window:
         inputs, targets = batch.rows["inputs"], batch.rows["targets"]
@@ -187,4 +190,5 @@ def survey_windows(windows: Store) -> dict[str, Any]:
 
 def _inputs_and_targets(windows: Store) -> tuple[Store, Store]:
     ends = windows.ends // 2
+    release(windows.ends)
     return Store(windows.values[::2], ends), Store(windows.values[1::2], ends)

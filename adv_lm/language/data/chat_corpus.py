@@ -145,7 +145,7 @@ def _last_prompts(keys: np.ndarray, missing: list[str]) -> records.Drawn:
     """The rows of the prompts that are the last to appear."""
     prompts, size = splits.eligible_keys(keys, _SHARE, len(missing))
     taken = zip(missing, np.split(prompts[-size * len(missing) :], len(missing)), strict=True)
-    return {split: np.flatnonzero(np.isin(keys, own)) for split, own in taken}
+    return {split: np.flatnonzero(splits.is_among(keys, own)) for split, own in taken}
 
 
 def _store(folder: Path, chats: Iterable[Chat]) -> Store:

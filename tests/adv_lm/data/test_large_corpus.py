@@ -72,6 +72,7 @@ def prepared(path, tokenizer="subwords"):
 def use_small_shards(monkeypatch, has_workers=False):
     monkeypatch.setattr(shards, "SHARD_SIZE", 1500)
     monkeypatch.setattr(store, "BLOCK", 512)
+    monkeypatch.setattr("adv_core.data.splits._SORTED_AT_ONCE", 50)
     if not has_workers:  # as in a process that may have no children
         monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adv_core import load_config
-from adv_lm.data.rows import Examples, Packed, TrainingBatches, pack
+from adv_lm.data.rows import Examples, Packed, TrainingBatches, indices, pack
 from adv_lm.data.store import Store
 from adv_lm.nmt.task import Translation
 
@@ -16,13 +16,29 @@ def sentences_in(rows):
             yield tokens[sentences == number].tolist()
 
 
-def test_packing_a_part_at_a_time_changes_no_row(monkeypatch):
+def test_many_examples_are_packed_once_into_the_same_rows(monkeypatch, empty_cache):
+    def check(lengths, is_chosen, row_length, seed):
+        examples = Examples(source=Store(np.zeros(lengths.sum()), np.cumsum(lengths)))
+        packed = Packed(examples, indices(is_chosen), row_length, seed=seed)
+        order = np.random.default_rng(seed).permutation(np.flatnonzero(is_chosen))
+        rows = pack(lengths[order, None], row_length)
+        found = [packed.examples_in(np.array([row])).tolist() for row in range(len(packed))]
+        assert found == [order[rows == row].tolist() for row in range(rows.max() + 1)]
+
     monkeypatch.setattr("adv_lm.data.rows._PACKED_AT_ONCE", 512)
-    lengths = np.random.default_rng(0).integers(1, 20, 1100)
-    examples = Examples(source=Store(np.zeros(lengths.sum()), np.cumsum(lengths)))
-    packed, rows = Packed(examples, np.arange(1100), 24), pack(lengths[:, None], 24)
-    assert len(packed) == rows.max() + 1
-    assert np.array_equal(packed.examples_in(np.arange(len(packed))), rows.argsort(kind="stable"))
+    lengths, is_chosen = np.random.default_rng(0).integers(1, 20, 600), np.arange(600) > 9
+    check(lengths, is_chosen, 24, seed=0)
+    check(lengths, is_chosen, 24, seed=1)
+    check(lengths, is_chosen, 25, seed=0)
+    check(lengths, is_chosen[::-1], 24, seed=0)
+    check(lengths[::-1], is_chosen, 24, seed=0)
+    monkeypatch.setattr("adv_lm.data.rows.pack", None)
+    check(lengths, is_chosen, 24, seed=0)
+
+
+def test_a_length_beyond_16_bits_is_kept():
+    store = Store(np.zeros(40_001), np.array([1, 40_001]))
+    assert Examples(source=store).lengths.tolist() == [[1], [40_000]]
 
 
 @given(count=st.integers(1, 1200), length=st.integers(1, 20), rows=st.integers(1, 30))
