@@ -47,6 +47,7 @@ class Phase:
       should_average: whether to begin averaging; asked at the start and after each validation.
       validates_start: whether the starting weights are trained ones, as those of `init_from` are.
         They are then validated, and stay the best until training beats them.
+      validates_end: whether its last step is validated too, wherever that falls.
       steps_per_dispatch: above 1 for short steps, whose batches must all have one shape.
       resident: arrays to keep on the devices, which a loss finds in `batch.resident`.
       resident_of: makes those from the weights, on the host. It may read only weights that the
@@ -81,11 +82,17 @@ class Phase:
     advice: Callable[[Mapping[str, float]], str] = lambda _: ""
     freezes_rest: bool = False
     state_bytes: int = 0
+    validates_end: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
         """All of XLA's options for the step: the backend's and the phase's own."""
         return backend.step_options() | (self.compiler_options or {})
+
+    def next_validation(self, progress: Progress) -> int:
+        """The step count at which the loop validates next."""
+        regular = self.next_check(progress.step)
+        return min(regular, self.last_step(progress)) if self.validates_end else regular
 
     def split(self, params: Params) -> tuple[Params, Params]:
         """The weights that train, and the frozen ones."""
@@ -253,7 +260,7 @@ class Trainer:
     ) -> TrainState:
         progress, save_after = self.progress, next_multiple(self._config.checkpoint_every)
         per_dispatch, dispatch = phase.steps_per_dispatch, phase.compile(self._config)
-        goal, next_validation = self._goal(phase), phase.next_check(progress.step)
+        goal, next_validation = self._goal(phase), phase.next_validation(progress)
         unread: list[tuple[int, Callable[[], list[StepReport]]]] = []
 
         def read_reports(leave: int = 0) -> None:
@@ -287,7 +294,7 @@ class Trainer:
             read_reports(leave=0 if must_wait else 1)
             if end == next_validation:
                 state = self._validate(phase, state)
-                goal, next_validation = self._goal(phase), phase.next_check(end)
+                goal, next_validation = self._goal(phase), phase.next_validation(progress)
             if must_wait:
                 self._log.start_clock()
             # While steps are being skipped, the state may be why, so it must evict no checkpoint.

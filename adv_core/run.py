@@ -18,7 +18,7 @@ from adv_core.config import SHARED_KEYS, find_task, resolve
 from adv_core.data.folders import listing, takes_in, top_folder
 from adv_core.data.sources import Loader
 from adv_core.data.text import read_lines
-from adv_core.devices import hosts
+from adv_core.devices import hosts, memory
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.migrations import misreading_note
@@ -26,6 +26,8 @@ from adv_core.own_files import STDIN, PathLike, check_output, is_among, writing
 from adv_core.state import Params
 from adv_core.storage import damaged, is_writable
 from adv_core.workdir.folder import RunFolder
+
+_CURE_FOR_MEMORY = "The weights need more devices, or main memory: set JAX_PLATFORMS=cpu."
 
 
 class Run:
@@ -58,7 +60,8 @@ class Run:
     ) -> None:
         self.folder, self.config, self.step, self._data_dir = folder, config, step, data_dir
         shard_state = config.shard_state if self.takes_slices else False
-        self.params: Params = folder.checkpoints.weights(step, shard_state)
+        with memory.explained(_CURE_FOR_MEMORY):
+            self.params: Params = folder.checkpoints.weights(step, shard_state)
         self.results: dict[str, Any] = folder.results() or {}
         self.inputs: list[str] = []
 

@@ -42,12 +42,21 @@ class SharedInputs:
 
 
 def older_rules(runs: Sequence[RunFolder], arms: Sequence[ConfigDict]) -> dict[str, Any]:
-    """Returns the rules of any stored run from an older release, but for those that are varied."""
+    """Returns the rules of any stored run from an older release, but for those that are varied.
+
+    Among them are the values that those runs share, for keys that today's config leaves open.
+    """
     manifests = (run.manifest() for run in runs)
-    old = next((one for one in manifests if one and one.kept), None)
-    if old is None:
+    older = [one for one in manifests if one and one.kept]
+    if not older:
         return {}
-    return {key: old.settings[key] for key in old.kept if len({arm[key] for arm in arms}) == 1}
+    old = older[0]
+    rules = {key: old.settings[key] for key in old.kept if len({arm[key] for arm in arms}) == 1}
+    for key in old.chosen:
+        values = {one.settings.get(key) for one in older}
+        if len(values) == 1 and all(arm[key] is None for arm in arms):
+            rules[key] = values.pop()
+    return rules
 
 
 def check_limits(run: RunFolder, arm: ConfigDict) -> None:

@@ -35,7 +35,7 @@ def should_shard(shard_state: bool | None, state: int) -> bool:
         return False
     if shard_state is not None:
         return shard_state
-    limit = _limit()
+    limit = device_bytes()
     return limit is not None and state > _WHOLE_STATE_SHARE * limit
 
 
@@ -43,7 +43,7 @@ def rows_that_fit(
     row_bytes: int, parameters: int, are_frozen: bool = False, shard_state: bool | None = False
 ) -> int:
     """How many rows' activations a device holds beside its part of the state; at least one."""
-    limit, free = _limit(), float(_CPU_ACTIVATION_BYTES)
+    limit, free = device_bytes(), float(_CPU_ACTIVATION_BYTES)
     if limit is not None:
         state = state_bytes(parameters, are_frozen)
         if should_shard(shard_state, state):
@@ -54,7 +54,7 @@ def rows_that_fit(
 
 def chunk_size(logits_per_token: int, is_frozen: bool = False) -> int | None:
     """How many tokens' logits a fused loss is to hold at once; None leaves that to the loss."""
-    limit = _limit()
+    limit = device_bytes()
     if limit is None:
         return None
     tokens = max(1, int(_LOGITS_SHARE * limit / (_BYTES_PER_LOGIT * logits_per_token)))
@@ -79,5 +79,6 @@ def explained(cure: str) -> Iterator[None]:
         ) from None
 
 
-def _limit() -> float | None:
+def device_bytes() -> float | None:
+    """The memory of one device; None for a CPU."""
     return hosts.on_leader(backend.memory_limit)  # all hosts must compile the same program

@@ -78,11 +78,8 @@ class Adaptation:
 
     def __init__(self, run: Run) -> None:
         self._run, self._config, self._cap = run, run.config, run.config.max_eval_batches
-        params = run.params
-        if is_sharded(params):  # adapting is not divided among devices
-            params = jax.device_put(hosts.fetch(params))
         # Frozen weights may be in half precision, which would round every update away.
-        params = jax.tree.map(lambda x: x.astype(np.float32), params)
+        params = jax.tree.map(lambda x: x.astype(np.float32), run.params)
         self.static = evaluation.StaticModel(run.model, params)
         self._caches: dict[bool, neural_cache.Settings] = {}  # by whether the weights adapt
 
@@ -141,20 +138,22 @@ class Adaptation:
         tuned = json.loads(self._run.kept(self._file("dynamic_settings")) or "{}")
         settings = self._configured_settings()._replace(**tuned)
         model, params, _ = self.static
-        return dynamic.DynamicModel(model, params, self._statistics(), settings)
+        dynamic.check_room(model, "Evaluate without --dynamic and --tune.")
+        if is_sharded(params):
+            params = jax.device_put(hosts.fetch(params))
+        return dynamic.DynamicModel(model, params, self._statistics(params), settings)
 
     def _configured_settings(self) -> dynamic.Settings:
         return dynamic.Settings(*(self._config.dynamic[name] for name in dynamic.Settings._fields))
 
-    def _statistics(self) -> Params:
+    def _statistics(self, params: Params) -> Params:
         name = self._file("dynamic_statistics", "npz")
         saved = self._run.kept_arrays(name)
         if saved:
             return jax.device_put(traverse_util.unflatten_dict(saved, sep="/"))
         say("Measuring gradients on the training text, for dynamic evaluation.")
         train = self._head("train", self._config.data.max_train_tokens)
-        model, params, _ = self.static
-        statistics = dynamic.gradient_statistics(model, params, train, self._cap)
+        statistics = dynamic.gradient_statistics(self.static.model, params, train, self._cap)
         self._run.keep_arrays(name, traverse_util.flatten_dict(statistics, sep="/"))
         return statistics
 

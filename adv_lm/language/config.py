@@ -159,14 +159,14 @@ KEYS = Keys(
         "evaluation.valid_columns": Key(10, POSITIVE),
         "evaluation.test_columns": Key(1, POSITIVE),
         "evaluation.generate": Key(False, resuming="scoring"),
-        "dynamic.enabled": Key(True),
+        "dynamic.enabled": Key(True, resuming="scoring"),
         "dynamic.tune": Key(True),
         "dynamic.tune_tokens": Key(20_000, POSITIVE),
         "dynamic.rate": Key(5e-5, NOT_NEGATIVE),
         "dynamic.decay": Key(1.5e-3, NOT_NEGATIVE),
         "dynamic.floor": Key(2e-5, POSITIVE),
         "dynamic.bias_factor": Key(1.0, NOT_NEGATIVE),
-        "cache.enabled": Key(False),
+        "cache.enabled": Key(False, resuming="scoring"),
         "cache.tune_tokens": Key(20_000, POSITIVE),
     }
 )

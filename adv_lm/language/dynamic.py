@@ -23,7 +23,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from adv_core.devices import memory
 from adv_core.devices.backend import float32_matmuls
+from adv_core.errors import UserError
 from adv_core.evaluation import Score
 from adv_core.state import Params
 from adv_lm.language.body import State
@@ -34,6 +36,8 @@ from adv_lm.language.model import Features, LanguageModel
 
 WINDOW_LENGTH = 5
 STATISTICS_TOKENS = 100 * WINDOW_LENGTH  # in a batch
+
+_LEAST_BYTES_PER_WEIGHT = 16  # θ₀, θ, g and r
 
 # Both are bounds on a window's total loss, so they are tight for a long one, which varies less.
 _MAX_RATIO = 20_000.0  # of a weight's gradient to r + e
@@ -52,6 +56,20 @@ class Settings(NamedTuple):
     decay: float
     floor: float
     bias_factor: float = 1.0
+
+
+def check_room(model: LanguageModel, cure: str) -> None:
+    """Refuses a model that one device has no room to adapt, with a message that ends in `cure`."""
+    limit = memory.device_bytes()
+    if limit is None:
+        return
+    params = jax.eval_shape(model.initial_params, jax.random.key(0))
+    needed = _LEAST_BYTES_PER_WEIGHT * sum(x.size for x in jax.tree.leaves(params))
+    if needed > limit:
+        raise UserError(
+            f"Dynamic evaluation runs on one device, which has {limit / 1e9:.3g} GB, and this "
+            f"model needs over {needed / 1e9:.3g} GB. {cure}"
+        )
 
 
 def gradient_statistics(

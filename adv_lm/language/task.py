@@ -24,7 +24,7 @@ from adv_lm import migrations
 from adv_lm.adversary import Adversary
 from adv_lm.hub.source import INDEX, WEIGHTS, Pretrained
 from adv_lm.hub.tokenizer_files import Extras
-from adv_lm.language import checks, sampled_softmax
+from adv_lm.language import checks, dynamic, sampled_softmax
 from adv_lm.language.body import Dropout
 from adv_lm.language.chatting import ANSWER_SCORES, ChatModel
 from adv_lm.language.config import KEYS, TRANSFORMERS, check_config, default_config
@@ -42,6 +42,7 @@ from adv_lm.lora import ADAPTERS, Lora
 from adv_lm.softmax import SoftmaxTask, steps_per_dispatch
 
 _HELD_OUT = ("valid", "test")
+_WITHOUT_DYNAMIC = "Repeat the command with --config.dynamic.enabled=False."
 _TABLES = ("embedding", "output_embedding", "output_bias")  # they have a row for each token
 
 
@@ -156,6 +157,8 @@ class LanguageModelling(SoftmaxTask):
 
     def recipe(self, fit: Callable[[Phase], None]) -> None:
         config, finetune = self._config, self._config.finetune
+        if config.dynamic.enabled and not self.chat_model:
+            dynamic.check_room(self.model, _WITHOUT_DYNAMIC)
         model = self.model.clone(
             dropout=Dropout(**config.dropout.to_dict()),
             input_noise=config.adversary.input_noise,
@@ -186,18 +189,19 @@ class LanguageModelling(SoftmaxTask):
         plain = {split: run.evaluate(split=split, generate=generate) for split in _HELD_OUT}
         results, passes = _headline(plain, ""), [plain]
         can_adapt = finished and not self.chat_model
-        dynamic = can_adapt and run.config.dynamic.enabled
+        adapts = can_adapt and run.config.dynamic.enabled
         cache = can_adapt and run.config.cache.enabled
-        if dynamic or cache:
+        if adapts or cache:
             say(f"{describe(results)}. Now adapting to the text.")
         if cache:
             cached = {split: run.evaluate(split=split, cache=True) for split in _HELD_OUT}
             results |= _headline(cached, "cache_") | {"cache_settings": cached["test"]["cache"]}
             passes.append(cached)
-        if dynamic:
+        if adapts:
             tune = run.config.dynamic.tune
-            valid = run.evaluate(split="valid", dynamic=True, cache=cache, tune=tune)
-            test = run.evaluate(split="test", dynamic=True, cache=cache)
+            with memory.explained(f"The training is saved. {_WITHOUT_DYNAMIC}"):
+                valid = run.evaluate(split="valid", dynamic=True, cache=cache, tune=tune)
+                test = run.evaluate(split="test", dynamic=True, cache=cache)
             adapted = {"valid": valid, "test": test}
             # A pass with the cache also gives the scores of dynamic evaluation alone.
             alone = {split: own.get("without_cache", own) for split, own in adapted.items()}
@@ -256,6 +260,7 @@ class LanguageModelling(SoftmaxTask):
             last_step=self._last_step,
             should_average=self._should_average,
             validates_start=bool(config.model.pretrained),
+            validates_end=True,
             steps_per_dispatch=1 if windows.variable else steps_per_dispatch(flops),
             max_rows=memory.rows_that_fit(row_bytes, weights, are_frozen, config.shard_state),
             state_bytes=memory.state_bytes(weights, are_frozen),
@@ -269,7 +274,7 @@ class LanguageModelling(SoftmaxTask):
         config, settings = self._config, self._config.sampled_softmax
         chances_V = sampled_softmax.inclusion_chances(self._target_counts(), settings.words)
         end = self._timetable.steps_in(settings.share)
-        if self._timetable.next_check(max(end - 1, 0)) != end:
+        if settings.share < 1 and self._timetable.next_check(max(end - 1, 0)) != end:
             # No validation parts the two kinds of step, which cannot share a dispatch.
             phase = dataclasses.replace(phase, steps_per_dispatch=1)
 

@@ -57,15 +57,10 @@ class Timetable:
         return self._batches.first_step(self._batches.epoch_at(start) + self.epochs)
 
     def next_check(self, step: int) -> int:
-        """The first step count after this one at which to validate. The last step is among them."""
+        """The first step count after this one at which to validate, a phase's end aside."""
         if self._every is None:
-            regular = self._batches.first_step(self._batches.epoch_at(step) + 1)
-        else:
-            regular = next_multiple(self._every)(step)
-        if self.epochs is None:
-            return min(regular, next_multiple(self._steps)(step))
-        epoch = next_multiple(self.epochs)(self._batches.epoch_at(step))
-        return regular if self._every is None else min(regular, self._batches.first_step(epoch))
+            return self._batches.first_step(self._batches.epoch_at(step) + 1)
+        return next_multiple(self._every)(step)
 
     def steps_in(self, share: float) -> int:
         """The steps in this first share of the first phase. From one epoch on, whole epochs."""

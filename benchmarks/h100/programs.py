@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -44,6 +45,7 @@ LARGE = {"llama_8b": _LLAMA_8B | {"lora.rank": 0}, "llama_8b_lora": _LLAMA_8B}
 
 _LLAMA_3_TOKENS = 128_256
 _GPT2_TOKENS, _SUBWORDS_OF_A_BOOK, _GLOVERS_WORDS = 50_257, 1300, 2000
+_ENCODER_WIDTH = 384
 
 
 def config_of(case: str, devices: int = 1) -> ConfigDict:
@@ -138,6 +140,12 @@ def _task_on_made_up_data(config: ConfigDict, folder: Path) -> Task:
         data.format = "tsv"
     else:
         data.vocabulary = ""
+        if config.model.encoder:  # given vectors stand in, which need no extra and no download
+            config.model.encoder = ""
+            data.update(format="jsonl", vector_column="vector")
+            vectors = random.normal(size=(len(lines), _ENCODER_WIDTH)).round(2).tolist()
+            pairs = zip(lines, vectors, strict=True)
+            lines = [json.dumps({"text": text, "vector": vector}) for text, vector in pairs]
     (folder / "text.txt").write_text("\n".join(lines), encoding="utf-8")
     data.update(name="", path=str(folder / "text.txt"))
     task: Any = find_task(config.task)(config, None, None)

@@ -17,6 +17,7 @@ from adv_core.training import checked_config
 from adv_lm.language import sampling
 from adv_lm.language.model import LanguageModel
 from adv_lm.lstm.body import LSTM
+from tests.adv_docgan.test_joined import VECTORS, write_vectors
 from tests.models import MODELS, config_of, write_data
 from tests.support import assert_same_bits
 
@@ -33,13 +34,14 @@ def on_accelerator(monkeypatch):
     return lower
 
 
-def step_and_arguments(config):
+def step_and_arguments(config, index=0):
     task, phases = find_task(config.task)(config, None, None), []
     task.recipe(phases.append)
-    phase, key = phases[0], jax.random.key(0)
+    phase, key = phases[index], jax.random.key(0)
     layout = phase.layout(config)
     state = jax.eval_shape(lambda: TrainState.create(key, *task.initial(key), phase.objectives))
-    batch = layout.shard(phase.batch_at(0))._replace(resident=phase.resident)
+    resident = phase.resident_of(task.initial(key)[0]) if phase.resident_of else phase.resident
+    batch = layout.shard(phase.batch_at(0))._replace(resident=resident)
     return make_step(phase.objectives, layout), state, batch
 
 
@@ -80,6 +82,17 @@ def test_a_transformers_sharded_step_lowers_for_tpu_and_cuda(
     program = on_accelerator(*step_and_arguments(config))
     assert "all_gather" in program
     assert "reduce_scatter" in program
+
+
+def test_both_steps_of_a_model_that_is_joined_with_vectors_lower_for_tpu_and_cuda(
+    tmp_path, use_devices, on_accelerator
+):
+    use_devices(8)
+    config = load_config("adm_encoder:tiny")
+    config.model.encoder, config.data.vector_column = "", "v"  # which needs no extra
+    config.data.path = write_vectors(tmp_path / "posts.jsonl", VECTORS.tolist())
+    for index in range(2):
+        assert "callback" not in on_accelerator(*step_and_arguments(config, index))
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -175,7 +175,7 @@ def test_two_hosts_survive_a_signal_to_one_and_the_death_of_either(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_hosts_that_each_save_their_own_slices_survive_a_kill_in_a_save(tmp_path):
+def test_two_hosts_that_each_save_their_own_slices_survive_a_kill_of_either_in_a_save(tmp_path):
     keys = {"model.body": "llama", "max_steps": 9, "checkpoint_every": 3, "max_eval_batches": 1}
     data, unbroken = write_data("gpt", tmp_path), tmp_path / "unbroken"
     flags = flags_of("gpt", data, shard_state=True, **keys)
@@ -187,12 +187,13 @@ def test_two_hosts_that_each_save_their_own_slices_survive_a_kill_in_a_save(tmp_
     (tmp_path / "cache").mkdir(0o700)
     finish(unbroken, flags)
     checkpoints = tmp_path / "0" / "run" / "checkpoints"
-    with pair(tmp_path, flags) as processes:
-        while not list(checkpoints.glob("6*/params")):  # the optimiser's state is still to come
-            assert processes[0].poll() is None, said(tmp_path)
-            time.sleep(0.002)
-        processes[1].kill()
-        assert processes[0].wait(_PATIENCE) != 0
+    for victim, step in enumerate([6, 9]):
+        with pair(tmp_path, flags) as processes:
+            while not list(checkpoints.glob(f"{step}*/params")):  # the optimiser's state is to come
+                assert processes[0].poll() is None, said(tmp_path)
+                time.sleep(0.002)
+            processes[victim].kill()
+            assert processes[1 - victim].wait(_PATIENCE) != 0
     finish(tmp_path, flags)
 
     assert "Resuming from step" in said(tmp_path)[0]

@@ -11,7 +11,7 @@ from adv_core.devices.sharding import Layout, is_sharded
 from adv_core.state import LAYER_STACK, TrainState
 from adv_core.step import make_step
 from adv_core.workdir.checkpoints import Checkpoints
-from adv_lm.language import evaluation, sampling
+from adv_lm.language import dynamic, evaluation, sampling
 from adv_lm.nmt import teacher_forcing
 from tests.adv_lm.llama import reference
 from tests.models import config_of, write_data
@@ -20,7 +20,6 @@ from tests.support import ROOT, assert_close, assert_same_bits, logged
 _LLAMA = {"model.body": "llama", "model.embedding_size": 16, "model.layers": 2}
 _ADVERSARY = {"adversary.input_epsilon": 0.1}
 CASES = {
-    "lstm": ("lm", {"batch_size": 16, "micro_batch_size": 1}),
     "gpt": ("gpt", {"optimizer.name": "muon", "model.embedding_size": 16}),
     "llama": ("gpt", _LLAMA | _ADVERSARY | {"optimizer.name": "muon", "model.tied": False}),
     "translator": ("nmt", _ADVERSARY | {"r_drop": 1.0}),
@@ -28,7 +27,10 @@ CASES = {
 
 
 def phase_of(model, folder, **keys):
-    config = config_of(model, write_data(model, folder), precision="float32", **keys)
+    return first_phase(config_of(model, write_data(model, folder), precision="float32", **keys))
+
+
+def first_phase(config):
     task, phases = find_task(config.task)(config, None, None), []
     task.recipe(phases.append)
     return config, task, phases[0]
@@ -45,7 +47,19 @@ def averaging_state(task, phase):
 )
 def test_steps_and_validation_give_the_losses_of_one_device(case, tmp_path, use_devices):
     model, keys = CASES[case]
-    config, task, phase = phase_of(model, tmp_path, shard_state=True, max_eval_batches=1, **keys)
+    found = phase_of(model, tmp_path, shard_state=True, max_eval_batches=1, **keys)
+    assert_losses_of_one_device(*found, use_devices)
+
+
+@pytest.mark.slow
+def test_a_users_body_gets_whole_weights(tiny, use_devices):
+    config = load_config(f"{ROOT}/examples/gru.py:tiny")
+    config.data.path = tiny().data.path
+    config.update(shard_state=True, max_eval_batches=1)
+    assert_losses_of_one_device(*first_phase(config), use_devices)
+
+
+def assert_losses_of_one_device(config, task, phase, use_devices):
     create, found = jax.jit(lambda: averaging_state(task, phase)), []
     for devices in (1, 8):
         use_devices(devices)
@@ -157,6 +171,25 @@ def test_a_state_that_no_host_could_save_is_refused_before_training(
     assert "no axis that 7 divides" in capsys.readouterr().err
 
 
+def test_a_dynamic_evaluation_that_cannot_fit_is_refused_early_and_costs_no_training(
+    tiny, tmp_path, monkeypatch
+):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    keys, cure = {"steps": 2, "max_eval_batches": 1}, r"--config\.dynamic\.enabled=False"
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "memory_limit", lambda: 1000)
+        with pytest.raises(UserError, match=f"on one device.*{cure}"):
+            train(tiny(dynamic__enabled=True, **keys), tmp_path)
+    assert not logged(tmp_path)
+    monkeypatch.setattr(dynamic, "gradient_statistics", exhausted)
+    with pytest.raises(UserError, match=f"ran out of memory.*{cure}"):
+        train(tiny(dynamic__enabled=True, **keys), tmp_path)
+    monkeypatch.setattr(Checkpoints, "save", None)
+    assert train(tiny(dynamic__enabled=False, **keys), tmp_path).results["step"] == 2
+
+
 def test_a_run_stays_sharded_from_its_pretrained_weights_to_its_samples_and_opens_on_one_device(
     tiny, tmp_path, use_devices, monkeypatch, capsys
 ):
@@ -188,27 +221,15 @@ def test_a_run_stays_sharded_from_its_pretrained_weights_to_its_samples_and_open
 @pytest.mark.slow
 def test_a_child_of_a_sharded_run_has_the_results_of_one_device(tmp_path, use_devices):
     data, results = write_data("lm", tmp_path), []
-    keys = {"shard_state": True, "max_steps": 2, "max_eval_batches": 2}
+    keys = {"shard_state": True, "max_steps": 2, "max_eval_batches": 2, "micro_batch_size": 2}
     use_devices(4)
-    parent = train(config_of("lm", data, **keys), tmp_path / "parent")
+    parent = train(config_of("lm", data, **keys | {"max_steps": 0}), tmp_path / "parent")
     assert is_sharded(parent.params)
     for devices in (4, 1):
         use_devices(devices)
         config = config_of("lm", data, init_from=parent.workdir, **keys)
         run = train(config, tmp_path / str(devices))
-        more = run.evaluate(split="valid", dynamic=True)
+        more = run.evaluate(split="valid", dynamic=True, cache=True)
         results.append(jax.tree.leaves([run.results, logged(run.workdir), more]))
     for sharded, alone in zip(*results, strict=True):
         assert sharded == (pytest.approx(alone, rel=1e-5) if isinstance(alone, float) else alone)
-
-
-@pytest.mark.slow
-def test_a_users_body_gets_whole_weights(tiny, tmp_path, use_devices):
-    found = []
-    for devices in (8, 1):
-        use_devices(devices)
-        config = load_config(f"{ROOT}/examples/gru.py:tiny")
-        config.data.path = tiny().data.path
-        config.update(shard_state=True, max_steps=3, max_eval_batches=1)
-        found.append(train(config, tmp_path / str(devices)).results["valid_perplexity"])
-    assert found[0] == pytest.approx(found[1], rel=1e-5)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from adv_core import UserError, load_run, train
+from adv_core.analysis.pairing import older_rules
 from adv_core.config import find_task, flatten
 from adv_core.migrations import FORMAT_VERSION
+from adv_core.plan import with_choices
 from adv_core.workdir.folder import RunFolder
 from adv_lm.language.data.sources import load_text
 from tests.models import MODELS, config_of, write_data
@@ -45,6 +47,17 @@ def test_a_stored_run_with_shard_state_opens_and_trains_on(version, model, tmp_p
     train(config_of(model, write_data(model, tmp_path), **keys), workdir)
     losses = [line["loss"] for line in logged(workdir)]
     assert losses == pytest.approx(expected["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize(("version", "model"), [(1, "lm"), (2, "gpt")])
+def test_a_stored_length_holds_for_its_run_and_for_the_rest_of_its_comparison(
+    version, model, tmp_path
+):
+    stored, new = RunFolder(FOLDER / str(version) / model), RunFolder(tmp_path)
+    left_open, given = (config_of(model, "text.txt", epochs=epochs) for epochs in (None, 9))
+    assert with_choices(left_open, stored.manifest()).epochs == 3
+    assert older_rules([stored, new], [left_open, left_open])["epochs"] == 3
+    assert "epochs" not in older_rules([stored, new], [left_open, given])
 
 
 @pytest.mark.parametrize("model", MODELS)

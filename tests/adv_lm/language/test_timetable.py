@@ -8,6 +8,7 @@ import optax
 import pytest
 
 from adv_core import UserError, load_config, train
+from adv_core.loop import Phase
 from adv_core.plan import with_settings
 from adv_core.progress import Progress
 from adv_core.workdir.metrics import read_log
@@ -30,11 +31,13 @@ def timetable(**keys):
     return Timetable(with_settings(load_config("ptb_awd"), keys), EqualEpochs(10))
 
 
-def validations(table):
-    steps = [0]
-    while steps[-1] < table.last_step(Progress()):
-        steps.append(table.next_check(steps[-1]))
-    return steps[1:]
+def validations(table, start=0):
+    phase = Phase("", "", [], None, table.next_check, None, table.last_step, validates_end=True)
+    progress, steps = Progress(step=start, phase=int(start > 0), phase_start=start), []
+    while progress.step < table.last_step(progress):
+        progress.step = phase.next_validation(progress)
+        steps.append(progress.step)
+    return steps
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,11 @@ def test_a_later_phase_counts_from_its_own_start():
     assert timetable(steps=25, validate_every=5).last_step(progress) == 60
     assert timetable(epochs=4, validate_every=5).last_step(progress) == 70
     assert timetable(epochs=4, validate_every=5).epochs_done(progress) == 2
+
+
+def test_a_phase_that_follows_an_early_stop_validates_its_own_last_step():
+    assert validations(timetable(steps=25, validate_every=12), start=12) == [24, 36, 37]
+    assert validations(timetable(epochs=2, validate_every=12), start=12) == [24, 30]
 
 
 def test_a_checkpoint_without_its_phases_start_counts_validations():
@@ -110,6 +118,7 @@ def test_a_run_says_stores_and_keeps_the_length_that_it_chose(tiny, tmp_path, ca
 
 
 def test_a_length_that_the_user_gave_is_not_taken_for_a_chosen_one(tiny, tmp_path):
-    assert train(tiny(epochs=None, steps=7), tmp_path).results["step"] == 7
+    train(tiny(epochs=None, steps=7, validate_every=4), tmp_path)
+    assert [line["step"] for line in read_log(tmp_path) if "valid_loss" in line] == [4, 7]
     with pytest.raises(UserError, match="steps was 7, now None"):
-        train(tiny(epochs=None), tmp_path)
+        train(tiny(epochs=None, validate_every=4), tmp_path)
