@@ -63,7 +63,7 @@ def check_room(model: LanguageModel, cure: str) -> None:
     limit = memory.device_bytes()
     if limit is None:
         return
-    params = jax.eval_shape(model.initial_params, jax.random.key(0))
+    params = jax.eval_shape(lambda: model.initial_params(jax.random.key(0)))
     needed = _LEAST_BYTES_PER_WEIGHT * sum(x.size for x in jax.tree.leaves(params))
     if needed > limit:
         raise UserError(
