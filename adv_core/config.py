@@ -59,6 +59,8 @@ class Key(NamedTuple):
         parent, which would otherwise have trained on the held-out examples.
       automatic: for an inherited key whose value depends on other keys, what it stands for.
       chosen: whether None stands for a value that suits the data. See `Task.choose`.
+      names_code: whether it may name a user's code. A run keeps no copy of that, so it resumes only
+        while the key's hash in `Task.dependencies` is the same.
       ignored_if: whether it has no effect under a config, and so cannot be compared.
     """
 
@@ -72,6 +74,7 @@ class Key(NamedTuple):
     splits: bool = False
     automatic: Callable[[ConfigDict], Any] | None = None
     chosen: bool = False
+    names_code: bool = False
     ignored_if: Callable[[ConfigDict], bool] = lambda _: False
 
     @property

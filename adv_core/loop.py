@@ -19,7 +19,7 @@ from adv_core.devices.slices import takes_slices
 from adv_core.display import ProgressDisplay, describe, say
 from adv_core.errors import UserError
 from adv_core.progress import Progress, diverged, next_multiple
-from adv_core.state import Batch, ModelState, Objective, Params, TrainState
+from adv_core.state import Batch, Initial, Objective, Params, TrainState, shapes_of
 from adv_core.step import Dispatch, StepReport, make_dispatch
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.metrics import MetricsLog, OnMetrics
@@ -120,7 +120,8 @@ class Trainer:
     Args:
       config: the run's.
       folder: the run's, locked.
-      initial: makes the parameters and the model's state from a key.
+      initial: makes the parameters and the model's state from a key. It is traced several times,
+        unless it is under `jax.jit`.
       before_training: called before a phase takes a step.
       on_metrics: gets each line of the log.
       starting_weights: reads weights to the host, which take the place of those of `initial`.
@@ -130,14 +131,13 @@ class Trainer:
         self,
         config: ConfigDict,
         folder: RunFolder,
-        initial: Callable[[Array], tuple[Params, ModelState]],
+        initial: Initial,
         before_training: Callable[[], None],
         on_metrics: OnMetrics | None = None,
         starting_weights: Callable[[], Params] | None = None,
     ) -> None:
         self._before_training, self._starting_weights = before_training, starting_weights
-        self._config, self._checkpoints = config, folder.checkpoints
-        self._initial = jax.jit(initial)  # so that it is traced only once
+        self._config, self._checkpoints, self._initial = config, folder.checkpoints, initial
         saved = self._checkpoints.newest(repair=True)
         self.progress = saved or Progress()
         self._saved_step = saved.step if saved else None
@@ -218,7 +218,7 @@ class Trainer:
             _, model_state = self._initial(key)  # whose weights are never drawn
             return TrainState.create(root_key, params, model_state, phase.objectives, progress.step)
 
-        fresh, _ = jax.eval_shape(self._initial, initial_key)
+        fresh, _ = shapes_of(self._initial)
         trained, frozen = phase.split(fresh)
         like = jax.eval_shape(create, trained, initial_key)
         if layout.shard_state and index == progress.phase:

@@ -20,7 +20,7 @@ from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.migrations import misreading_note
 from adv_core.run import Run, load_on_host, open_run
-from adv_core.state import Params, shape_mismatch
+from adv_core.state import Initial, Params, shape_mismatch, shapes_of
 from adv_core.storage import digest
 from adv_core.task import Task
 from adv_core.workdir.folder import Manifest, RunFolder
@@ -34,6 +34,7 @@ class Plan(NamedTuple):
       config: the final config.
       task: the model, with its data read.
       manifest: what the run folder is to record of the inputs.
+      initial: the task's, under `jax.jit`, so that it is traced only once.
       starting_weights: reads the weights that a new run starts from, if they are not random.
       has_begun: whether the folder has a checkpoint, and so its vocabulary.
       changed: the keys that differ from those that the folder has stored.
@@ -42,6 +43,7 @@ class Plan(NamedTuple):
     config: ConfigDict
     task: Task
     manifest: Manifest
+    initial: Initial
     starting_weights: Callable[[], Params] | None
     has_begun: bool
     changed: set[str]
@@ -106,13 +108,15 @@ def make_plan(config: ConfigDict, folder: RunFolder, data_dir: Path | None) -> P
 
     if stored and has_begun:
         task = _read_again(config, stored, folder, data_dir, strict=False)
-        return Plan(config, task, stored, None, has_begun, changed)
+        return Plan(config, task, stored, jax.jit(task.initial), None, has_begun, changed)
     task, now = _read_inputs(config, data_dir, parent.workdir if parent else None, parent)
     hosts.check_same({"a hash of the other inputs": now.dependencies})
     if stored:
         _check_data(stored, now, folder)
     manifest = (stored or now)._replace(dependencies=now.dependencies, inherited=tuple(inherited))
-    return Plan(config, task, manifest, _starting_weights(task, parent), has_begun, changed)
+    initial = jax.jit(task.initial)
+    starting_weights = _starting_weights(task, initial, parent)
+    return Plan(config, task, manifest, initial, starting_weights, has_begun, changed)
 
 
 def is_finished(config: ConfigDict, folder: RunFolder) -> bool:
@@ -228,6 +232,7 @@ def _read_again(
         with contextlib.suppress(UserError):
             parent = load_parent(config)
     task, now = _read_inputs(config, data_dir, folder.path, parent)
+    _check_code(task, stored, now, folder)
     hashes = hosts.on_leader(lambda: now.dependencies)
     for key, known in stored.dependencies.items():
         current = hashes.get(key)
@@ -238,6 +243,17 @@ def _read_again(
             )
     _check_data(stored, now, folder)
     return task
+
+
+def _check_code(task: Task, stored: Manifest, now: Manifest, folder: RunFolder) -> None:
+    """Refuses a user's code that is not what the run began with."""
+    for name, key in task.keys.items():
+        hashes = {stored.dependencies.get(name), now.dependencies.get(name)} - {None}
+        if key.names_code and len(hashes) > 1:
+            raise UserError(
+                f"The code of {name}={now.settings[name]} has changed since the run in "
+                f"{folder.name} began. Restore it, or choose another --workdir."
+            )
 
 
 def _check_data(stored: Manifest, now: Manifest, folder: RunFolder) -> None:
@@ -289,12 +305,14 @@ def parent_digest(parent: Run) -> str:
     return digest([], weights, list(getattr(parent, "vocabulary", ())))
 
 
-def _starting_weights(task: Task, parent: Run | None) -> Callable[[], Params] | None:
+def _starting_weights(
+    task: Task, initial: Initial, parent: Run | None
+) -> Callable[[], Params] | None:
     """Reads the parent's weights if there is one, or else the task's own; None for random ones."""
     weights = (lambda: parent.params) if parent else task.starting_weights
     if weights is None:
         return None
-    wanted, _ = jax.eval_shape(task.initial, jax.random.key(0))
+    wanted, _ = shapes_of(initial)
     mismatch = shape_mismatch(task.adapt_weights(weights()), wanted)
     if mismatch:
         raise UserError(

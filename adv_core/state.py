@@ -22,6 +22,9 @@ class ModelState(NamedTuple):
     shared: Any = None  # arrays that are the same on every device: batch statistics
 
 
+Initial = Callable[[Array], tuple[Params, ModelState]]  # an untrained model, from a key
+
+
 class Batch(NamedTuple):
     """One step's data. A task makes the global batch, and a loss sees one device's share of it."""
 
@@ -31,6 +34,7 @@ class Batch(NamedTuple):
     resident: Any = None  # the phase's data that stays on the devices; set by the loop
     row_ids: Any = None  # [B] each row's index in the global batch; set by `Layout.shard`
     is_real: Any = None  # [B] False for padding rows; set by `Layout.shard`
+    step: Any = None  # the number of steps before this one; set by the step
 
 
 class Aux(struct.PyTreeNode):
@@ -105,6 +109,11 @@ class TrainState(struct.PyTreeNode):
 def layer_axes(path: tuple[Any, ...], x: Any) -> int:
     """The number of axes that the weight at this path has in one layer."""
     return len(getattr(x, "shape", ())) - (jax.tree_util.DictKey(LAYER_STACK) in path)
+
+
+def shapes_of(initial: Callable[[Array], Any]) -> Any:
+    """The shapes and types of what a function makes from a key. It uses no device."""
+    return jax.eval_shape(lambda: initial(jax.random.key(0)))
 
 
 def shape_mismatch(stored: Params, wanted: Params) -> str:

@@ -45,6 +45,7 @@ def make_step(
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]:
         frozen, state = state.frozen, state.replace(frozen={})
         params, model_state = state.params, state.model_state
+        batch = batch._replace(step=state.step)
         optimizer_states, finite = [], jnp.bool(True)
         metrics: dict[str, tuple[Array, Array]] = {}
         for turn, objective in enumerate(objectives):

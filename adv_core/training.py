@@ -107,7 +107,7 @@ def _carry_out(
         discard_derived()
     say(f"{task.summary}\nTraining on {backend.describe_devices()}, in {folder.name}.")
     trainer = Trainer(
-        config, folder, task.initial, discard_derived, on_metrics, plan.starting_weights
+        config, folder, plan.initial, discard_derived, on_metrics, plan.starting_weights
     )
     with contextlib.closing(trainer):
         task.recipe(trainer.fit)

@@ -30,7 +30,7 @@ ADVERSARY_KEYS = {
     "adversary.margin": Key(0.0, NOT_NEGATIVE, ignored_if=_has_no_radius),
     "adversary.gate": Key(True, ignored_if=_has_no_gate),
     "adversary.input_epsilon": Key(0.0, NOT_NEGATIVE),
-    "loss.name": Key(ADVERSARIAL),
+    "loss.name": Key(ADVERSARIAL, names_code=True),
     "loss.options": Key({}, ignored_if=lambda config: not has_own_loss(config)),
 }
 

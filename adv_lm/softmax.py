@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,9 +23,7 @@ from adv_core.errors import UserError
 from adv_core.evaluation import Score
 from adv_core.loop import Check
 from adv_core.run import Run
-from adv_core.state import Batch
 from adv_core.task import Task
-from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.metrics import read_log
 from adv_lm.adversary import DROP, SHARE, Adversary
 from adv_lm.adversary_config import has_own_loss, radius_switch
@@ -71,9 +69,7 @@ class SoftmaxTask(Task):
     def _target_counts(self) -> np.ndarray:
         """[V] how often each token is a target in the training data."""
 
-    def _choose_loss(
-        self, vocabulary_from: Path | None, shape_BT: tuple[int, int], width: int, experts: int = 1
-    ) -> None:
+    def _choose_loss(self, shape_BT: tuple[int, int], width: int, experts: int = 1) -> None:
         """Sets `token_loss`. A registered one is checked, and the hash of its code recorded."""
         name, options = self._config.loss.name, self._config.loss.options
         if not has_own_loss(self._config):
@@ -81,31 +77,10 @@ class SoftmaxTask(Task):
             if options:
                 self.summary += f"\nloss.options has no effect, since loss.name={name}."
             return
-        self._record_code("loss.name", loss_hash(name), vocabulary_from)
+        self.dependencies = {**self.dependencies, "loss.name": loss_hash(name)}
         self.token_loss = loss = OwnLoss.of(self._config, self._target_counts())
         loss.check(shape_BT, width, experts)
         self.summary += f"\nThe loss is {name}, in place of the paper's adversary."
-
-    def _record_code(self, key: str, code: str, vocabulary_from: Path | None) -> None:
-        """Records the hash of the user's code that a key names. A run has one version of it."""
-        self.dependencies = {**self.dependencies, key: code}
-        stored = RunFolder(vocabulary_from).manifest() if vocabulary_from else None
-        # A new run may start from a parent with older code.
-        is_resumed = stored and stored.settings["init_from"] == self._config.init_from
-        if stored and is_resumed and stored.dependencies.get(key, code) != code:
-            raise UserError(
-                f"The code of {key}={self._config[key]} has changed since the run in "
-                f"{vocabulary_from} began. Restore it, or choose another --workdir."
-            )
-
-    def _with_step(self, batch_at: Callable[[int], Batch]) -> Callable[[int], Batch]:
-        """Returns the same batches, which for a registered loss also carry their step."""
-
-        def numbered(step: int) -> Batch:
-            batch = batch_at(step)
-            return batch._replace(shared=(batch.shared or {}) | {"step": np.int32(step)})
-
-        return numbered if has_own_loss(self._config) else batch_at
 
 
 def steps_per_dispatch(flops: float) -> int:

@@ -39,7 +39,7 @@ class Tokens:
       targets: [B, T] the ids to predict.
       weights: [B, T], 0 for padding.
       counts: [V] how often each id is a target in the training data; set for a user's loss.
-      step: the number of steps before this one; set for a user's loss.
+      step: the number of steps before this one.
       dtype: the type of the matmuls' operands.
       label_smoothing: the config's.
       chunk_size: the fused loss's.

@@ -25,7 +25,7 @@ _STATE_SPECS = ModelState(rows=_SPLIT, shared=_WHOLE)
 
 
 def _batch_of(split: Any, whole: Any) -> Batch:
-    return Batch(split, whole, whole, whole, row_ids=split, is_real=split)
+    return Batch(split, whole, whole, whole, row_ids=split, is_real=split, step=whole)
 
 
 def sum_over_devices(sums: Any) -> Any:

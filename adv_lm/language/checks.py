@@ -6,9 +6,10 @@ import numpy as np
 from jax import Array
 
 from adv_core.devices.backend import float32_matmuls
+from adv_core.display import say
 from adv_core.errors import UserError
-from adv_core.state import Params, shape_mismatch
-from adv_core.workdir.folder import Manifest
+from adv_core.state import Params, shape_mismatch, shapes_of
+from adv_core.workdir.folder import RunFolder
 from adv_lm.language.model import Features, LanguageModel
 from adv_lm.language.registry import source_hash
 
@@ -58,23 +59,19 @@ def check_cache(model: LanguageModel) -> None:
         )
 
 
-def check_weights_fit(model: LanguageModel, params: Params, run_name: str) -> None:
-    """Refuses stored weights whose names or shapes are not those that the model makes."""
-    wanted = jax.eval_shape(model.initial_params, jax.random.key(0))
-    mismatch = shape_mismatch(params, wanted)
+def check_stored(model: LanguageModel, params: Params, folder: RunFolder) -> None:
+    """Refuses a run's weights unless the model makes their like, and warns of an edited body."""
+    mismatch = shape_mismatch(params, shapes_of(model.initial_params))
     if mismatch:
         raise UserError(
-            f"{model.body.__name__} does not fit the weights in {run_name}: {mismatch}. Give as "
+            f"{model.body.__name__} does not fit the weights in {folder.name}: {mismatch}. Give as "
             "--config the version of the file that the run trained with."
         )
-
-
-def has_body_changed(manifest: Manifest) -> bool:
-    """Whether the code of a run's body is known to differ from what the run began with."""
-    if "model.body" not in manifest.dependencies:
-        return False
-    now = source_hash(manifest.settings["model.body"])
-    return now is not None and now != manifest.dependencies["model.body"]
+    manifest = folder.manifest()
+    if manifest and "model.body" in manifest.dependencies:
+        now = source_hash(manifest.settings["model.body"])
+        if now and now != manifest.dependencies["model.body"]:
+            say(f"Warning: the body's code has changed since {folder.name} was trained.")
 
 
 def _is_close(one: np.ndarray, other: np.ndarray) -> bool:

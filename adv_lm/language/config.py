@@ -109,7 +109,7 @@ KEYS = Keys(
         "data.partial_shuffle": Key(False),
         "window.length": Key(70, at_least(SHORTEST_WINDOW)),
         "window.variable": Key(True, ignored_if=_is_transformer),
-        "model.body": Key("lstm", inherited=True),
+        "model.body": Key("lstm", inherited=True, names_code=True),
         "model.options": Key({}, inherited=True),  # the body's own hyperparameters
         "model.embedding_size": Key(400, POSITIVE, inherited=True, ignored_if=_is_pretrained),
         "model.layer_sizes": Key(

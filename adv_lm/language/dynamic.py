@@ -27,7 +27,7 @@ from adv_core.devices import memory
 from adv_core.devices.backend import float32_matmuls
 from adv_core.errors import UserError
 from adv_core.evaluation import Score
-from adv_core.state import Params
+from adv_core.state import Params, shapes_of
 from adv_lm.language.body import State
 from adv_lm.language.data.text import Stream
 from adv_lm.language.data.windows import Window, evaluation_windows
@@ -63,7 +63,7 @@ def check_room(model: LanguageModel, cure: str) -> None:
     limit = memory.device_bytes()
     if limit is None:
         return
-    params = jax.eval_shape(lambda: model.initial_params(jax.random.key(0)))
+    params = shapes_of(model.initial_params)
     needed = _LEAST_BYTES_PER_WEIGHT * sum(x.size for x in jax.tree.leaves(params))
     if needed > limit:
         raise UserError(

@@ -82,7 +82,7 @@ class TrainingLoss:
             bias=head.bias,
             targets=targets,
             weights=weights,
-            step=batch.shared.get("step"),
+            step=batch.step,
             dtype=self.model.dtype,
             chunk_size=self.chunk_size,
         )

@@ -33,7 +33,6 @@ from adv_lm.language.data import sources
 from adv_lm.language.data.chats import as_chat, without_last_answer
 from adv_lm.language.data.text import Stream, TextTokenizer, load_tokenizer
 from adv_lm.language.model import Features, LanguageModel
-from adv_lm.language.registry import BUILT_IN
 from adv_lm.language.sampling import Sampler, continue_text
 from adv_lm.lora import ADAPTERS
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, choose_split
@@ -63,11 +62,7 @@ class LanguageModelRun(Member, SoftmaxRun):
         model = LanguageModel.from_config(
             self.config, len(tokenizer), tokenizer.record_start, tokenizer.end_id
         )
-        checks.check_weights_fit(model, self.params, self.folder.name)
-        if self.config.model.body not in BUILT_IN:
-            manifest = self.folder.manifest()
-            if manifest and checks.has_body_changed(manifest):
-                say(f"Warning: the body's code has changed since {self.folder.name} was trained.")
+        checks.check_stored(model, self.params, self.folder)
         return model
 
     @property

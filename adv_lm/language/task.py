@@ -80,7 +80,7 @@ class LanguageModelling(SoftmaxTask):
         if self._extras and (self._added_tokens or not keeps_base or not self.model.lora):
             self._extras = self._extras._replace(base="")
         if config.model.body not in BUILT_IN:
-            self._check_own_body(vocabulary_from)
+            self._check_own_body()
         self.chat_model = None
         self._material: TextMaterial | ChatMaterial
         if isinstance(text, ChatCorpus):
@@ -98,7 +98,7 @@ class LanguageModelling(SoftmaxTask):
         self.summary = "\n".join(self._material.notes)
         self._timetable = self._plan_length()
         shape_BT = config.batch_size, self.windows.longest
-        self._choose_loss(vocabulary_from, shape_BT, self.model.embedding_size, self.model.experts)
+        self._choose_loss(shape_BT, self.model.embedding_size, self.model.experts)
         # A run that has begun has its own copy of all that it needs, and asks the Hub for nothing.
         if pretrained and not config.init_from and (pretrained.is_local or not vocabulary_from):
             self.dependencies = {**self.dependencies, "model.pretrained": pretrained.digest()}
@@ -254,7 +254,7 @@ class LanguageModelling(SoftmaxTask):
             unit="tokens",
             objectives=[Objective(loss, optimizer, moves=(ADAPTERS,) if model.lora else None)],
             freezes_rest=are_frozen,
-            batch_at=self._with_step(windows.batch_at),
+            batch_at=windows.batch_at,
             next_check=self._timetable.next_check,
             validate=self.validate,
             last_step=self._last_step,
@@ -311,11 +311,11 @@ class LanguageModelling(SoftmaxTask):
         epochs = self._timetable.epochs_done(progress)
         return averaging.start == "epoch" and epochs >= averaging.epoch
 
-    def _check_own_body(self, vocabulary_from: Path | None) -> None:
+    def _check_own_body(self) -> None:
         """Checks a body that a config registered, and records the hash of its code."""
         code = source_hash(self._config.model.body)
         if code:
-            self._record_code("model.body", code, vocabulary_from)
+            self.dependencies = {**self.dependencies, "model.body": code}
         checks.check_causal(self.model)
         checks.check_cache(self.model)
 

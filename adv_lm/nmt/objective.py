@@ -69,7 +69,7 @@ class TranslationLoss:
             bias=head.bias,
             targets=target.tokens,
             weights=target.weights,
-            step=(batch.shared or {}).get("step"),
+            step=batch.step,
             dtype=self.model.spec.dtype,
             label_smoothing=self.label_smoothing,
             chunk_size=self.chunk_size,

@@ -101,9 +101,7 @@ class Translation(SoftmaxTask):
             self.summary += f"\nTraining pairs left out: {len(train) - len(kept):,}; {left_out}"
         if any(choices):
             self.summary += f"\nChosen for this corpus: {', '.join(filter(None, choices))}."
-        self._choose_loss(
-            vocabulary_from, (batch_rows(config), data.max_length), config.model.width
-        )
+        self._choose_loss((batch_rows(config), data.max_length), config.model.width)
 
     @staticmethod
     def check_devices(config: ConfigDict) -> None:
@@ -160,7 +158,7 @@ class Translation(SoftmaxTask):
                 name="train",
                 unit="tokens",
                 objectives=[Objective(loss, optimizer)],
-                batch_at=self._with_step(self._batch_at),
+                batch_at=self._batch_at,
                 next_check=next_multiple(every),
                 validate=self.validate,
                 last_step=ending.last_step,

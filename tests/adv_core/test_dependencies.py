@@ -8,6 +8,7 @@ from adv_core import UserError, load_run, train
 from adv_core.analysis.comparison import compare
 from adv_core.cli import main
 from adv_core.workdir.folder import Manifest, RunFolder
+from adv_docgan.task import DocumentModelling
 from tests.models import write_data
 from tests.support import snapshot
 
@@ -92,6 +93,18 @@ def test_a_parent_may_move_and_a_child_goes_on_whatever_becomes_of_it(quick, par
         train(quick(init_from=moved, max_steps=1), child.workdir)
     main([f"--workdir={child.workdir}"])
     assert train(quick(init_from=moved, max_steps=2), child.workdir).results["step"] == 2
+
+
+def test_a_child_traces_its_untrained_model_once(quick, parent, tmp_path, monkeypatch):
+    initial, traces = DocumentModelling.initial, []
+
+    def counted(task, key):
+        traces.append(key)
+        return initial(task, key)
+
+    monkeypatch.setattr(DocumentModelling, "initial", counted)
+    train(quick(init_from=parent, max_steps=0), tmp_path / "child")
+    assert len(traces) == 1
 
 
 def test_a_word_list_may_move_but_not_change(quick, tmp_path):
