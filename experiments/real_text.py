@@ -2,8 +2,9 @@
 
     python -m experiments.real_text runs/multi30k --split=valid
 
-The items here are not from the generator that training uses. The model gets each line as it is,
-as an export would, without the rules by which `translate` copies a line.
+The items here are not from the generator that training uses. Each line is translated as it is,
+without the rules by which `translate` copies one. A figure that ends in `_alone` is the model's
+first try, without stand-ins, which is what an export gives.
 """
 
 import argparse
@@ -70,6 +71,7 @@ def measure(
     restored = [text.removesuffix(".") + stop for text, stop in zip(unstopped, stops, strict=True)]
     results: dict[str, Any] = {
         "bleu": bleu(ordinary),
+        "bleu_alone": bleu(run.translate_segments(sources, beam, stand_ins=False)),
         "uncased_bleu": bleu(ordinary, lowercase=True),
         "uncased_bleu_of_capitals": bleu(capitals, lowercase=True),
         "bleu_without_full_stop": bleu(restored),  # it is put back before scoring
@@ -81,6 +83,8 @@ def measure(
         cases = zip(items, texts, run.translate_segments(texts, beam), strict=True)
         failures = [(item, text, found) for item, text, found in cases if not is_kept(item, found)]
         results[f"{kind}_kept"] = round(1 - len(failures) / per_kind, 3)
+        alone = run.translate_segments(texts, beam, stand_ins=False)
+        results[f"{kind}_kept_alone"] = round(sum(map(is_kept, items, alone)) / per_kind, 3)
         lost += failures[:8]
     return results | {"some_lost": lost}
 

@@ -47,7 +47,7 @@ def learn_with_twins(
     """
     upper, _ = case_rules(sources)
     has_case = not lowercase and 2 * sum(upper(text) != text for text in sources) > len(sources)
-    subwords = learn(max(FEWEST_SUBWORDS, 2 * size // 3) if has_case else size)
+    subwords = learn(min(size, max(FEWEST_SUBWORDS, 2 * size // 3)) if has_case else size)
     model = ModelProto.FromString(subwords.model)
     for index, one in reversed(list(enumerate(model.pieces))):
         if one.type == one.NORMAL and len(one.piece) > 1 and any(map(str.isdecimal, one.piece)):

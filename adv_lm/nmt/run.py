@@ -1,5 +1,6 @@
 """A trained translator, and its commands."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -34,6 +35,7 @@ from adv_lm.nmt.data.sources import (
     read_pairs,
 )
 from adv_lm.nmt.model import Transformer
+from adv_lm.nmt.stand_ins import has_stand_ins
 from adv_lm.nmt.translator import Translator, warn_of_lines
 from adv_lm.scoring import Scorer
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
@@ -126,9 +128,17 @@ class TranslationRun(Member, SoftmaxRun):
             for line in lines
         ]
 
-    def translate_segments(self, texts: Texts, beam: int | None = None) -> list[str]:
-        """Returns the model's translation of each text as it stands, which is what is scored."""
-        lines = self._translator.translate(as_lines(texts), line_kinds.KINDS, self._beam(beam), 1)
+    def translate_segments(
+        self, texts: Texts, beam: int | None = None, *, stand_ins: bool = True
+    ) -> list[str]:
+        """Returns the translation of each text as it stands, which is what is scored.
+
+        Without `stand_ins`, a text that loses an item gets no second try, as in an export.
+        """
+        translator = self._translator
+        if not stand_ins:
+            translator = dataclasses.replace(translator, has_stand_ins=False)
+        lines = translator.translate(as_lines(texts), line_kinds.KINDS, self._beam(beam), 1)
         return [best.text for (best,) in lines]
 
     def evaluate(
@@ -243,6 +253,7 @@ class TranslationRun(Member, SoftmaxRun):
             min(run.config.data.max_length for run in self.members),
             decoding.length_ratio,
             LengthPenalty(decoding.length_offset, decoding.length_power),
+            has_stand_ins(self.vocabulary) and all(run.config.data.varied for run in self.members),
         )
 
     def _contexts(self, texts: Texts | None) -> tuple[np.ndarray, np.ndarray]:

@@ -31,6 +31,7 @@ from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.objective import TranslationLoss, make_optimizer
 from adv_lm.nmt.report import TranslationReporter
 from adv_lm.nmt.run import TranslationRun
+from adv_lm.nmt.stand_ins import STAND_INS, with_stand_ins
 from adv_lm.nmt.variation import Variation
 from adv_lm.softmax import SoftmaxTask, steps_per_dispatch, validation_of
 from adv_lm.tokenizers.subwords import Subwords
@@ -57,8 +58,9 @@ class Translation(SoftmaxTask):
     ) -> None:
         self._config, data = config, config.data
         self.dataset = pairs = load_pairs(data, data_dir)
-        choices = self._choose_sizes(vocabulary_from) if sizes.leaves_choices(config) else []
-        self.tokenizer = self._subwords(vocabulary_from)
+        inherited = Subwords.load(vocabulary_from, data.lowercase) if vocabulary_from else None
+        choices = [self._choose_sizes(inherited)] if sizes.leaves_choices(config) else []
+        self.tokenizer = inherited or self._learn_subwords()
         train = pairs.encode("train", self.tokenizer)
         if data.max_length is None:
             length = sizes.row_length(train.lengths, config.batch_size)
@@ -201,25 +203,22 @@ class Translation(SoftmaxTask):
     def _sources(self) -> list[str]:
         return [source for source, _ in self._sample]
 
-    def _choose_sizes(self, vocabulary_from: Path | None) -> list[str]:
+    def _choose_sizes(self, inherited: Subwords | None) -> str:
         config, data = self._config, self._config.data
-        if vocabulary_from:
-            self.choose(
-                config, {"data.subwords": max(FEWEST_SUBWORDS, len(Subwords.load(vocabulary_from)))}
-            )
+        if inherited:
+            self.choose(config, {"data.subwords": max(FEWEST_SUBWORDS, len(inherited))})
         if not data.path and not data.name:
-            return [self.choose(config, sizes.SAMPLE)]
+            return self.choose(config, sizes.SAMPLE)
         pair_bytes = np.mean([len("".join(pair).encode()) for pair in self._sample])
         megabytes = float(pair_bytes) * self.dataset.counts["train"] / 1e6
-        return [self.choose(config, sizes.for_text(config, megabytes))]
+        return self.choose(config, sizes.for_text(config, megabytes))
 
-    def _subwords(self, vocabulary_from: Path | None) -> Subwords:
+    def _learn_subwords(self) -> Subwords:
         data = self._config.data
-        if vocabulary_from:
-            return Subwords.load(vocabulary_from, data.lowercase)
         learn = functools.partial(self.dataset.learn_subwords, lowercase=data.lowercase)
         if data.varied:
-            return learn_with_twins(learn, self._sources, data.subwords, data.lowercase)
+            size = data.subwords - len(STAND_INS)
+            return with_stand_ins(learn_with_twins(learn, self._sources, size, data.lowercase))
         return learn(data.subwords)
 
     def _target_counts(self) -> np.ndarray:

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from adv_core.display import say
 from adv_core.state import Batch, Params
 from adv_lm.data.rows import Rows
 from adv_lm.data.store import Store
+from adv_lm.nmt import stand_ins
 from adv_lm.nmt.beam_search import Hypotheses, LengthPenalty, beam_search
 from adv_lm.nmt.data.line_kinds import wordless_kind
 from adv_lm.nmt.model import Transformer
@@ -34,6 +36,14 @@ _CPU_THREADS = 3
 _CONTINUATION = regex.compile(r"<0x[89AB].>|\p{Mark}")  # a character's later byte, or its accent
 
 Piece = tuple[int, ...]  # the ids that the model translates at once
+
+
+class Segment(NamedTuple):
+    """A sentence, or a line that stays whole. One with no pieces is copied."""
+
+    text: str
+    pieces: list[Piece]
+    originals: Mapping[str, str] = {}  # of the stand-ins in its pieces
 
 
 class Translation(NamedTuple):
@@ -55,6 +65,7 @@ class Translator:
       max_length: the longest source that they trained on. A longer one is translated in pieces.
       length_ratio: a translation has at most this many subwords for each of its source's, plus 10.
       penalty: on a translation's length.
+      has_stand_ins: whether they learned those. A sentence that loses an item then gets a new try.
     """
 
     models: tuple[Transformer, ...]
@@ -64,6 +75,7 @@ class Translator:
     max_length: int
     length_ratio: float
     penalty: LengthPenalty
+    has_stand_ins: bool = False
 
     def translate(
         self, texts: Sequence[str], kinds: Set[str], beams: int, results: int, first_line: int = 1
@@ -78,37 +90,51 @@ class Translator:
           results: the most translations to give for a text.
           first_line: the number that warnings give the first text.
         """
-        lines, is_long = [], []
-        for text in map(tidy, texts):
-            parts, was_cut = self._parts(text, kinds)
-            lines.append(parts)
-            is_long.append(was_cut)
+        lines = [self._segments(text, kinds) for text in map(tidy, texts)]
+        found = self._search(_pieces(lines), beams, results)
+        if self.has_stand_ins:
+            lines = [[self._masked_if_lost(one, found) for one in line] for line in lines]
+            found |= self._search([x for x in _pieces(lines) if x not in found], beams, results)
+        translations = [self._joined(line, found, results) for line in lines]
+
+        is_split = ["sentences" in kinds and len(line) > 1 for line in lines]
+        is_cut = [any(len(one.pieces) > 1 for one in line) for line in lines]
         warn_of_lines(
-            is_long, f"over {self.max_length} subwords, so translated in pieces", first_line
+            list(map(operator.or_, is_split, is_cut)),
+            f"over {self.max_length} subwords, so translated in pieces",
+            first_line,
         )
-        pieces_by_line = [[part for part in line if isinstance(part, tuple)] for line in lines]
-        found = self._search(sorted(set(itertools.chain(*pieces_by_line))), beams, results)
         warn_of_lines(
-            [any(self._is_cut(piece, found[piece]) for piece in line) for line in pieces_by_line],
+            [any(self._is_cut(x, found[x]) for x in _pieces([line])) for line in lines],
             "the translation was stopped at its length limit (decoding.length_ratio)",
             first_line,
         )
-        return [self._joined(line, found, results) for line in lines]
+        return translations
 
-    def _parts(self, line: str, kinds: Set[str]) -> tuple[list[Piece | str], bool]:
-        """Returns a line's pieces to translate and texts to copy, and whether length cut it."""
-        is_long = "sentences" in kinds and len(self._encode(line)) >= self.max_length
-        stays_whole = "sentences" in kinds and not is_long
-        parts: list[Piece | str] = []
-        for sentence in [line] if stays_whole else split_sentences(line, self.language):
-            kind = wordless_kind(sentence)
-            if kind and kind not in kinds:
-                parts.append(sentence)
-            else:
-                ids = self._encode(sentence)
-                parts += self._cut(ids)
-                is_long |= len(ids) >= self.max_length
-        return parts, is_long
+    def _segments(self, line: str, kinds: Set[str]) -> list[Segment]:
+        stays_whole = "sentences" in kinds and len(self._encode(line)) < self.max_length
+        segments = []
+        for text in [line] if stays_whole else split_sentences(line, self.language):
+            kind = wordless_kind(text)
+            is_copied = kind and kind not in kinds
+            segments.append(Segment(text, [] if is_copied else list(self._cut(self._encode(text)))))
+        return segments
+
+    def _masked_if_lost(self, segment: Segment, found: dict[Piece, Hypotheses]) -> Segment:
+        """Returns the segment with stand-ins, if its best translation has lost an item."""
+        best = self._text(segment, [found[piece].tokens[0] for piece in segment.pieces])
+        originals = stand_ins.choose_stand_ins(segment.text, best)
+        if not originals:
+            return segment
+        ids = self._encode(stand_ins.masked(segment.text, originals))
+        return Segment(segment.text, list(self._cut(ids)), originals)
+
+    def _text(self, segment: Segment, tokens: list[Array]) -> str:
+        """Returns a segment's translation, given the tokens of each of its pieces."""
+        if not segment.pieces:
+            return segment.text
+        text = join_sentences(map(self.subwords.decode, tokens))
+        return stand_ins.restored(text, segment.originals) if self.has_stand_ins else text
 
     def _encode(self, text: str) -> list[int]:
         """Returns a source's ids, without EOS."""
@@ -183,19 +209,21 @@ class Translator:
         return length >= self._limit(len(source))
 
     def _joined(
-        self, parts: list[Piece | str], found: dict[Piece, Hypotheses], results: int
+        self, line: list[Segment], found: dict[Piece, Hypotheses], results: int
     ) -> list[Translation]:
         """Returns a line's best translations. A score is the mean of its translated pieces'."""
-        pieces = {i: found[part] for i, part in enumerate(parts) if isinstance(part, tuple)}
+        pieces = dict(enumerate(found[piece] for one in line for piece in one.pieces))
         translations = []
         for ranks in _best_ranks({i: piece.scores for i, piece in pieces.items()}, results):
-            texts = [part if isinstance(part, str) else "" for part in parts]
-            total = 0.0
-            for i, piece in pieces.items():
-                texts[i] = self.subwords.decode(piece.tokens[ranks.get(i, 0)])
-                total += float(piece.scores[ranks.get(i, 0)])
+            tokens = (piece.tokens[ranks.get(i, 0)] for i, piece in pieces.items())
+            texts = [self._text(one, [next(tokens) for _ in one.pieces]) for one in line]
+            total = sum(float(piece.scores[ranks.get(i, 0)]) for i, piece in pieces.items())
             translations.append(Translation(join_sentences(texts), total / max(1, len(pieces))))
         return translations
+
+
+def _pieces(lines: list[list[Segment]]) -> list[Piece]:
+    return sorted({piece for line in lines for segment in line for piece in segment.pieces})
 
 
 def _best_ranks(scores: dict[int, Any], results: int) -> list[dict[int, int]]:

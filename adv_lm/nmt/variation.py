@@ -14,10 +14,12 @@ from adv_core.state import Batch
 from adv_lm.data.rows import TrainingBatches
 from adv_lm.nmt.capitals import case_rules
 from adv_lm.nmt.data.pairs import Pair
+from adv_lm.nmt.stand_ins import has_stand_ins, masked_pair
 from adv_lm.nmt.verbatim import Verbatim
 from adv_lm.tokenizers.subwords import WORD_START, Subwords
 
 _LEAST_DICE = 0.3
+_MASKED = 0.35  # of the varied pairs
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Yi}\p{lb=SA}\p{lb=CJ}]"
 _IN_WORD = regex.compile(rf"(?!{_UNSPACED})[\w'’-]")
 _IS_CODE = regex.compile(r"[@/\\{}<>%$=_]|\w\.\w")  # a placeholder or an address has a fixed case
@@ -40,6 +42,7 @@ class Variation:
         self._cases = (str, *case_rules(sources), str.capitalize)
         self._partners = partners(subwords, sources, targets)
         self._verbatim = Verbatim(sample)
+        self._masked_share = _MASKED if has_stand_ins(subwords) else 0.0
 
     def batch_at(self, batches: TrainingBatches, step: int) -> Batch:
         """Returns a step's batch, in its usual shape. A few of its pairs make room for items."""
@@ -62,7 +65,8 @@ class Variation:
             source, target = _FULL_STOP.sub("", source), _FULL_STOP.sub("", target)
 
         linked = [i for i in ids[0] if self._partners.get(i) in ids[1]]
-        for _ in range(chance.choice([0, 1, 1, 1, 2])):
+        is_masked = chance.random() < self._masked_share
+        for _ in range(chance.choice([0, 1, 1, 2, 3] if is_masked else [0, 1, 1, 1, 2])):
             sides = []
             if linked and chance.random() < 0.85:
                 own = linked.pop(chance.randrange(len(linked)))
@@ -72,7 +76,7 @@ class Variation:
                 source, target = self._at_word(sides, chance)
             else:
                 source, target = self._at_edge((source, target), chance)
-        return source, target
+        return masked_pair((source, target), chance) if is_masked else (source, target)
 
     def _at_word(self, sides: list[list[str]], chance: random.Random) -> list[str]:
         """Returns both sides, with an item by a word that they share, or in its place."""
@@ -106,11 +110,10 @@ def partners(subwords: Subwords, sources: Sequence[str], targets: Sequence[str])
     is_word_V = np.array([bool(regex.fullmatch(r"▁?[\p{L}\p{M}]+", piece)) for piece in subwords])
 
     def occurrences(texts: Sequence[str]) -> sparse.csr_array:
-        cells = {(n, i) for n, ids in enumerate(subwords.encode(texts)) for i in ids}
-        rows, ids = np.array(sorted(cells)).T
-        return sparse.csr_array(
-            (np.int32(is_word_V[ids]), (rows, ids)), (len(texts), len(subwords))
-        )
+        distinct = [list(set(ids)) for ids in subwords.encode(texts)]
+        ids, starts = np.concatenate(distinct), np.cumsum([0, *map(len, distinct)])
+        shape = len(texts), len(subwords)
+        return sparse.csr_array((np.int32(is_word_V[ids]), ids, starts), shape)
 
     source_NV, target_NV = occurrences(sources), occurrences(targets)
     both_VV = (source_NV.T @ target_NV).tocoo()

@@ -82,6 +82,7 @@ def test_a_chosen_and_varied_run_resumes_with_the_same_bits(numbers, tmp_path, m
     train(config_for(numbers, max_steps=2, **keys), tmp_path / "parts")
     resumed = train(config_for(numbers, **keys), tmp_path / "parts")
     assert (resumed.step, resumed.config.data.varied) == (4, 0.5)
+    assert resumed._translator.has_stand_ins
     assert_same_bits(whole.params, resumed.params)
 
 

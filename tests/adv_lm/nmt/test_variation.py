@@ -11,6 +11,7 @@ import pytest
 from adv_lm.data.rows import Examples, TrainingBatches
 from adv_lm.data.store import Store
 from adv_lm.nmt.capitals import case_rules, learn_with_twins, ordinary_twins, tie_twins
+from adv_lm.nmt.stand_ins import STAND_INS, with_stand_ins
 from adv_lm.nmt.variation import Variation, partners
 from adv_lm.nmt.verbatim import Verbatim
 from adv_lm.tokenizers.subwords import Subwords
@@ -104,11 +105,20 @@ def test_both_sides_get_the_same_items_and_only_the_source_another_case():
     for pair in pairs:
         source, target = (re.sub(rf"(?i)({own})|[\s.]", "", text) for text in pair)
         assert sorted(source) == sorted(target), pair
-    assert ("THE DOG RUNS.", "Da rennt der Hund.") in pairs
-    assert ("The dog runs", "Da rennt der Hund") in pairs
+    assert {(source.upper(), target) for source, target in PAIRS} & set(pairs)
+    assert {(source[:-1], target[:-1]) for source, target in PAIRS} & set(pairs)
     tagged = [[re.findall(r"<(\w+)>(\w+)</\1>", text) for text in pair] for pair in pairs]
     words = {(a[0][1].lower(), b[0][1]) for a, b in tagged if len(a) == 1}
     assert {pair for pair in words if pair[0] in NOUNS} == set(NOUNS.items())
+
+
+def test_some_pairs_get_stand_ins_if_the_subwords_have_them():
+    subwords, chance = with_stand_ins(learned(PAIRS)), random.Random(0)
+    variation = Variation(subwords, PAIRS, 1.0, seed=0)
+    pairs = [variation.vary(subwords.encode(pair), chance) for pair in PAIRS]
+    found = [[set(text) & set(STAND_INS) for text in pair] for pair in pairs]
+    assert all(source == target for source, target in found)
+    assert 10 < sum(bool(source) for source, _ in found) < 50
 
 
 def test_a_script_without_spaces_gets_items_between_its_words_with_no_space():

@@ -1,0 +1,146 @@
+"""Stand-ins: single subwords that take the place of what a translation must keep.
+
+A small model garbles a long number or an address, but it carries one subword across. Training
+teaches it to, and a line whose translation has lost an item is translated again with stand-ins.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Mapping
+
+import regex
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+from adv_lm.nmt.data.pairs import Pair
+from adv_lm.tokenizers.subwords import Subwords, tidy
+
+STAND_INS = "".join(map(chr, range(0xFDD0, 0xFDE0)))  # Unicode leaves these for internal use
+
+_CODE = r"""
+    # An address starts only where a word does, which keeps the time linear.
+      (?<![\p{Latin}\d_.+-])
+      (?: \p{Latin}++:// [\p{Latin}\d.@-]++
+        | (?:mailto:)? [\p{Latin}\d_.+-]++ @ [\p{Latin}\d-]++ (?:\.[\p{Latin}\d-]++)++
+        | (?!\w\.\w\w\b(?!/)|\d\d?\.)  # p.ex. and 3.mai are no domains
+          (?:[\p{Latin}\d_-]++\.){1,9} [a-z]{2,}+ (?![\p{Latin}\d]) )
+      (?: [/?#:] (?: [^\s<>"()\[\]\p{ea=Wide}\p{ea=Fullwidth}] | \(\w*+\) )* )?
+      (?<![\p{Punctuation}--[/)}_]])
+    # Placeholders and tags.
+    | \{\{ [^{}]{1,80}+ \}\} | [$%#]? \{ [^{}\s]{0,80}+ \} | `[^`\s]{1,80}+` | \\[nrt]
+    | (?<!\d) % (?: [A-Z_]{2,}+%
+                  | (?:\(\w++\)|\d++\$)? [-+#]? [\d.]*+ l{0,2} [a-zA-Z@] (?!\p{Latin}) )
+    | </? [A-Za-z\d][\w:.-]*+ (?:\s++ [\w:-]++ = (?:"[^"<]*+"|'[^'<]*+'|[^\s<>]++))*+ \s*+ /?>
+    | (?<![\p{Latin}\d]) [$@#] [\p{Latin}_] [\p{Latin}\d_]++
+    # An emoji with its modifiers, and a stand-in that the text already has.
+    | (?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|.\uFE0F) \X
+    | [\uFDD0-\uFDDF]
+"""
+_THOUSANDS = r"[,.'’٬\p{Zs}] (?=\d{3}(?!\d))"
+_NUMBER = rf"(?: \d{{1,3}}+ (?:{_THOUSANDS} \d{{3}})++ | \d++ ) (?:[.,٫]\d++)*+"
+_ITEM = regex.compile(rf"{_CODE} | (?P<number>{_NUMBER})", regex.VERBOSE | regex.VERSION1)
+# What one stand-in replaces. A number's separators stay, so that the model may change them.
+_PART = regex.compile(rf"{_CODE} | \d++", regex.VERBOSE | regex.VERSION1)
+_THOUSANDS_MARK = regex.compile(_THOUSANDS, regex.VERBOSE)
+_STAND_IN = regex.compile(f"[{STAND_INS}]")
+_SMALL = {str(number) for number in range(21)}
+# Other languages write other digits for these: 5000万 is 50 million, and 3 pm is 15 Uhr.
+_OTHER_UNIT = regex.compile(
+    r"(?i)\d\s?(?:[ap]\.?m\b|[百千万萬亿億兆천만억]|lakh|crore|लाख|करोड़|লাখ|কোটি)"
+)
+
+
+def with_stand_ins(subwords: Subwords) -> Subwords:
+    """Returns the subwords, and one more for each stand-in."""
+    model = ModelProto.FromString(subwords.model)
+    for stand_in in STAND_INS:
+        if stand_in not in subwords.tokens:
+            model.pieces.add(piece=stand_in)
+    return Subwords(model.SerializeToString(), subwords.lowercase)
+
+
+def has_stand_ins(subwords: Subwords) -> bool:
+    """Whether each stand-in is a subword."""
+    return set(STAND_INS) <= set(subwords)
+
+
+def masked_pair(pair: Pair, chance: random.Random) -> Pair:
+    """Returns a pair for training, with a random stand-in for most items that both sides have."""
+    in_source, in_target = (Counter(_PART.findall(text)) for text in pair)
+    shared = [part for part in in_source if in_source[part] == in_target[part]]
+    parts = [part for part in shared if chance.random() < 0.9 for _ in range(in_source[part])]
+    originals = dict(zip(chance.sample(STAND_INS, len(STAND_INS)), parts, strict=False))
+    return masked(pair[0], originals), masked(pair[1], originals)
+
+
+def lost_items(source: str, translation: str) -> set[str]:
+    """Returns the source's items that a translation has too seldom or too often.
+
+    >>> sorted(lost_items("Bus 318 takes {name} 2.5 km.", "Bus 3188 bringt {Name} 2,5 km weit."))
+    ['318', '{name}']
+    """
+    wanted, found = Counter(_items(source)), Counter(_items(translation))
+    differing = {item for item in wanted if found[item] != wanted[item]}
+    return differing - _rewritten(source, translation)
+
+
+def choose_stand_ins(source: str, translation: str) -> dict[str, str]:
+    """Returns the text that each stand-in should replace. There are none if nothing is lost.
+
+    Items that were kept get one too, while any are left, since a second try might lose them.
+    """
+    lost, rewritten = lost_items(source, translation), _rewritten(source, translation)
+    if not lost:
+        return {}
+    found = [one for one in _ITEM.finditer(source) if _spelling(one) not in rewritten]
+    # A stand-in that the source has comes first, or it could not be told from ours.
+    found.sort(key=lambda one: (one[0] not in STAND_INS, _spelling(one) not in lost))
+    parts = [part for one in found for part in _PART.findall(one[0])]
+    return dict(zip(STAND_INS, parts, strict=False))
+
+
+def masked(text: str, originals: Mapping[str, str]) -> str:
+    """Returns a text in which each stand-in has replaced one occurrence of its original."""
+    unused = dict(originals)
+
+    def replace(found: regex.Match[str]) -> str:
+        stand_in = next((one for one, part in unused.items() if part == found[0]), None)
+        if stand_in is None:
+            return found[0]
+        del unused[stand_in]
+        return stand_in
+
+    return _PART.sub(replace, text)
+
+
+def restored(translation: str, originals: Mapping[str, str]) -> str:
+    """Returns a translation with the originals put back, each at its stand-in's first place."""
+    unused = dict(originals)
+    return tidy(_STAND_IN.sub(lambda found: unused.pop(found[0], ""), translation))
+
+
+def _items(text: str) -> list[str]:
+    return [_spelling(found) for found in _ITEM.finditer(text)]
+
+
+def _spelling(item: regex.Match[str]) -> str:
+    """Returns an item as it is, but a number in ASCII digits and with only decimal points."""
+    if not item["number"]:
+        return item[0]
+    characters = _THOUSANDS_MARK.sub("", item[0])
+    return "".join(str(int(one)) if one.isdecimal() else "." for one in characters)
+
+
+def _rewritten(source: str, translation: str) -> set[str]:
+    """Returns the source's numbers that the translation lacks, but may have a right to.
+
+    A small one may be a word ("3rd", "dritte"), unless a new number shows that it was garbled.
+    """
+    wanted, found = (Counter(filter(_is_number, _items(text))) for text in (source, translation))
+    missing, new = set(wanted - found), found - wanted
+    if _OTHER_UNIT.search(source) or _OTHER_UNIT.search(translation):
+        return missing
+    return set() if new else missing & _SMALL
+
+
+def _is_number(spelling: str) -> bool:
+    return spelling.replace(".", "").isdecimal()
