@@ -47,7 +47,8 @@ def _edges(arm: Arm, best: str) -> dict[str, str]:
     """The tuned numbers that are the lowest or the highest of their grid. None goes below 0."""
     edges = {}
     for key, value in flatten(arm[best]).items():
-        values = {flatten(setting)[key] for setting in arm.values()} - {None}
+        tried = (flatten(setting).get(key) for setting in arm.values())  # an option may be unset
+        values = {x for x in tried if isinstance(x, int | float)}
         if type(value) not in (int, float) or len(values) < 2:
             continue
         if value == max(values):

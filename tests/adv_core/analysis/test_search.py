@@ -133,6 +133,13 @@ def test_the_best_validation_score_is_chosen_and_an_edge_is_named(scores, best, 
     assert ("diverged" in text) == (None in scores)
 
 
+def test_an_option_may_be_unset_or_a_word_in_some_settings():
+    arm = {"a": {}, "b": {"size": "auto"}, "c": {"size": 1}, "d": {"size": 2}}
+    metrics = {name: {"valid_bleu": score} for score, name in enumerate(arm)}
+    trials = choose([arm], metrics, (), find_reporter("translation"))["trials"]
+    assert trials["d"]["edges"] == {"size": "highest"}
+
+
 def test_a_loss_is_best_where_it_is_lowest():
     assert searched([2, 1, 3], "lstm", "valid_perplexity")["trials"]["1"]["chosen"]
 
