@@ -248,12 +248,14 @@ def override(config: ConfigDict, key: str, text: str) -> None:
     Python literal, or else as text.
     """
     section, _, name = key.rpartition(".")
-    options = config.get(section) if "." in section else None
+    known = flatten(config)
+    is_below_a_value = key.startswith(tuple(f"{one}." for one in known))
+    options = config.get(section) if "." in section and not is_below_a_value else None
     if options is not None and name not in options:
         with options.unlocked():
             options[name] = _literal(text)
         return
-    check_known([key], flatten(config))
+    check_known([key], known)
     holder = config[section] if section else config
     kind = holder.get_type(name)
     try:

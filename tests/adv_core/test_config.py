@@ -19,6 +19,12 @@ def test_a_key_whose_default_is_none_has_a_type_and_may_stay_none():
         check_values(config, keys.rules())
 
 
+@pytest.mark.parametrize("key", ["model.pretrained.path", "model.layers.x", "seed.a.b", "a.b.c"])
+def test_nothing_lies_below_a_plain_key(key):
+    with pytest.raises(UserError, match=f"There is no config key {key}"):
+        override(load_config("lm"), key, "1")
+
+
 def test_a_section_of_any_keys_is_inherited_whole():
     keys = find_task("lstm").keys
     assert keys.is_inherited("model.options.cells")
