@@ -39,8 +39,8 @@ def train(
       config: from `load_config`.
       workdir: the run folder, or gs://BUCKET/FOLDER. A mistake in the config or the data leaves it
         as it was.
-      data: takes the place of the config's corpus. It is an iterable of texts or dicts, a data
-        frame, or a dict of those by split.
+      data: takes the place of the config's corpus. It is an iterable of texts, dicts or lists of
+        messages, a data frame, or a dict of those by split.
       data_dir: the folder of named corpora; by default `$ADVTEXT_DATA`.
       on_metrics: gets each line of `metrics.jsonl` as it is written, on the first host. If it
         raises, training goes on.

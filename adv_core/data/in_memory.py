@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from adv_core.data.cache import cached, draft_folder
 from adv_core.errors import UserError
 
@@ -50,10 +52,12 @@ def _rows(examples: Any) -> Iterable[Any]:
 
 
 def _line(row: Any) -> str:
+    if isinstance(row, list | np.ndarray) and all(isinstance(x, Mapping) for x in row):
+        row = {"messages": list(row)}
     if isinstance(row, Mapping):
         row = {str(name): None if _is_missing(cell) else cell for name, cell in row.items()}
     elif not isinstance(row, str):
-        raise UserError(f"data has {row!r:.40}, which is neither a text nor a dict of columns.")
+        raise UserError(f"data has {row!r:.40}, which is no text, dict or list of messages.")
     return json.dumps(row, default=_plain) + "\n"
 
 

@@ -51,6 +51,15 @@ def test_texts_are_records_of_one_column():
     assert examples("lm", save_examples(np.array(texts)), "train") == as_records
 
 
+def test_lists_of_messages_are_records_of_chats():
+    chats = [
+        [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "No."}]
+        for n in range(3)
+    ]
+    expected = save_examples({"messages": chat} for chat in chats)
+    assert save_examples(chats) == save_examples(map(np.array, chats)) == expected
+
+
 def test_cells_of_other_types_become_plain_values():
     row = {"a": "é".encode(), "b": np.int64(3), "c": float("nan"), 4: datetime.date(2020, 1, 2)}
     saved = json.loads(save_examples([row]).read_bytes())
@@ -64,8 +73,9 @@ def test_cells_of_other_types_become_plain_values():
         ({"train": {"text": ["a"]}}, "a list of texts or records"),
         ({"text": ["a"]}, "keys are splits"),
         ({"train": ["a"], "vlaid": ["b"]}, "keys are splits"),
-        ([("Hund", "dog")], "neither a text nor a dict"),
-        (["a", None], "neither a text nor a dict"),
+        ([("Hund", "dog")], "no text, dict or list of messages"),
+        ([["Hund", "dog"]], "no text, dict or list of messages"),
+        (["a", None], "no text, dict or list of messages"),
     ],
 )
 def test_what_could_be_misread_is_refused(data, message):
