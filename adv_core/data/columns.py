@@ -91,9 +91,14 @@ def alternatives(key: object) -> list[tuple[str, ...]]:
     return list(dict.fromkeys([(str(key),), tuple(map(str.strip, str(key).split(",")))]))
 
 
+def fold(name: object) -> str:
+    """Returns a name as it is compared: without its case and surrounding space."""
+    return normalise(str(name)[:10_000]).strip().casefold()
+
+
 def matches(wanted: str, names: Sequence[str]) -> list[int]:
     """Returns the columns of that name or, failing any, of that language: `de-DE` is `de`."""
-    wanted, *folded = (normalise(name[:10_000]).strip().casefold() for name in (wanted, *names))
+    wanted, *folded = map(fold, (wanted, *names))
     if wanted not in folded and len(wanted) <= 3:
         folded = [_LOCALE.sub("", name) for name in folded]
     return [index for index, name in enumerate(folded) if wanted and name == wanted]

@@ -38,6 +38,11 @@ def format_of(path: Path) -> str:
     return name if name in _FORMATS[1:] else _OTHER_ENDINGS.get(name, "")
 
 
+def format_under(path: Path, data: ConfigDict) -> str:
+    """Returns the format that a file is read in: `data.format`, or else `format_of`."""
+    return data.format.lower() or format_of(path)
+
+
 def read_records(
     path: Path, columns: Columns, data: ConfigDict, span: text.Span = text.WHOLE
 ) -> Iterator[Record]:
@@ -46,7 +51,7 @@ def read_records(
     A record has the required columns, and then the optional ones. A `span` is for a file that
     `has_a_record_a_line`.
     """
-    name = data.format.lower() or format_of(path)
+    name = format_under(path, data)
     if name and name not in _FORMATS:
         choices, hint = ", ".join(_FORMATS), suggestion(name, _FORMATS)
         raise UserError(f"data.format must be {choices} or empty, not {data.format!r}.{hint}")
@@ -67,7 +72,7 @@ def read_records(
 
 def has_a_record_a_line(path: Path, columns: Columns, data: ConfigDict) -> bool:
     """Returns whether a file can be read from any line on: plain text or JSON Lines, unpacked."""
-    name = data.format.lower() or format_of(path)
+    name = format_under(path, data)
     if text.is_compressed(path) or not re.fullmatch("utf.?8(.sig)?", data.encoding.lower()):
         return False
     if name in _JSON_FORMATS:
@@ -78,7 +83,7 @@ def has_a_record_a_line(path: Path, columns: Columns, data: ConfigDict) -> bool:
 
 def is_plain_text(path: Path, columns: Columns, data: ConfigDict) -> bool:
     """Returns whether each of a file's lines is read whole, as a record's only column."""
-    name = data.format.lower() or format_of(path)
+    name = format_under(path, data)
     return name in ("", "lines") and not _is_delimited(name, columns)
 
 
@@ -216,7 +221,8 @@ def _sheet_rows(path: Path) -> list[list[str]]:
             rows = itertools.islice(sheet.iter_rows(values_only=True), _MAX_SHEET_ROWS)
             if others:
                 note(f"Only the first sheet of {path}, {sheet.title!r}, is read.")
-            return [[_text(x if x is None else unescape(str(x))) for x in row] for row in rows]
+            unescaped = ([x if x is None else unescape(str(x)) for x in row] for row in rows)
+            return [list(map(text.as_text, row)) for row in unescaped]
         except (zipfile.BadZipFile, SyntaxError, LookupError, ValueError, TypeError) as error:
             cause = str(error).partition("\n")[0]
             raise UserError(f"Cannot read {path} as an Excel workbook: {cause}") from None
@@ -262,12 +268,7 @@ def _record(cells: list[Any], number: int, path: Path, columns: Columns) -> Reco
     refused = dict if columns.takes_lists else list | dict
     if any(isinstance(cell, refused) for cell in cells):
         raise UserError(f"{path}, record {number}, has a list or an object where a text should be.")
-    return Record(tuple(x if isinstance(x, list) else _text(x) for x in cells), number)
-
-
-def _text(cell: object) -> str:
-    """Escapes can hide decomposed letters, and half of a surrogate pair."""
-    return "" if cell is None else text.normalise(str(cell).encode(errors="replace").decode())
+    return Record(tuple(x if isinstance(x, list) else text.as_text(x) for x in cells), number)
 
 
 def _seekable(stream: IO[bytes], path: Path) -> IO[bytes]:

@@ -112,6 +112,11 @@ def normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def as_text(cell: object) -> str:
+    """Returns a cell of JSON or the like as text. Its escapes can hide NFD or a surrogate."""
+    return "" if cell is None else normalise(str(cell).encode(errors="replace").decode())
+
+
 def read_lines(
     path: str | os.PathLike[str], encoding: str = "utf-8", span: Span = WHOLE
 ) -> Iterator[str]:

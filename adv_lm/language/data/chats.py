@@ -11,9 +11,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from adv_core.data import shards
-from adv_core.data.columns import Columns
+from adv_core.data.columns import Columns, fold
 from adv_core.data.records import is_plain_text, read_records
-from adv_core.data.text import WHOLE, normalise
+from adv_core.data.text import WHOLE, as_text
 from adv_core.errors import UserError
 from adv_lm.tokenizers.chat_template import ASSISTANT, Chat
 
@@ -23,12 +23,15 @@ _LISTS = ("messages", "conversations")
 _PROMPTS, _ANSWERS = ("prompt", "instruction"), ("response", "completion", "output")
 _INPUTS, _SYSTEMS = ("input", "context"), ("system", "system_prompt")
 _REFUSED = ("history", "tools")  # leaving them out would change what an answer means
-_JSON_MESSAGES = re.compile(r'\s*\[\s*\{.*"(role|from)"\s*:.*\}\s*\]\s*$', re.DOTALL)
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", ASSISTANT, "tool")},
     "human": "user",
     "gpt": ASSISTANT,
 }
+# Messages in a cell, as JSON. Any other list of objects is text, such as an answer in JSON.
+_JSON_MESSAGES = re.compile(
+    r'\s*\[\s*\{(?=.*"(role|from)"\s*:)(?=.*"(content|value)"\s*:).*\}\s*\]\s*$', re.DOTALL
+)
 
 
 def chat_columns(data: ConfigDict, needs_answers: bool = True) -> Columns:
@@ -79,38 +82,16 @@ def as_chat(record: Any, data: ConfigDict, where: str, needs_answers: bool = Tru
       where: what errors call the record.
       needs_answers: whether it must have a turn of the assistant's.
     """
-    if not isinstance(record, Mapping):
-        record = {_PROMPTS[0]: record}
-    fields = {_folded(name): value for name, value in record.items() if _is_given(value)}
-
-    for name in (name for name in _REFUSED if fields.get(name, "[]") != "[]"):
-        raise UserError(f"{where} has {name}, which is not read. Give whole chats as messages.")
-
-    def turns_in(names: Sequence[str], role: str) -> Chat:
-        """The turns of the first of these fields that has any."""
-        name = next((name for name in map(_folded, names) if name in fields), None)
-        if name is None:
-            return []
-        value = fields[name]
-        if name in _LISTS or isinstance(value, list) or _JSON_MESSAGES.match(str(value)):
-            return _turns(value, where)
-        return [{"role": role, "content": _text(value, where)}]
-
-    chat = turns_in([data.prompt_column, *_LISTS, *_PROMPTS], "user")
-    if not (chat or needs_answers or fields):  # an empty line keeps its place among the answers
-        chat = [{"role": "user", "content": ""}]
+    if isinstance(record, Mapping):
+        fields = {fold(name): value for name, value in record.items() if _is_given(value)}
+        chat, is_blank = _from_fields(fields, data, where), not fields
+    else:
+        is_blank = not _is_given(record)
+        chat = [] if is_blank else _as_turns(record, "user", where)
+    if is_blank and not needs_answers:  # an empty line keeps its place among the answers
+        return [{"role": "user", "content": ""}]
     if not chat:
         raise UserError(f"{where} has no prompt. Give it one, or choose with {KEYS}.")
-    if data.response_column and _folded(data.response_column) in fields:
-        chat = without_last_answer(chat)
-    if chat[-1]["role"] != ASSISTANT:
-        taken = {_folded(data.prompt_column), _folded(data.response_column)}
-        for given in turns_in([name for name in _INPUTS if name not in taken], "user"):
-            chat[-1]["content"] += f"\n\n{given['content']}"
-        answer = turns_in([data.response_column, *_ANSWERS], ASSISTANT)
-        chat = answer if len(answer) > 1 and chat[-1] in answer else chat + answer  # a whole chat
-    if chat[0]["role"] != "system":
-        chat = turns_in(_SYSTEMS, "system") + chat
     answers = [turn["content"] for turn in chat[1:] if turn["role"] == ASSISTANT]
     if needs_answers and not (answers and all(map(_is_given, answers))):
         raise UserError(f"{where} has no answer. Give it one, or choose with {KEYS}.")
@@ -132,6 +113,45 @@ def without_last_answer(chat: Chat) -> Chat:
     return chat[:-1] if chat[-1]["role"] == ASSISTANT and len(chat) > 1 else chat
 
 
+def _from_fields(fields: Mapping[str, Any], data: ConfigDict, where: str) -> Chat:
+    """The turns in a record's filled fields; none if it has no prompt."""
+    for name in _REFUSED:
+        if fields.get(name, "[]") != "[]":
+            raise UserError(f"{where} has {name}, which is not read. Give whole chats as messages.")
+
+    def turns_in(names: Sequence[str], role: str) -> Chat:
+        """The turns of the first of these fields that is filled."""
+        name = next((name for name in map(fold, names) if name in fields), None)
+        if name is None:
+            return []
+        if name in _LISTS:
+            return _turns(fields[name], where)
+        return _as_turns(fields[name], role, where)
+
+    chat = turns_in([data.prompt_column, *_LISTS, *_PROMPTS], "user")
+    if not chat:
+        return []
+    if data.response_column and fold(data.response_column) in fields:
+        chat = without_last_answer(chat)
+    if chat[-1]["role"] != ASSISTANT:
+        taken = {fold(data.prompt_column), fold(data.response_column)}
+        for given in turns_in([name for name in _INPUTS if name not in taken], "user"):
+            chat[-1]["content"] += f"\n\n{given['content']}"
+        answer = turns_in([data.response_column, *_ANSWERS], ASSISTANT)
+        is_whole_chat = len(answer) > 1 and chat[-1] in answer
+        chat = answer if is_whole_chat else chat + answer
+    if chat[0]["role"] != "system":
+        chat = turns_in(_SYSTEMS, "system") + chat
+    return chat
+
+
+def _as_turns(value: Any, role: str, where: str) -> Chat:
+    """The turns of a list of messages, or else the value as one turn of this role."""
+    if isinstance(value, list) or _JSON_MESSAGES.match(str(value)):
+        return _turns(value, where)
+    return [{"role": role, "content": _text(value, where)}]
+
+
 def _is_given(value: Any) -> bool:
     is_nan = isinstance(value, float) and math.isnan(value)  # as pandas has an empty cell
     return value is not None and not is_nan and value != [] and bool(str(value).strip())
@@ -149,7 +169,7 @@ def _turns(messages: Any, where: str) -> Chat:
         raise UserError(f"{where} has no list of messages, each with a role and a content.")
     turns = []
     for message in messages:
-        role = _folded(message.get("role") or message.get("from"))
+        role = fold(message.get("role") or message.get("from"))
         if role not in _ROLES:
             raise UserError(f"{where} has the role {role!r}, not one of {', '.join(_ROLES)}.")
         if message.get("tool_calls") or message.get("function_call"):
@@ -167,8 +187,4 @@ def _text(content: Any, where: str) -> str:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str | int | float):
         raise UserError(f"{where} has a turn that is not text.")
-    return normalise(str(content).encode(errors="replace").decode()).replace("\r\n", "\n")
-
-
-def _folded(name: object) -> str:
-    return str(name).strip().casefold()
+    return as_text(content).replace("\r\n", "\n")

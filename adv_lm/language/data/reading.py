@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from adv_core.data import shards
 from adv_core.data.columns import Columns, alternatives
-from adv_core.data.records import format_of, read_records
+from adv_core.data.records import format_under, read_records
 from adv_core.data.text import WHOLE, Span
 from adv_lm.language.data import chats
 from adv_lm.language.data.text import ended
@@ -60,7 +60,7 @@ def row_texts(rows: Iterable[str], data: ConfigDict) -> Iterator[Iterable[str]]:
 
 def is_table(file: Path, data: ConfigDict) -> bool:
     """Returns whether a file is read as rows with columns, and not as plain text."""
-    return (data.format.lower() or format_of(file)) not in ("", "lines")
+    return format_under(file, data) not in ("", "lines")
 
 
 def text_columns(data: ConfigDict) -> Columns:

@@ -12,6 +12,7 @@ from adv_core import UserError, load_config
 from adv_lm.data.store import Store
 from adv_lm.language.data.chat_batches import ChatBatches, ChatWindows, cut_windows
 from adv_lm.language.data.chat_corpus import ChatCorpus
+from adv_lm.language.data.chats import as_chat
 from adv_lm.language.data.sources import load_text, read_input_chats
 from adv_lm.tokenizers.chat_template import EncodedChat
 
@@ -111,6 +112,21 @@ def test_a_table_with_a_column_of_text_is_text_unless_the_keys_say_otherwise(tmp
 def test_a_record_that_is_no_chat_is_refused_by_its_number(record, keys, message, tmp_path):
     with pytest.raises(UserError, match=message):
         load(tmp_path / "a.jsonl", [{"prompt": "a", "response": "b"}, record], **keys)
+
+
+@pytest.mark.parametrize("answer", ['[{"from": "Paris", "to": "Rome"}]', '[{"role": "user"}]'])
+def test_an_answer_in_json_is_text_unless_it_is_messages(answer):
+    assert as_chat({"prompt": "a", "response": answer}, keys_for(""), "") == turns("a", answer)
+    with pytest.raises(UserError, match="the role 'robot'"):
+        as_chat({"prompt": '[{"role": "robot", "content": "a"}]'}, keys_for(""), "")
+
+
+def test_messages_and_a_bare_prompt_do_not_depend_on_the_columns_names():
+    data = keys_for("", prompt_column="story", response_column="prompt")
+    chat = as_chat({"story": "a"}, data, "", needs_answers=False)
+    assert chat == turns("a", "")[:1]
+    assert as_chat(chat, data, "", needs_answers=False) == chat
+    assert as_chat("a", data, "", needs_answers=False) == chat
 
 
 def test_a_named_answer_replaces_the_last_and_an_unread_column_is_named(tmp_path, capsys):
