@@ -47,11 +47,6 @@ class Sharded(Generic[Example]):
             yield from self.read(job)
 
 
-def as_sharded(examples: Iterable[Example]) -> Sharded[Example]:
-    """Returns the examples, as one shard unless they come in several."""
-    return examples if isinstance(examples, Sharded) else Sharded([examples], iter)
-
-
 def file_shards(files: Sequence[Path], columns: Columns, data: ConfigDict) -> list[Spans]:
     """Returns the files in shards. Small ones share one, and a large one is cut if it can be."""
     shards: list[list[tuple[Path, text.Span]]] = []

@@ -4,14 +4,17 @@ Each record has a key, which its copies share. The keys lie on disk, and only th
 are all in memory at once.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from adv_core.data import shards, splits
 from adv_core.data.cache import draft_folder
 from adv_core.data.text import SPLITS
+from adv_core.errors import UserError
 from adv_lm.data.store import Store, Writer, release, write_in_shards
 
 Drawn = Mapping[str, np.ndarray]  # for each split that was missing, its training rows, in order
@@ -20,6 +23,37 @@ KeyOf = Callable[[np.ndarray], int]  # of a record's values
 BLANK = splits.copy_key("")  # also the key of any other record that is no example
 
 _MAX_CANDIDATES = 1 << 18  # different records
+
+
+def store_examples(
+    given: Mapping[str, Iterable[Any]],
+    spell: Callable[[Any], str],
+    folder: Path,
+    name: str,
+    unit: str,
+) -> dict[str, Store]:
+    """Returns each split as a store of UTF-8 records, and refuses an empty one.
+
+    Args:
+      given: each split's examples, which may be `Sharded`.
+      spell: gives an example's record.
+      folder: gets a subfolder for each split.
+      name: what messages call the source.
+      unit: what they call the examples.
+    """
+
+    def write(read: Callable[[Any], Iterable[Any]], job: object, shard: Path) -> None:
+        Store.write(shard, np.uint8, ([spell(example).encode()] for example in read(job)))
+
+    stores = {}
+    for split, examples in given.items():
+        if not isinstance(examples, shards.Sharded):
+            examples = shards.Sharded([examples], iter)
+        title, write_shard = f"Reading the {split} split", functools.partial(write, examples.read)
+        stores[split] = write_in_shards(folder / split, np.uint8, title, examples.jobs, write_shard)
+        if not len(stores[split]):
+            raise UserError(f"{name} has no {split} {unit}.")
+    return stores
 
 
 def deal(

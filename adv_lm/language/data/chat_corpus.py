@@ -1,6 +1,7 @@
 """A corpus of chats: its splits in the token store, and its windows under a chat template."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -15,10 +16,9 @@ from ml_collections import ConfigDict
 from adv_core.data import shards, splits
 from adv_core.data.cache import cached, draft_folder
 from adv_core.data.text import SPLITS
-from adv_core.errors import UserError
 from adv_core.storage import read_json, write_json
 from adv_lm.data import records
-from adv_lm.data.store import Store, Writer, blocks, write_in_shards
+from adv_lm.data.store import Store, Writer, blocks
 from adv_lm.language.data.chat_batches import ChatWindows, cut_windows, survey_windows
 from adv_lm.language.data.chats import split_last_answer
 from adv_lm.language.data.text import RawText
@@ -52,10 +52,8 @@ class ChatCorpus:
     def write(folder: Path, given: Mapping[str, Iterable[Chat]], rule: str, name: str) -> None:
         """Stores all three splits. Missing ones take whole prompts, with all of their answers."""
         with draft_folder("tokens") as scratch:
-            stores = {split: _store(scratch / split, chats) for split, chats in given.items()}
-            for split, store in stores.items():
-                if not len(store):
-                    raise UserError(f"{name} has no records for its {split} split.")
+            spell = functools.partial(json.dumps, ensure_ascii=False)
+            stores = records.store_examples(given, spell, scratch, name, "chats")
 
             def draw(keys: np.ndarray, missing: list[str]) -> records.Drawn:
                 if rule == "tail":
@@ -146,17 +144,6 @@ def _last_prompts(keys: np.ndarray, missing: list[str]) -> records.Drawn:
     prompts, size = splits.eligible_keys(keys, _SHARE, len(missing))
     taken = zip(missing, np.split(prompts[-size * len(missing) :], len(missing)), strict=True)
     return {split: np.flatnonzero(splits.is_among(keys, own)) for split, own in taken}
-
-
-def _store(folder: Path, chats: Iterable[Chat]) -> Store:
-    sharded = shards.as_sharded(chats)
-
-    def write(job: object, shard: Path) -> None:
-        lines = ([json.dumps(chat, ensure_ascii=False).encode()] for chat in sharded.read(job))
-        Store.write(shard, np.uint8, lines)
-
-    title = f"Reading the {folder.name} split"
-    return write_in_shards(folder, np.uint8, title, sharded.jobs, write)
 
 
 def _chats(lines: Iterable[np.ndarray]) -> Iterator[Chat]:

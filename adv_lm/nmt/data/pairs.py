@@ -5,12 +5,11 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from adv_core.data import shards
 from adv_core.data.cache import cached, draft_folder
 from adv_core.data.splits import Share, copy_key, hold_out_sample
 from adv_core.data.text import SPLITS, normalise
@@ -55,7 +54,12 @@ class Pairs:
 
     @classmethod
     def write(
-        cls, folder: Path, splits: Mapping[str, Iterable[Pair]], name: str, hold_out: str
+        cls,
+        folder: Path,
+        splits: Mapping[str, Iterable[Pair]],
+        name: str,
+        hold_out: str,
+        tidy_target: Callable[[str], str] = tidy,
     ) -> "Pairs":
         """Stores a source's splits. Missing ones are drawn from "train", whatever the seed.
 
@@ -64,12 +68,14 @@ class Pairs:
           splits: the source's.
           name: the source, for messages.
           hold_out: "distinct" keeps pairs of one source sentence on one side, and "rows" does not.
+          tidy_target: `tidy`, or `plain_spaces` to drop a target's typographic spaces too.
         """
+
+        def spell(pair: Pair) -> str:
+            return normalise(f"{plain_spaces(pair[0])}\t{tidy_target(pair[1])}\n")
+
         with draft_folder("pairs") as scratch:
-            given = {split: _store(scratch / split, pairs) for split, pairs in splits.items()}
-            for split, store in given.items():
-                if not len(store):
-                    raise UserError(f"{name} has no {split} pairs.")
+            given = records.store_examples(splits, spell, scratch, name, "pairs")
             draw = functools.partial(_draw, hold_out)
             stores, notes = records.deal(given, folder, _source_key, draw, "source sentences")
         about = {
@@ -150,17 +156,6 @@ def _draw(hold_out: str, keys: np.ndarray, missing: list[str]) -> records.Drawn:
         keys = np.arange(len(keys))
     masks = hold_out_sample(keys, keys != records.BLANK, missing, _HELD_OUT)
     return {split: np.flatnonzero(masks[split]) for split in missing}
-
-
-def _store(folder: Path, pairs: Iterable[Pair]) -> Store:
-    sharded = shards.as_sharded(pairs)
-
-    def write(job: object, shard: Path) -> None:
-        lines = (f"{plain_spaces(text)}\t{tidy(target)}\n" for text, target in sharded.read(job))
-        Store.write(shard, np.uint8, ([normalise(line).encode()] for line in lines))
-
-    title = f"Reading the {folder.name} split"
-    return write_in_shards(folder, np.uint8, title, sharded.jobs, write)
 
 
 def _side(store: Store, side: int, rows: slice) -> Iterator[list[str]]:

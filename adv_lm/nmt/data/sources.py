@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from adv_core.data.tfds import read_splits
 from adv_core.errors import UserError
 from adv_lm.nmt.data.corpora import CORPORA, LANGUAGES, sample_pairs
 from adv_lm.nmt.data.pairs import Pair, Pairs, aligned
-from adv_lm.tokenizers.subwords import plain_spaces
+from adv_lm.tokenizers.subwords import plain_spaces, tidy
 
 Splits = Mapping[str, Iterable[Any]]  # each split's sources and targets
 Languages = tuple[str, str]
@@ -66,17 +66,8 @@ class PairLoader(Loader[Splits]):
             yield {"source": source, "target": target}
 
     def write(self, source: Source[Splits], folder: Path) -> None:
-        splits = {split: shards.as_sharded(pairs) for split, pairs in source.read().items()}
-        if has_plain_spaces(self.data):
-            splits = {
-                split: shards.Sharded(own.jobs, functools.partial(_with_plain_spaces, own.read))
-                for split, own in splits.items()
-            }
-        Pairs.write(folder, splits, source.name, self.data.hold_out)
-
-
-def _with_plain_spaces(read: Callable[[Any], Iterable[Pair]], job: object) -> Iterator[Pair]:
-    return ((source, plain_spaces(target)) for source, target in read(job))
+        tidy_target = plain_spaces if has_plain_spaces(self.data) else tidy
+        Pairs.write(folder, source.read(), source.name, self.data.hold_out, tidy_target)
 
 
 def find_files(path: Path, languages: Languages) -> dict[str, Files]:
