@@ -35,18 +35,18 @@ class Plan(NamedTuple):
       task: the model, with its data read.
       manifest: what the run folder is to record of the inputs.
       initial: the task's, under `jax.jit`, so that it is traced only once.
+      changed: the keys that differ from those that the folder has stored.
       starting_weights: reads the weights that a new run starts from, if they are not random.
       has_begun: whether the folder has a checkpoint, and so its vocabulary.
-      changed: the keys that differ from those that the folder has stored.
     """
 
     config: ConfigDict
     task: Task
     manifest: Manifest
     initial: Initial
-    starting_weights: Callable[[], Params] | None
-    has_begun: bool
     changed: set[str]
+    starting_weights: Callable[[], Params] | None = None
+    has_begun: bool = False
 
 
 def checked_config(config: ConfigDict) -> ConfigDict:
@@ -83,40 +83,28 @@ def make_plan(config: ConfigDict, folder: RunFolder, data_dir: Path | None) -> P
     task_class, stored = find_task(config.task), folder.manifest()
     config = with_choices(config, stored)
     changed: set[str] = set()
-    settings = {}
-    if stored is None:
-        folder.check_unused(task_class.result_files)
+    kept = {}
+    if stored:
+        changed, kept = _check_run(config, stored, folder, data_dir), stored.kept_settings
     else:
-        # Paths may differ from host to host, so only the leader's are held against the manifest.
-        changed = hosts.on_leader(lambda: _changed_keys(config, stored, folder))
-        _check_limits(config, changed, folder)
-        if folder.results():
-            open_run(folder, data_dir)  # which refuses a damaged run, before its results go
-        settings = stored.kept_settings
+        folder.check_unused(task_class.result_files)
+
+    if stored and hosts.on_leader(folder.checkpoints.steps):
+        config = _for_training(config, kept)
+        task = _read_again(config, stored, folder, data_dir, strict=False)
+        return Plan(config, task, stored, jax.jit(task.initial), changed, has_begun=True)
 
     # A run with no checkpoint yet begins again, from its inputs as they are now.
-    has_begun = stored is not None and bool(hosts.on_leader(folder.checkpoints.steps))
-    parent, inherited = None, {}
-    if not has_begun and config.init_from:
-        parent = load_parent(config)
-        inherited = parent_settings(config, parent)
-    elif not has_begun:
-        inherited = task_class.starting_settings(config)
-    config = _inherit(config, settings | inherited)
-    backend.check_precision(config.precision)
-    task_class.check_devices(config)
-
-    if stored and has_begun:
-        task = _read_again(config, stored, folder, data_dir, strict=False)
-        return Plan(config, task, stored, jax.jit(task.initial), None, has_begun, changed)
+    parent = load_parent(config) if config.init_from else None
+    inherited = parent_settings(config, parent) if parent else task_class.starting_settings(config)
+    config = _for_training(config, kept | inherited)
     task, now = _read_inputs(config, data_dir, parent.workdir if parent else None, parent)
     hosts.check_same({"a hash of the other inputs": now.dependencies})
     if stored:
         _check_data(stored, now, folder)
     manifest = (stored or now)._replace(dependencies=now.dependencies, inherited=tuple(inherited))
     initial = jax.jit(task.initial)
-    starting_weights = _starting_weights(task, initial, parent)
-    return Plan(config, task, manifest, initial, starting_weights, has_begun, changed)
+    return Plan(config, task, manifest, initial, changed, _starting_weights(task, initial, parent))
 
 
 def is_finished(config: ConfigDict, folder: RunFolder) -> bool:
@@ -149,6 +137,26 @@ def finished_run(
                 folder.write_manifest(run.config, stored)
                 folder.upload(prune=False)
     return run
+
+
+def _check_run(
+    config: ConfigDict, stored: Manifest, folder: RunFolder, data_dir: Path | None
+) -> set[str]:
+    """Refuses a stored run that cannot go on under a config, and returns the keys that change."""
+    # Paths may differ from host to host, so only the leader's are held against the manifest.
+    changed = hosts.on_leader(lambda: _changed_keys(config, stored, folder))
+    _check_limits(config, changed, folder)
+    if folder.results():
+        open_run(folder, data_dir)  # which refuses a damaged run, before its results go
+    return changed
+
+
+def _for_training(config: ConfigDict, inherited: Mapping[str, Any]) -> ConfigDict:
+    """The config with the keys that it inherits, if these devices can train with it."""
+    config = _inherit(config, inherited)
+    backend.check_precision(config.precision)
+    find_task(config.task).check_devices(config)
+    return config
 
 
 def _inherit(config: ConfigDict, inherited: Mapping[str, Any]) -> ConfigDict:
