@@ -110,14 +110,10 @@ class Adaptation:
         self, stream: Stream, max_batches: int | None, is_dynamic: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns each token's log p with the cache and without it."""
-        name, tuned_under = self._file("cache_settings"), None
-        measure = self.static.measure
+        name, measure, tuned_under = self._file("cache_settings"), self.static.measure, None
         if is_dynamic:
-            name, tuned_under = (
-                self._file("dynamic_cache_settings"),
-                self.learner.settings._asdict(),
-            )
-            measure = self.learner.measure
+            name, measure = self._file("dynamic_cache_settings"), self.learner.measure
+            tuned_under = self.learner.settings._asdict()
         batches: Iterable[Any] = measure(stream, max_batches, neural_cache.predictions)
         used = json.loads(self._run.kept(name) or "{}")
         if not used or used["dynamic"] != tuned_under:

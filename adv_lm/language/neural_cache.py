@@ -8,7 +8,7 @@ Shape key: T tokens of one batch, N cached positions, H hidden.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -51,8 +51,7 @@ def predictions(params: Params, features: Features, targets: Array) -> Predictio
 
 def with_cache(batches: Iterable[Predictions], settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     """Returns log p of each token of one text, with a cache that starts empty and without it."""
-    pairs = _model_and_cache(batches, settings.size, np.array([settings.sharpness]))
-    model, (cache,) = (np.concatenate(parts, axis=-1) for parts in zip(*pairs, strict=True))
+    model, (cache,) = _model_and_cache(batches, settings.size, np.array([settings.sharpness]))
     return _mix(model, cache, settings.weight), model
 
 
@@ -63,8 +62,7 @@ def tune(batches: Sequence[Predictions]) -> Settings:
     sharpnesses = _SHARPNESSES / ((hidden_TH @ hidden_TH.T).std(axis=1).mean() or 1)
     losses = {Settings(_SIZES[0], 0.0, 0.0): np.inf}  # no cache, if no loss is finite
     for size in _SIZES:
-        pairs = _model_and_cache(batches, size, sharpnesses)
-        model, cache = (np.concatenate(parts, axis=-1) for parts in zip(*pairs, strict=True))
+        model, cache = _model_and_cache(batches, size, sharpnesses)
         for weight in _WEIGHTS:
             totals = -_mix(model, cache, weight).sum(axis=-1)
             settings = Settings(size, float(sharpnesses[totals.argmin()]), round(float(weight), 3))
@@ -79,14 +77,16 @@ def _mix(log_p_model: np.ndarray, log_p_cache: np.ndarray, weight: float) -> np.
 
 def _model_and_cache(
     batches: Iterable[Predictions], size: int, sharpnesses: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each batch, log p_model [T] and log p_cache [sharpnesses, T], in float64."""
-    past = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's log p_model, and [sharpnesses, tokens] log p_cache, in float64."""
+    past, model, cache = None, [], []
     for batch in batches:
         if past is None:
             past = jnp.zeros((size, batch.hidden.shape[-1])), jnp.full(size, -1)
         log_p_cache, past = _look_up(past, batch, sharpnesses)
-        yield np.asarray(batch.log_p, np.float64), np.asarray(log_p_cache, np.float64)
+        model.append(np.asarray(batch.log_p, np.float64))
+        cache.append(np.asarray(log_p_cache, np.float64))
+    return np.concatenate(model), np.concatenate(cache, axis=1)
 
 
 @jax.jit
