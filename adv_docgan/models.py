@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from adv_core.devices.backend import matmul
+from adv_core.devices.matmul import matmul
 from adv_core.devices.sharding import sum_over_devices
 
 NOISE_SIZE = 50

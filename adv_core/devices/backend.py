@@ -11,7 +11,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.typing import DTypeLike
 
 from adv_core.display import say
@@ -90,12 +90,6 @@ def matmul_precision(dtype: DTypeLike) -> lax.Precision:
     `float32_matmuls`, those would take the slow path that mixed precision is there to avoid.
     """
     return lax.Precision.DEFAULT if jnp.dtype(dtype).itemsize < 4 else lax.Precision.HIGHEST
-
-
-def matmul(left: Array, right: Array, dtype: DTypeLike, result: DTypeLike = jnp.float32) -> Array:
-    """left · right, with the operands cast to `dtype`, as an array of type `result`."""
-    operands = left.astype(dtype), right.astype(dtype)
-    return jnp.dot(*operands, precision=matmul_precision(dtype), preferred_element_type=result)
 
 
 def aligned(size: int) -> int:

@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from adv_core.config import flatten
-from adv_core.devices.backend import matmul
 from adv_core.noise import Noise
 from adv_core.state import Params
 
@@ -114,11 +113,6 @@ class Body(nn.Module):
 def locked_dropout(x: Array, noise: Noise | None, name: str, rate: float) -> Array:
     """Dropout on [B, T, ...] with one mask a row for all steps. Draws of one name are equal."""
     return x if noise is None else x * noise.mask(name, rate, (1, *x.shape[2:]))
-
-
-def project(x: Array, matrix: Array, dtype: DTypeLike) -> Array:
-    """x · matrix over the last axis, with operands in `dtype` and a float32 result."""
-    return matmul(x.reshape(-1, x.shape[-1]), matrix, dtype).reshape(*x.shape[:-1], -1)
 
 
 def uniform(limit: float) -> nn.initializers.Initializer:

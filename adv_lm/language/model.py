@@ -18,12 +18,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from ml_collections import ConfigDict
 
+from adv_core.devices.matmul import matmul
 from adv_core.devices.slices import whole
 from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_core.state import Params
 from adv_lm.head import UNTIED
-from adv_lm.language.body import Body, Dropout, State, locked_dropout, project, uniform
+from adv_lm.language.body import Body, Dropout, State, locked_dropout, uniform
 from adv_lm.language.config import TRANSFORMERS
 from adv_lm.language.registry import find_body
 from adv_lm.lora import ADAPTERS, Lora
@@ -213,10 +214,10 @@ class LanguageModel(nn.Module):
         prior = self.param("prior", init, (x.shape[-1], self.experts))
         latent = self.param("latent", init, (x.shape[-1], self.experts * self.embedding_size))
         latent_bias = self.param("latent_bias", init, latent.shape[1:])
-        hidden = jnp.tanh(project(dropped, latent, self.dtype) + latent_bias)
+        hidden = jnp.tanh(matmul(dropped, latent, self.dtype) + latent_bias)
         hidden_BTKD = hidden.reshape(*x.shape[:2], *latent_shape)
         hidden_BTKD = locked_dropout(hidden_BTKD, noise, "latent", rates.latent)
-        return Features(hidden_BTKD, project(dropped, prior, self.dtype), x, dropped, new_state)
+        return Features(hidden_BTKD, matmul(dropped, prior, self.dtype), x, dropped, new_state)
 
     @nn.nowrap
     def _with_starts(self, tokens_BT: Array) -> Array:

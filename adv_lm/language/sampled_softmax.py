@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from adv_core.devices.backend import matmul
+from adv_core.devices.matmul import matmul
 from adv_lm.losses import worst_case_perturbation
 from adv_lm.token_loss import Tokens
 
@@ -84,10 +84,10 @@ def sampled_cross_entropy(
     target_logit = jnp.sum(moved * hidden, axis=-1) + bias[targets][..., None]
     target_logit -= jax.lax.stop_gradient(margin)
 
-    logits = matmul(hidden.reshape(-1, hidden.shape[-1]), embedding[negatives.ids].T, dtype)
+    logits = matmul(hidden, embedding[negatives.ids].T, dtype)
     logits += bias[negatives.ids] - negatives.log_chances
     is_other = (negatives.ids != targets[..., None])[..., None, :]
-    others = jax.nn.logsumexp(logits.reshape(*hidden.shape[:-1], -1), axis=-1, where=is_other)
+    others = jax.nn.logsumexp(logits, axis=-1, where=is_other)
     log_p = jax.nn.log_sigmoid(target_logit - others)
     return -jax.nn.logsumexp(jax.nn.log_softmax(prior_logits) + log_p, axis=-1)
 

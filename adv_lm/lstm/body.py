@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from adv_core.devices.backend import aligned, is_cpu
+from adv_core.devices.matmul import matmul
 from adv_core.devices.slices import call_gathered, has_slices
 from adv_core.errors import UserError
 from adv_core.noise import Noise
-from adv_lm.language.body import Body, locked_dropout, project, uniform
+from adv_lm.language.body import Body, locked_dropout, uniform
 from adv_lm.lstm.recurrence import State, lstm
 
 
@@ -82,7 +83,7 @@ class _Layer(nn.Module):
             mask_HG = noise.shared_mask(str(self.name), self.drop_connect, recurrent_HG.shape)
             recurrent_HG = recurrent_HG * mask_HG
         # A unit of padding has no weights, so it stays 0 and changes no other.
-        inputs_TBG = project(_pad_units(inputs_TBD), _pad_gates(input_DG), self.dtype)
+        inputs_TBG = matmul(_pad_units(inputs_TBD), _pad_gates(input_DG), self.dtype)
         weights = _pad_gates(biases[0] + biases[1]), _pad_gates(recurrent_HG).astype(self.dtype)
         state = _pad_units(state[0]), _pad_units(state[1])
         hidden_TBH, cell_TBH = lstm(inputs_TBG, *weights, state)

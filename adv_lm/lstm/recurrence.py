@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from adv_core.devices.backend import is_cpu, matmul, scan_unroll
+from adv_core.devices.backend import is_cpu, scan_unroll
+from adv_core.devices.matmul import matmul, product, stored, transposed
 
 State = tuple[Array, Array]  # hidden and cell, each [B, H]
 
@@ -56,7 +56,7 @@ def _cell(gates_BG: Array, cell_BH: Array) -> tuple[Array, ...]:
 def _run(inputs_TBG: Array, bias_G: Array, recurrent_HG: Array, state: State, values: int) -> Array:
     """[T, values, B, H] the first `values` of each step's `_cell`."""
     # One step, or one row, would not repay the copy that transposes the matrix.
-    to_gates = _times(recurrent_HG, state[1].dtype, may_transpose=min(inputs_TBG.shape[:2]) > 1)
+    to_gates = _times(recurrent_HG, may_transpose=min(inputs_TBG.shape[:2]) > 1)
 
     def step(state: State, t: Array) -> tuple[State, Array]:
         kept = _cell(_at(inputs_TBG, t) + bias_G + to_gates(state[0]), state[1])[:values]
@@ -78,7 +78,7 @@ def _forward(
 def _backward(saved: tuple, d_states: State) -> tuple[Array, Array, Array, State]:
     recurrent_HG, (hidden_TBH, cell_TBH), values_T6BH = saved
     (width, gates), narrow, wide = recurrent_HG.shape, recurrent_HG.dtype, cell_TBH.dtype
-    to_hidden = _times(recurrent_HG.T, wide)
+    to_hidden = _times(recurrent_HG.T)
 
     def step(later: State, t: Array) -> tuple[State, Array]:
         (d_gates_BG, d_cell), (_, cell, i, f, g, o) = later, _at(values_T6BH, t)
@@ -96,8 +96,8 @@ def _backward(saved: tuple, d_states: State) -> tuple[Array, Array, Array, State
 
     zeros = jnp.zeros((cell_TBH.shape[1], gates), narrow), jnp.zeros_like(cell_TBH[0])
     (first_BG, d_cell_BH), d_gates_TBG = _scan_steps(step, zeros, len(cell_TBH), reverse=True)
-    operands = hidden_TBH.reshape(-1, width).T, d_gates_TBG.reshape(-1, gates)
-    d_recurrent_HG = matmul(*operands, narrow, wide).astype(narrow)
+    operands = hidden_TBH.reshape(-1, width), d_gates_TBG.reshape(-1, gates)
+    d_recurrent_HG = product(*operands, narrow, over=(0, 0)).astype(narrow)
     d_gates_TBG = d_gates_TBG.astype(wide)
     return (
         d_gates_TBG,
@@ -129,22 +129,19 @@ def _one_kernel(values: Any) -> Any:
     return lax.optimization_barrier(values)
 
 
-def _times(
-    matrix: Array, result: DTypeLike, may_transpose: bool = True
-) -> Callable[[Array], Array]:
+def _times(matrix: Array, may_transpose: bool = True) -> Callable[[Array], Array]:
     """x ↦ x · matrix, for a loop to call on a few rows at a time.
 
     A CPU's library copies a matmul's right operand into a layout of its own at every call, which
-    for a wide layer costs more than the matmul. So there it is given (matrixᵀ · xᵀ)ᵀ. The
-    barriers keep XLA from turning that back.
+    for a wide layer costs more than the matmul. So there it is given (matrixᵀ · xᵀ)ᵀ.
     """
     if not is_cpu() or not may_transpose:
-        return lambda x: matmul(x, matrix, matrix.dtype, result)
-    transposed, keep = matrix.T, lax.optimization_barrier
+        return lambda x: product(x, matrix, matrix.dtype)
+    left = stored(matrix.T)
 
     def times(x: Array) -> Array:
         padding = -len(x) % _CPU_LANES if len(x) > _CPU_LANES else 0
-        columns = keep(jnp.pad(x, [(0, padding), (0, 0)]).T)
-        return keep(matmul(transposed, columns, matrix.dtype, result)).T[: len(x)]
+        columns = transposed(jnp.pad(x, [(0, padding), (0, 0)]))
+        return stored(product(left, columns, matrix.dtype)).T[: len(x)]
 
     return times

@@ -1,6 +1,5 @@
 """The small layers of a Transformer: dense, layer norm, dropout and position encodings."""
 
-import functools
 from typing import Any
 
 import flax.linen as nn
@@ -9,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from adv_core.devices.backend import is_cpu, matmul
+from adv_core.devices.backend import is_cpu
+from adv_core.devices.matmul import matmul
 from adv_core.devices.slices import call_gathered, is_slice, whole
 from adv_core.noise import Noise
-from adv_lm import fused
 from adv_lm.lora import ADAPTERS
 
 XAVIER = nn.initializers.xavier_uniform()
@@ -48,45 +47,8 @@ class Dense(nn.Module):
 
 
 def _multiply(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
-    if is_cpu() and x.dtype == jnp.float32:
-        return cpu_matmul(x, kernel, dtype)
-    # With a result in `dtype`, the gradients' matmuls have operands in `dtype` too.
-    return matmul(x, kernel, dtype, dtype)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def cpu_matmul(x: Array, kernel: Array, dtype: DTypeLike = jnp.float32) -> Array:
-    """x · kernel and its gradients, in the forms that a CPU multiplies fastest.
-
-    Each gradient needs one of its operands transposed. Autodiff may pick the larger one, which
-    takes twice as long. Results are float32, and so are the operands of the kernel's gradient,
-    since XLA fails at run time on a left operand of bfloat16 that is transposed.
-    """
-    return matmul(x, kernel, dtype)
-
-
-def _cpu_matmul_gradients(
-    dtype: DTypeLike, saved: tuple[Array, Array], d_y: Array
-) -> tuple[Array, Array]:
-    x, kernel = saved
-    inputs, outputs = x.reshape(-1, x.shape[-1]), d_y.reshape(-1, d_y.shape[-1])
-    keep = jax.lax.optimization_barrier  # or XLA would turn a product back
-    if inputs.shape[1] <= outputs.shape[1]:
-        d_kernel = matmul(inputs.T, outputs, jnp.float32)
-    else:
-        d_kernel = keep(matmul(outputs.T, inputs, jnp.float32)).T
-    if dtype != jnp.float32:  # written with a transpose, it would be widened
-        d_x = fused.matmul("no,io->ni", outputs.astype(dtype), kernel.astype(dtype))
-    elif len(outputs) < min(len(kernel), 2 * kernel.shape[1]):  # the kernel is the most to move
-        d_x = keep(matmul(kernel, keep(outputs.T), dtype)).T
-    else:
-        d_x = matmul(outputs, kernel.T, dtype)
-    return d_x.reshape(x.shape), d_kernel.astype(kernel.dtype)
-
-
-cpu_matmul.defvjp(
-    lambda x, kernel, dtype: (cpu_matmul(x, kernel, dtype), (x, kernel)), _cpu_matmul_gradients
-)
+    # On an accelerator, it takes a result in `dtype` to give the gradients' matmuls such operands.
+    return matmul(x, kernel, dtype, jnp.promote_types(dtype, jnp.float32) if is_cpu() else dtype)
 
 
 @jax.custom_vjp

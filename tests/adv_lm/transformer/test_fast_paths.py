@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from adv_core.devices.matmul import matmul
 from adv_lm.language.model import LanguageModel
 from adv_lm.llama.body import Llama
 from adv_lm.lora import Lora
 from adv_lm.transformer.attention import attend, cpu_attention
-from adv_lm.transformer.layers import add_bias, cpu_matmul, relu
+from adv_lm.transformer.layers import add_bias, relu
 from tests.support import assert_close
 
 
@@ -57,7 +58,7 @@ def test_grouped_attention_is_the_librarys(is_causal):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 1e-2)])
 @pytest.mark.parametrize(("inner", "outer"), [(128, 512), (512, 128), (512, 16)])
 def test_the_cpus_matmul_is_a_matmul(inner, outer, dtype, tolerance):
-    fast = functools.partial(cpu_matmul, dtype=dtype)
+    fast = functools.partial(matmul, dtype=dtype)
     assert_same_function(fast, jnp.matmul, (4, 50, inner), (inner, outer), tolerance=tolerance)
 
 
