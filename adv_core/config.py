@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import importlib.metadata
 import math
 import os
@@ -212,13 +213,18 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
 
 def find_task(name: str) -> "type[Task]":
     """The installed task of this name."""
+    return _task_entry(name).load()
+
+
+@functools.cache  # a search reads a file of every installed package
+def _task_entry(name: str) -> importlib.metadata.EntryPoint:
     tasks = importlib.metadata.entry_points(group="advtext.tasks")
     if name not in tasks.names:
         raise UserError(
             f"There is no task {name!r}. Installed: {', '.join(sorted(tasks.names)) or 'none'}. "
             "Install the package that has it; in a checkout, `pip install -r requirements.txt`."
         )
-    return tasks[name].load()
+    return tasks[name]
 
 
 def describe_task(name: str) -> str:
