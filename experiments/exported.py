@@ -1,6 +1,6 @@
-"""How often CTranslate2's greedy translation of a run's test set is ours.
+"""How often CTranslate2's greedy translation of a run's test set is our first try.
 
-python -m experiments.exported runs/shipping/shuffled-0
+python -m experiments.exported runs/shipping/brief-0
 """
 
 import argparse
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("workdir")
     run = adv_core.load_run(parser.parse_args().workdir)
     sources, references = map(list, zip(*run.dataset.read("test"), strict=True))
-    found = {"advtext": run.translate_segments(sources, beam=1)}
+    found = {"advtext": run.translate_segments(sources, beam=1, stand_ins=False)}
     with tempfile.TemporaryDirectory() as folder:
         run.export(folder, format="ctranslate2")
         subwords = sentencepiece.SentencePieceProcessor(f"{folder}/subwords.model")

@@ -29,6 +29,8 @@ _CODE = r"""
     | \{\{ [^{}]{1,80}+ \}\} | [$%#]? \{ [^{}\s]{0,80}+ \} | `[^`\s]{1,80}+` | \\[nrt]
     | (?<!\d) % (?: [A-Z_]{2,}+%
                   | (?:\(\w++\)|\d++\$)? [-+#]? [\d.]*+ l{0,2} [a-zA-Z@] (?!\p{Latin}) )
+    | (?<![\p{Latin}\d_:])
+      (?: :[a-z_]{2,}+: | _*+ [A-Za-z\d]++ (?:_++[A-Za-z\d]*+)++ (?!\p{Latin}) )
     | </? [A-Za-z\d][\w:.-]*+ (?:\s++ [\w:-]++ = (?:"[^"<]*+"|'[^'<]*+'|[^\s<>]++))*+ \s*+ /?>
     | (?<![\p{Latin}\d]) [$@#] [\p{Latin}_] [\p{Latin}\d_]++
     # An emoji with its modifiers, and a stand-in that the text already has.
@@ -44,9 +46,9 @@ _THOUSANDS_MARK = regex.compile(_THOUSANDS, regex.VERBOSE)
 _STAND_IN = regex.compile(f"[{STAND_INS}]")
 _SMALL = {str(number) for number in range(21)}
 # Other languages write other digits for these: 5000万 is 50 million, and 3 pm is 15 Uhr.
-_OTHER_UNIT = regex.compile(
-    r"(?i)\d\s?(?:[ap]\.?m\b|[百千万萬亿億兆천만억]|lakh|crore|लाख|करोड़|লাখ|কোটি)"
-)
+_LARGE_UNIT = regex.compile(r"(?i)\d\s?(?:[百千万萬亿億兆천만억]|lakh|crore|लाख|करोड़|লাখ|কোটি)")
+_TIME_OF_DAY = regex.compile(r"(?i)(?<![\d.,:])(?:1[0-2]|0?\d)(?:[:.]\d\d)?\s?[ap]\.?m\b")
+_ON_A_CLOCK = regex.compile(r"[0-5]?\d(?:\.[0-5]\d)?")
 
 
 def with_stand_ins(subwords: Subwords) -> Subwords:
@@ -78,7 +80,10 @@ def lost_items(source: str, translation: str) -> set[str]:
     >>> sorted(lost_items("Bus 318 takes {name} 2.5 km.", "Bus 3188 bringt {Name} 2,5 km weit."))
     ['318', '{name}']
     """
-    wanted, found = Counter(_items(source)), Counter(_items(translation))
+    wanted = Counter(_items(source))
+    if not wanted:
+        return set()
+    found = Counter(_items(translation))
     differing = {item for item in wanted if found[item] != wanted[item]}
     return differing - _rewritten(source, translation)
 
@@ -88,9 +93,10 @@ def choose_stand_ins(source: str, translation: str) -> dict[str, str]:
 
     Items that were kept get one too, while any are left, since a second try might lose them.
     """
-    lost, rewritten = lost_items(source, translation), _rewritten(source, translation)
+    lost = lost_items(source, translation)
     if not lost:
         return {}
+    rewritten = _rewritten(source, translation)
     found = [one for one in _ITEM.finditer(source) if _spelling(one) not in rewritten]
     # A stand-in that the source has comes first, or it could not be told from ours.
     found.sort(key=lambda one: (one[0] not in STAND_INS, _spelling(one) not in lost))
@@ -137,8 +143,11 @@ def _rewritten(source: str, translation: str) -> set[str]:
     """
     wanted, found = (Counter(filter(_is_number, _items(text))) for text in (source, translation))
     missing, new = set(wanted - found), found - wanted
-    if _OTHER_UNIT.search(source) or _OTHER_UNIT.search(translation):
+    both = f"{source} | {translation}"
+    if _LARGE_UNIT.search(both):
         return missing
+    if _TIME_OF_DAY.search(both):
+        return set(filter(_ON_A_CLOCK.fullmatch, missing))
     return set() if new else missing & _SMALL
 
 
