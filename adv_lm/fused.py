@@ -213,26 +213,28 @@ def _sum_and_gradients(
     def forward_and_backward(
         sums: tuple[Array, Array], inputs: tuple[Tokens, Array]
     ) -> tuple[Any, Any]:
-        (d_embedding_VD, d_bias_V), (chunk, weights_C) = sums, inputs
+        (d_embedding, d_bias_V), (chunk, weights_C) = sums, inputs
         others = _non_targets(chunk, operand_VD, bias_V, options)
         loss_C, pull_back = jax.vjp(_token_loss, chunk, others.log_sum_exp, others.total)
         d_chunk, d_r_CK, d_total_CK = pull_back(weights_C.astype(loss_C.dtype))
         d_logits_RV, scale_R = _logit_gradient(others, d_r_CK, d_total_CK, soft_cap is not None)
-        d_logits_RV, unit = narrow(d_logits_RV, dtype, largest=1.0)
-        scale_R *= unit
         if options.vocab_axis is not None:  # these logits are in every device's copy of the loss
             scale_R *= lax.axis_size(options.vocab_axis)
-        d_hidden_RD, d_own_VD = logit_matmul_vjp(_rows(chunk), operand_VD, d_logits_RV, scale_R)
-        d_embedding_VD += d_own_VD
-        scale_R, unit = narrow(scale_R, dtype)
-        d_bias_V += unit * matmul("r,rv->v", scale_R, d_logits_RV)
+        half_RV, unit = narrow(d_logits_RV, dtype, largest=1.0)
+        d_hidden_RD, d_own = logit_matmul_vjp(_rows(chunk), operand_VD, half_RV, scale_R * unit)
+        d_embedding += d_own
+        if _is_cpu():  # which would widen the half-precision copy again, for a matmul of one row
+            d_bias_V += matmul("r,rv->v", scale_R, d_logits_RV)
+        else:
+            half_R, unit = narrow(scale_R * unit, dtype)
+            d_bias_V += unit * matmul("r,rv->v", half_R, half_RV)
         d_hidden_CKD = d_hidden_RD.reshape(chunk.hidden.shape).astype(tokens.hidden.dtype)
         outputs = loss_C, d_hidden_CKD, d_chunk.target_logit, d_chunk.log_prior
-        return (d_embedding_VD, d_bias_V), outputs
+        return (d_embedding, d_bias_V), outputs
 
     wide = tokens.target_logit.dtype
-    zeros = jnp.zeros_like(embedding_VD, wide), jnp.zeros_like(bias_V, wide)
-    (d_embedding_VD, d_bias_V), (loss_N, *d_tokens) = scan_chunks(
+    zeros = jnp.zeros_like(summing_layout(embedding_VD, dtype), wide), jnp.zeros_like(bias_V, wide)
+    (d_embedding, d_bias_V), (loss_N, *d_tokens) = scan_chunks(
         forward_and_backward,
         zeros,
         (_with_hidden_in(dtype, tokens), weights_N),
@@ -241,7 +243,7 @@ def _sum_and_gradients(
     )
     gradients = (
         Tokens._make([*d_tokens, None, None, None, None]),  # the other fields have none
-        d_embedding_VD.astype(embedding_VD.dtype),
+        summing_layout(d_embedding, dtype).astype(embedding_VD.dtype),
         d_bias_V.astype(bias_V.dtype),
     )
     return jnp.sum(weights_N * loss_N), gradients
@@ -250,10 +252,27 @@ def _sum_and_gradients(
 def logit_matmul_vjp(
     hidden_RD: Array, operand_VD: Array, d_logits_RV: Array, scale_R: Array
 ) -> tuple[Array, Array]:
-    """The gradients for both operands of hidden · embeddingᵀ, from scale · `d_logits_RV`."""
+    """The gradients for both operands of hidden · embeddingᵀ, from scale · `d_logits_RV`.
+
+    The embedding's is laid out as `summing_layout` has it.
+    """
     d_hidden_RD = scale_R[:, None] * matmul("rv,vd->rd", d_logits_RV, operand_VD)
     scaled_RD, unit = narrow(scale_R[:, None] * hidden_RD, operand_VD.dtype)
-    return d_hidden_RD, matmul("rv,rd->vd", d_logits_RV, scaled_RD) * unit
+    if not _sums_transposed(operand_VD.dtype):
+        return d_hidden_RD, matmul("rv,rd->vd", d_logits_RV, scaled_RD) * unit
+    # Only a flat array behind a barrier makes XLA transpose the elements, and not just the axes.
+    scaled_DR = lax.optimization_barrier(scaled_RD.T.ravel()).reshape(scaled_RD.shape[::-1])
+    return d_hidden_RD, matmul("dr,rv->dv", scaled_DR, d_logits_RV) * unit
+
+
+def summing_layout(x: Array, dtype: DTypeLike) -> Array:
+    """A [V, D] array in the layout in which the embedding's gradient is summed, or back again."""
+    return x.T if _sums_transposed(dtype) else x
+
+
+def _sums_transposed(dtype: DTypeLike) -> bool:
+    """A CPU has no bfloat16 matmul of a transposed left operand, and logits are slow to turn."""
+    return _is_cpu() and dtype == jnp.bfloat16
 
 
 def _scale_gradients(

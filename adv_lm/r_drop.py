@@ -20,7 +20,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from adv_lm.fused import keep_only, logit_matmul_vjp, matmul, narrow, scan_chunks, vary_alike
+from adv_lm.fused import (
+    keep_only,
+    logit_matmul_vjp,
+    matmul,
+    narrow,
+    scan_chunks,
+    summing_layout,
+    vary_alike,
+)
 from adv_lm.losses import worst_case_perturbation
 
 
@@ -105,7 +113,7 @@ def _sum_and_gradients(
 ) -> tuple[Array, tuple[_Tokens, Array]]:
     dtype, operand_VD = options.dtype, embedding_VD.astype(options.dtype)
 
-    def forward_and_backward(d_embedding_VD: Array, chunk: _Tokens) -> tuple[Array, Any]:
+    def forward_and_backward(d_embedding: Array, chunk: _Tokens) -> tuple[Array, Any]:
         is_target_CV = chunk.targets[:, None] == jnp.arange(len(operand_VD))
         passes = jnp.unstack(chunk.hidden, axis=1)
         first_CV, second_CV = (
@@ -118,21 +126,21 @@ def _sum_and_gradients(
         for hidden_CD, d_logits_CV in zip(passes, d_logits, strict=True):
             d_shift.append(chunk.weights * d_logits_CV[jnp.arange(len(loss_C)), chunk.targets])
             narrow_CV, unit = narrow(d_logits_CV, dtype)
-            d_hidden_CD, d_own_VD = logit_matmul_vjp(
+            d_hidden_CD, d_own = logit_matmul_vjp(
                 hidden_CD, operand_VD, narrow_CV, chunk.weights * unit
             )
             d_hidden.append(d_hidden_CD)
-            d_embedding_VD += d_own_VD
-        return d_embedding_VD, (loss_C, jnp.stack(d_hidden, axis=1), jnp.stack(d_shift, axis=1))
+            d_embedding += d_own
+        return d_embedding, (loss_C, jnp.stack(d_hidden, axis=1), jnp.stack(d_shift, axis=1))
 
-    d_embedding_VD, (loss_N, *d_tokens) = scan_chunks(
+    d_embedding, (loss_N, *d_tokens) = scan_chunks(
         forward_and_backward,
-        jnp.zeros_like(embedding_VD),
+        jnp.zeros_like(summing_layout(embedding_VD, dtype)),
         tokens,
         tokens.hidden.shape,
         options.chunk_size,
     )
-    gradients = _Tokens._make([*d_tokens, None, None]), d_embedding_VD
+    gradients = _Tokens._make([*d_tokens, None, None]), summing_layout(d_embedding, dtype)
     return jnp.sum(tokens.weights * loss_N), gradients
 
 

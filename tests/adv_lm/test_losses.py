@@ -124,6 +124,25 @@ def test_bfloat16_inputs_accumulate_in_float32(form):
     assert_close(gradient, true_gradient, 2e-2)
 
 
+@pytest.mark.parametrize("mapped", ["hidden", "embedding", "cotangent"])
+def test_bfloat16_gradients_hold_under_vmap_of_transposed_inputs(mapped, monkeypatch):
+    monkeypatch.setattr(fused, "_CPU_CHUNK_ROWS", 64)  # enough for a CPU's bfloat16 kernels
+    x, c = example("softmax", (128,), vocab_size=200, width=48, scale=0.3)
+    x = jax.tree.map(lambda v: v.astype(jnp.bfloat16), x)
+
+    def gradient(inputs):
+        upright = {name: inputs[name].T for name in x}
+        _, pull_back = jax.vjp(lambda x: each("softmax", x, c), upright)
+        return pull_back(inputs["cotangent"])[0]
+
+    inputs = jax.tree.map(jnp.transpose, x) | {"cotangent": c["weights"]}
+    inputs[mapped] = jnp.stack([0 * inputs[mapped], inputs[mapped]])
+    axes = dict.fromkeys(inputs) | {mapped: 0}
+    both = jax.jit(jax.vmap(gradient, (axes,)))(inputs)
+    _, expected = our_value_and_gradient("definition", jax.tree.map(np.float32, x), c)
+    assert_close(jax.tree.map(lambda v: v[1], both), expected, 2e-2)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_the_adversary_does_nothing_at_zero_hidden(form):
     x, c = example(form)
