@@ -1,8 +1,8 @@
 """Compiles training steps for an H100 that is not there, and prints each one's counts as JSON.
 
 A case is a config's name, with any overrides after it (`wmt14_base,micro_batch_size=4096`), or
-`loss` or `optax_loss` for the output layer alone, or `llama_8b` or `llama_8b_lora` for Llama 3 8B's
-shape. docs/performance.md says what to install.
+`loss` or `optax_loss` for the output layer alone, or `large_loss` for one of 32,768 × 2,560 ×
+128,256, or `llama_8b` or `llama_8b_lora` for Llama 3 8B's shape. docs/performance.md says more.
 """
 
 import argparse
@@ -32,6 +32,7 @@ def main() -> None:
                 "case": name,
                 "launches": sum(kernel.launches for kernel in counts.kernels),
                 "bytes_moved": sum(kernel.bytes_moved for kernel in counts.kernels),
+                "matmul_flops": sum(kernel.matmul_flops for kernel in counts.kernels),
                 "temporary_bytes": target.temporary_bytes(compiled),
                 "peak_bytes": target.peak_bytes(compiled),
                 "unknown_loops": counts.unknown_loops,

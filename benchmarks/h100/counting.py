@@ -1,4 +1,4 @@
-"""Counting a compiled program's kernel launches and memory traffic, from its optimised HLO."""
+"""Counting a compiled program's launches, memory traffic and arithmetic, from its HLO."""
 
 import math
 import re
@@ -17,6 +17,7 @@ class Kernel(NamedTuple):
     name: str
     launches: int
     bytes_moved: int
+    matmul_flops: int
 
 
 class Exchange(NamedTuple):
@@ -46,12 +47,12 @@ _Computation = dict[str, _Op]
 
 
 def count(hlo: str) -> Counts:
-    """Counts launches and memory traffic, with each loop's body times its trip count.
+    """Counts launches, memory traffic and arithmetic, with each loop's body times its trip count.
 
     A fusion, a copy, a collective or a library call (cuBLAS, cuDNN, Triton) is one launch, however
     many kernels it runs, and whether or not a CUDA graph replays it. It reads each operand once
     and writes each result once; of a slice or an update in place, only the part touched counts.
-    Every branch of a conditional counts.
+    Every branch of a conditional counts. The arithmetic is that of the matmuls outside cuDNN.
     """
     module = _parse(hlo)
     totals: dict[str, Kernel] = {}
@@ -72,9 +73,10 @@ def count(hlo: str) -> Counts:
                 pending += [(callee, times) for callee in callees]
             elif op.opcode not in _FREE and not op.opcode.endswith("-done"):
                 key = re.sub(r"[._]\d+|\{.*?\}|/\*.*?\*/", "", f"{label} {op.shape}")
-                _, launches, moved = totals.get(key, (key, 0, 0))
+                _, launches, moved, flops = totals.get(key, (key, 0, 0, 0))
                 moved += times * _traffic(op, module[name], module)
-                totals[key] = Kernel(key, launches + times, moved)
+                flops += times * _flops(op, module[name], module)
+                totals[key] = Kernel(key, launches + times, moved, flops)
     return Counts(list(totals.values()), unknown_loops, Exchange(exchanged, overlapped))
 
 
@@ -117,6 +119,24 @@ def _called(op: _Op, attribute: str) -> list[str]:
 def _size(shape: str) -> int:
     arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shape)
     return sum(int(b or 8) * math.prod(map(int, re.findall(r"\d+", d))) for b, d in arrays) // 8
+
+
+def _sides(shape: str) -> list[int]:
+    """The sides of an array, or of a tuple's first."""
+    return [int(side) for side in re.findall(r"\d+", shape.partition("[")[2].partition("]")[0])]
+
+
+def _flops(op: _Op, ops: _Computation, module: dict[str, _Computation]) -> int:
+    """Twice the multiplications of a `dot`, of a call of cuBLAS, or of those within a fusion."""
+    if op.opcode == "fusion":
+        inner = module[_called(op, "calls")[0]]
+        return sum(_flops(x, inner, module) for x in inner.values())
+    axes = re.search(r"lhs_contracting_dim\w+\W+([\d,\"]*)", op.attributes)
+    if not axes or "__cudnn" in op.attributes:
+        return 0
+    left = _sides(ops[op.operands[0]].shape)
+    depth = math.prod(left[int(axis)] for axis in re.findall(r"\d+", axes[1]))
+    return 2 * depth * math.prod(_sides(op.shape))
 
 
 def _traffic(op: _Op, ops: _Computation, module: dict[str, _Computation]) -> int:

@@ -28,7 +28,8 @@ from adv_lm.nmt.config import batch_rows
 from benchmarks.ours import loss_and_gradient
 from benchmarks.workloads import HEAD_TOKENS
 
-LOSSES = {"loss": "ours", "optax_loss": "optax"}
+LOSSES = {"loss": "ours", "optax_loss": "optax", "large_loss": "ours"}
+LARGE_LOSS = 32_768, 2560, 128_256  # tokens, width and words
 
 # Llama 3 8B's shape, with one row of 4,096 tokens for each device.
 _LLAMA_8B = {
@@ -63,9 +64,10 @@ def compile_case(
     case: str, config: ConfigDict, gpus: list[jax.Device], memory: float
 ) -> tuple[jax.stages.Compiled, dict[str, Any]]:
     """The program for these devices, and how its batch is divided."""
-    if variant := LOSSES.get(case.partition(",")[0]):
+    name = case.partition(",")[0]
+    if name in LOSSES:
         with _compiling_for(gpus[:1], memory):
-            return _compile_loss(config, variant, gpus[0]), {}
+            return _compile_loss(config, name, gpus[0]), {}
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, ADVTEXT_CACHE=f"{folder}/cache"):
             task = _task_on_made_up_data(config, Path(folder))
@@ -109,14 +111,16 @@ def _compile_step(task: Task, config: ConfigDict) -> tuple[jax.stages.Compiled, 
     }
 
 
-def _compile_loss(config: ConfigDict, variant: str, gpu: jax.Device) -> jax.stages.Compiled:
-    words, width = PUBLISHED[config.data.name].vocab_size, config.model.embedding_size
-    shapes = {"hidden": (HEAD_TOKENS, width), "embedding": (words, width), "output_bias": (words,)}
+def _compile_loss(config: ConfigDict, name: str, gpu: jax.Device) -> jax.stages.Compiled:
+    tokens, width, dtype = HEAD_TOKENS, config.model.embedding_size, jnp.float32
+    words = PUBLISHED[config.data.name].vocab_size
+    if name == "large_loss":
+        (tokens, width, words), dtype = LARGE_LOSS, jnp.bfloat16
+    shapes = {"hidden": (tokens, width), "embedding": (words, width), "output_bias": (words,)}
     spec = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(gpu))
-    inputs = {name: spec(shape, jnp.float32) for name, shape in shapes.items()}
-    return (
-        loss_and_gradient(config, variant).lower(inputs, spec([HEAD_TOKENS], jnp.int32)).compile()
-    )
+    inputs = {key: spec(shape, dtype) for key, shape in shapes.items()}
+    function = loss_and_gradient(config, LOSSES[name])
+    return function.lower(inputs, spec([tokens], jnp.int32)).compile()
 
 
 def _task_on_made_up_data(config: ConfigDict, folder: Path) -> Task:

@@ -34,7 +34,7 @@ ENTRY %main (a: bf16[50], b: bf16[25]) -> bf16[50] {
 
 def test_a_loops_kernels_count_once_a_turn_and_read_only_their_slices():
     counts = counting.count(PROGRAM)
-    assert counts.kernels[-1] == ("fusion f32[1,100]", 8, 8 * (400 + 4 + 400))
+    assert counts.kernels[-1] == ("fusion f32[1,100]", 8, 8 * (400 + 4 + 400), 0)
     assert counts.unknown_loops == 1
     assert counts.exchange == (150, 100)
 
@@ -45,6 +45,18 @@ def test_an_exchange_in_a_loop_counts_once_a_turn():
   ROOT %fusion.1"""
     exchange = counting.count(PROGRAM.replace("ROOT %fusion.1", gather)).exchange
     assert exchange == (150 + 8 * 8000, 100)
+
+
+def test_the_arithmetic_of_a_fused_matmul_and_of_cublas_counts_once_a_turn():
+    dot = "%dot = f32[10,10]{1,0} dot(%p, %p), lhs_contracting_dims={1}, rhs_contracting_dims={1}"
+    cublas = (
+        '%call = (f32[100,100]{1,0}, s8[64]{0}) custom-call(%x, %x), backend_config={"dot_dimension'
+        '_numbers":{"lhs_contracting_dimensions":["0"],"rhs_contracting_dimensions":["0"]}}'
+    )
+    program = PROGRAM.replace("ROOT %slice", f"{dot}\n  ROOT %slice")
+    program = program.replace("ROOT %fusion.1", f"{cublas}\n  ROOT %fusion.1")
+    flops = [kernel.matmul_flops for kernel in counting.count(program).kernels[-2:]]
+    assert flops == [8 * 2 * 100 * 10 * 100, 8 * 2 * 10 * 100 * 10]
 
 
 @pytest.mark.slow
