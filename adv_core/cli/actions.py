@@ -1,8 +1,11 @@
 """What each command does. JAX is imported late, so that a mistake in a flag is reported at once."""
 
 import contextlib
+import gc
+import importlib
 import inspect
 import json
+import os
 import re
 import shlex
 import sys
@@ -146,12 +149,15 @@ def _report(invocation: Invocation, _: ConfigDict | None) -> str:
 
 def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
     """Opens the run, and calls its method of the command's name with the flags as keywords."""
+    _import_for_good("adv_core.task")
     from adv_core.devices import hosts
     from adv_core.ensemble import join
     from adv_core.run import load_run
 
     command, flags, overrides = invocation
-    _keep_compiled_programs()
+    _keep_compiled_programs(
+        min_seconds=0.0
+    )  # on a short input, small programs are most of the work
     step = None
     if STEP in command.flags:  # a task may have a --step of its own
         step = flags.pop("step", None)
@@ -230,10 +236,28 @@ def _default_workdir(config_name: str) -> str:
     return str(Path("runs", "-".join([path.stem, *sorted(filter(None, variant.split(",")))])))
 
 
-def _keep_compiled_programs() -> None:
+def _import_for_good(module: str) -> None:
+    """Imports a module that brings JAX, and hides all that this makes from the garbage collector.
+
+    None of it is garbage, yet visiting it during the import and at exit takes half a second.
+    """
+    if "jax" in sys.modules or not gc.isenabled():  # the process is a caller's
+        return
+    gc.disable()
+    try:
+        importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def _keep_compiled_programs(min_seconds: float = 1.0) -> None:
+    """Keeps on disk each program that takes so long to compile, unless the user has told JAX."""
     import jax
 
     # Only the first host would fill its cache, and hosts that compile a GPU program do it together.
     if not jax.config.values["jax_compilation_cache_dir"] and jax.process_count() == 1:
         with contextlib.suppress(UserError, OSError):  # some commands need no other cache
             jax.config.update("jax_compilation_cache_dir", str(private_folder("compiled")))
+            if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", min_seconds)

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
-from tensorboardX import SummaryWriter
-
 from adv_core.progress import Progress
 from adv_core.step import StepReport
 
@@ -35,6 +33,8 @@ class MetricsLog:
     def __init__(
         self, folder: Path, progress: Progress, on_metrics: OnMetrics | None = None
     ) -> None:
+        from tensorboardX import SummaryWriter  # slow to import, and only training needs it
+
         self._progress, self._on_metrics = progress, on_metrics
         self._lines = (folder / _FILE).open("ab")
         self._lines.truncate(min(progress.log_size, self._lines.tell()))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 from flax import traverse_util
 
 from adv_core.errors import UserError
@@ -80,6 +79,8 @@ class Family:
 
         Kernels that lie side by side get one adapter, whose rank is the sum of theirs.
         """
+        from scipy.linalg import block_diag  # slow to import, and only an export needs it
+
         ours = _flat_arrays(adapters)
         for pattern, layer, names, index in self._rows(layers):
             paths = [name.removesuffix(".kernel") for name in names]
@@ -90,7 +91,7 @@ class Family:
             no_rows = ours[f"{adapted[0]}.b"][index][:0]
             blocks = [ours[f"{path}.b"][index] if path in adapted else no_rows for path in paths]
             module = self.prefix + pattern.format(layer).removesuffix(".weight")
-            yield module, a.T, scipy.linalg.block_diag(*blocks).T
+            yield module, a.T, block_diag(*blocks).T
 
     def _rows(self, layers: int) -> Iterator[tuple[str, int, list[str], Any]]:
         """Yields each tensor's pattern and layer, our names for it, and its index in ours."""

@@ -172,6 +172,23 @@ def test_results_are_utf8_in_any_locale(trained, monkeypatch):
     assert sys.stdout.buffer.getvalue().decode() == "a façade\n"
 
 
+@pytest.mark.slow
+def test_a_repeated_command_compiles_nothing_and_imports_no_logger(
+    trained, empty_cache, monkeypatch
+):
+    monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")
+    monkeypatch.setenv("JAX_EXPLAIN_CACHE_MISSES", "1")
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    command = [*COMMAND, "generate", f"--workdir={trained.workdir}"]
+    first, again = (
+        subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2)
+    )
+    assert again.stdout == first.stdout
+    assert "PERSISTENT COMPILATION CACHE MISS" in first.stderr
+    assert "PERSISTENT COMPILATION CACHE MISS" not in again.stderr
+    assert "tensorboardX" not in again.stderr
+
+
 def test_help_lists_commands_and_configs_without_loading_jax():
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
