@@ -19,7 +19,7 @@ from adv_core.devices import backend, hosts
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.migrations import misreading_note
-from adv_core.run import Run, load_on_host, open_run
+from adv_core.run import Run, open_run
 from adv_core.state import Initial, Params, shape_mismatch, shapes_of
 from adv_core.storage import digest
 from adv_core.task import Task
@@ -279,9 +279,9 @@ def _check_data(stored: Manifest, now: Manifest, folder: RunFolder) -> None:
 
 
 def load_parent(config: ConfigDict) -> Run:
-    """The run that `init_from` names."""
+    """The run that `init_from` names. Its weights are in NumPy, which leaves the devices free."""
     try:
-        parent = load_on_host(config.init_from, config.shard_state)
+        parent = open_run(RunFolder(config.init_from), None, shard_state=config.shard_state)
     except UserError as error:
         raise UserError(f"init_from: {error}") from None
     if parent.config.task != config.task:
@@ -289,6 +289,7 @@ def load_parent(config: ConfigDict) -> Run:
             f"init_from holds a run of {describe_task(parent.config.task)}, not of "
             f"{describe_task(config.task)}."
         )
+    parent.params = hosts.fetch(parent.params)
     return parent
 
 

@@ -59,11 +59,15 @@ class Run:
         self, folder: RunFolder, config: ConfigDict, step: int, data_dir: Path | None
     ) -> None:
         self.folder, self.config, self.step, self._data_dir = folder, config, step, data_dir
-        shard_state = config.shard_state if self.takes_slices else False
-        with memory.explained(_CURE_FOR_MEMORY):
-            self.params: Params = folder.checkpoints.weights(step, shard_state)
+        self.params = self.read_weights(folder, config, step)
         self.results: dict[str, Any] = folder.results() or {}
         self.inputs: list[str] = []
+
+    @classmethod
+    def read_weights(cls, folder: RunFolder, config: ConfigDict, step: int) -> Params:
+        """A checkpoint's weights, laid out as this kind of run takes them."""
+        with memory.explained(_CURE_FOR_MEMORY):
+            return folder.checkpoints.weights(step, cls.takes_slices and config.shard_state)
 
     @property
     def workdir(self) -> Path:
@@ -232,22 +236,14 @@ def load_run(
     return open_run(RunFolder(workdir), optional_path(data_dir), step)
 
 
-def open_run(folder: RunFolder, data_dir: Path | None, step: int | str | None = None) -> Run:
-    """`load_run`, for a folder that is already at hand."""
+def open_run(
+    folder: RunFolder, data_dir: Path | None, step: int | str | None = None, **settings: Any
+) -> Run:
+    """`load_run`, for a folder that is already at hand. `settings` replace those of its config."""
     config = stored_config(folder)
+    config.update(settings)
     run = find_task(config.task).run_class(folder, config, _choose_step(folder, step), data_dir)
     run.check_vocabulary()
-    return run
-
-
-def load_on_host(workdir: PathLike, shard_state: bool | None) -> Run:
-    """`load_run`, with the weights in NumPy. They pass through the devices under `shard_state`."""
-    folder = RunFolder(workdir)
-    config = stored_config(folder)
-    config.shard_state = shard_state
-    run = find_task(config.task).run_class(folder, config, folder.selected_step(), None)
-    run.check_vocabulary()
-    run.params = hosts.fetch(run.params)
     return run
 
 

@@ -151,8 +151,7 @@ def _select(task: Task, config: ConfigDict, folder: RunFolder, progress: Progres
         return progress.step
     if progress.checks and progress.checks[-1][0] == progress.step:
         return progress.best_step
-    shard_state = config.shard_state if task.run_class.takes_slices else False
-    weights_at = functools.partial(folder.checkpoints.weights, shard_state=shard_state)
+    weights_at = functools.partial(task.run_class.read_weights, folder, config)
     better = min(
         (progress.best_step, progress.step),
         key=lambda step: (task.validate(weights_at(step)).score, step == 0),
