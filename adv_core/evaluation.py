@@ -45,7 +45,7 @@ def mean_loss(loss: Loss, params: Params, state: ModelState, batches: Iterable[B
     params, state = layout.place(params), hosts.put(state, layout.replicated)
     for batch in batches:
         batch_sums, state = _score_batch(loss, layout, params, state, layout.shard(batch))
-        sums.append(jax.device_get(batch_sums))
+        sums.append(tuple(map(float, batch_sums)))  # an array would keep its device's buffer
     return Score.of(sums)
 
 

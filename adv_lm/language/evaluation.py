@@ -20,15 +20,16 @@ from adv_core.ensemble import log_mean
 from adv_core.evaluation import Score, mean_loss
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm import losses
+from adv_lm.data.store import Store
 from adv_lm.head import Head
 from adv_lm.language.body import State
 from adv_lm.language.data.text import Stream
-from adv_lm.language.data.windows import Window, evaluation_windows, spans
+from adv_lm.language.data.windows import Window, evaluation_windows, sliding_windows
 from adv_lm.language.model import Features, LanguageModel
 
 BATCH_LENGTH = 100  # time steps in a batch of a body that carries a state; it changes no result
-# A body that carries a state needs one compiled shape. Any other gets one for each power of two.
-_TOKENS_PER_BATCH, _MIN_LENGTH = 512, 32
+_TOKENS_PER_BATCH, _MIN_LENGTH = 512, 32  # for batches of lines
+_TOKENS_PER_SUM = 1 << 14
 
 Measure = Callable[[Params, Features, Array], Any]  # (params, features, targets) -> [B, T, ...]
 
@@ -87,11 +88,18 @@ class StaticModel(NamedTuple):
 
     def measure(self, stream: Stream, max_batches: int | None, measure: Measure) -> Iterator[Any]:
         """Applies `measure` at every token: `at_real_tokens` of each batch."""
+        windows = batches_of(self.model, stream, self.columns, max_batches)
+        return itertools.starmap(at_real_tokens, self.measure_windows(windows, measure))
+
+    def measure_windows(
+        self, windows: Iterable[Window], measure: Measure
+    ) -> Iterator[tuple[Any, Window]]:
+        """Yields `measure` of each window, with the window. Each passes its state to the next."""
         state, layout = self.model.initial_state(self.columns), Layout.of(self.params)
-        for batch in batches_of(self.model, stream, self.columns, max_batches):
-            tokens = np.concatenate([batch["inputs"][:, :1], batch["targets"]], axis=1)
+        for window in windows:
+            tokens = np.concatenate([window["inputs"][:, :1], window["targets"]], axis=1)
             values, state = _measure_window(self.model, measure, layout, self.params, state, tokens)
-            yield at_real_tokens(values, batch)
+            yield values, window
 
 
 def evaluate_together(members: Sequence[Any], stream: Stream, max_batches: int | None) -> Score:
@@ -106,6 +114,16 @@ def score_of_mean(log_ps: Sequence[np.ndarray]) -> Score:
     """The score of the members' mean probabilities, on the tokens that all of them have reached."""
     tokens = min(map(len, log_ps))
     return Score(-float(log_mean([own[:tokens] for own in log_ps]).mean()), tokens)
+
+
+def log_probability(members: Sequence[StaticModel], stream: Stream) -> float:
+    """log p of a stream under the members' mean probabilities. They read it side by side."""
+    measured = (member.measure(stream, None, log_probabilities) for member in members)
+    by_token = zip(*map(itertools.chain.from_iterable, measured), strict=True)
+    sums = []
+    while block := list(itertools.islice(by_token, _TOKENS_PER_SUM)):
+        sums.append(math.fsum(log_mean(list(np.transpose(block)))))
+    return math.fsum(sums)
 
 
 def evaluate_apart(model: LanguageModel, params: Params, windows: Iterable[Window]) -> Score:
@@ -158,30 +176,44 @@ def measure_lines(
     """
     if start_id is not None:
         lines = [np.insert(line, 0, start_id) for line in lines]
-    sizes, layout = [len(line) - 1 for line in lines], Layout.of(params)
+    lookup = np.arange(model.vocab_size, dtype=np.int32)
+    pieces: list[list[np.ndarray]] = [[] for _ in lines]
+    for indices, rows, length in _line_batches([len(x) - 1 for x in lines], model.max_length):
+        padding = [np.zeros(1, np.int32)] * (rows - len(indices))
+        batch = Store.of([*(lines[index] for index in indices), *padding])
+        stream = Stream(batch.values, lookup)
+        overlap = model.overlap if length == model.max_length else 0
+        windows = sliding_windows(stream, batch.starts + 1, batch.ends, length, overlap)
+        for values, window in StaticModel(model, params, rows).measure_windows(windows, measure):
+            values_BT, is_real_BT = np.asarray(values), window["weights"] > 0
+            for row, index in enumerate(indices):
+                pieces[index].append(values_BT[row, is_real_BT[row]])
+    return [np.concatenate(own) for own in pieces]
 
-    def window_length(index: int) -> int:
-        fitting = max(_MIN_LENGTH, 1 << (sizes[index] - 1).bit_length())
-        return min(fitting, model.max_length or _MIN_LENGTH)
 
-    results: dict[int, np.ndarray] = {}
-    by_length = sorted(range(len(lines)), key=sizes.__getitem__)
-    for length, indices in itertools.groupby(by_length, window_length):
-        alike, rows = list(indices), max(1, _TOKENS_PER_BATCH // max(length, _MIN_LENGTH))
-        for first in range(0, len(alike), rows):
-            group = alike[first : first + rows]
-            longest = sizes[group[-1]]
-            tokens = np.zeros((rows, 1 + longest + length), np.int32)
-            for row, index in enumerate(group):
-                tokens[row, : len(lines[index])] = lines[index]
-            state, pieces = model.initial_state(rows), []
-            for start, old in spans(longest, length, model.overlap if longest > length else 0):
-                window = tokens[:, start : start + length + 1]
-                piece, state = _measure_window(model, measure, layout, params, state, window)
-                pieces.append(np.asarray(piece)[:, old:])
-            values = np.concatenate(pieces, axis=1)
-            results |= {index: values[row, : sizes[index]] for row, index in enumerate(group)}
-    return [results[index] for index in range(len(lines))]
+def _line_batches(sizes: list[int], max_length: int | None) -> Iterator[tuple[list[int], int, int]]:
+    """Yields the indices of lines of like size, with the rows and the length of their windows.
+
+    A short line's shape depends on its size alone, so no other line changes a bit of its result.
+    Long lines get only the rows that they need, up to a power of two.
+
+    >>> list(_line_batches([3000, 9, 600, 20, 700, 800], max_length=None))
+    [([1, 3], 16, 32), ([2, 4, 5], 4, 128), ([0], 1, 512)]
+    """
+    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+    for bound, alike in itertools.groupby(by_size, lambda index: _power_of_two(sizes[index])):
+        length = min(bound, max_length or _MIN_LENGTH)
+        most_rows = max(1, _TOKENS_PER_BATCH // max(length, _MIN_LENGTH))
+        while indices := list(itertools.islice(alike, most_rows)):
+            if bound <= _TOKENS_PER_BATCH:
+                yield indices, most_rows, length
+            else:
+                rows = min(most_rows, _power_of_two(len(indices), least=1))
+                yield indices, rows, length if max_length else _TOKENS_PER_BATCH // rows
+
+
+def _power_of_two(size: int, least: int = _MIN_LENGTH) -> int:
+    return max(least, 1 << (size - 1).bit_length())
 
 
 def at_real_tokens(values: Any, batch: Window) -> Any:

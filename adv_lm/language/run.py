@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -42,12 +42,15 @@ from adv_lm.tokenizers.chat_template import Chat
 Records = str | Mapping[str, Any] | Iterable[Any]  # texts, records of a chat, or lists of messages
 
 _CONTEXT_CHATS = 200  # on which `diversity` looks for dominating words
+_LONGEST_BATCHED = 250_000  # characters; a tokenizer needs over 100 bytes for each
 
 
 class LanguageModelRun(Member, SoftmaxRun):
     """A trained language model. A text is a line or a record, without its end."""
 
     loader_class = sources.TextLoader
+    # It is empty unless the command names a column, which then comes before any columns of chats.
+    input_defaults: ClassVar = SoftmaxRun.input_defaults | {"data.text_column": ""}
     ensemble_commands = ("evaluate", "score")
 
     @functools.cached_property
@@ -89,6 +92,9 @@ class LanguageModelRun(Member, SoftmaxRun):
         self, command: str, paths: Mapping[str, str], data: ConfigDict
     ) -> dict[str, Iterable[Any]]:
         read = sources.read_whole_texts if command == "evaluate" else sources.read_input
+        if data.text_column:
+            return {keyword: read(Path(name).expanduser(), data) for keyword, name in paths.items()}
+        data.text_column = self.config.data.text_column
         inputs: dict[str, Iterable[Any]] = {}
         for keyword, name in paths.items():
             path, needs_answers = Path(name).expanduser(), command != "generate"
@@ -116,15 +122,29 @@ class LanguageModelRun(Member, SoftmaxRun):
         """
         texts = _listed(texts)
         if _has_records(texts):
-            unknowns = [0] * len(texts)
-        else:
-            unknowns = [len(self.vocabulary.unknown_words(text)) for text in as_lines(texts)]
+            return self._score_batched(texts, unknowns=[0] * len(texts))
+        texts = as_lines(texts)
+        short = [text for text in texts if len(text) <= _LONGEST_BATCHED]
+        unknowns = [len(self.vocabulary.unknown_words(text)) for text in short]
+        batched = iter(self._score_batched(short, unknowns))
+        return [
+            next(batched) if len(x) <= _LONGEST_BATCHED else self._score_alone(x) for x in texts
+        ]
+
+    def _score_batched(self, texts: list[Any], unknowns: list[int]) -> list[dict[str, Any]]:
         measured = [run._measure(texts, evaluation.log_probabilities) for run in self.members]
         log_ps = map(log_mean, zip(*measured, strict=True))
         return [
             {"log_prob": math.fsum(log_p), "tokens": len(log_p), "unknown": unknown}
             for log_p, unknown in zip(log_ps, unknowns, strict=True)
         ]
+
+    def _score_alone(self, text: str) -> dict[str, Any]:
+        """Scores a text as `evaluate` reads it, with nothing in memory for each token."""
+        stream = sources.encoded_stream(text, self.config.data, self.vocabulary)
+        models = [evaluation.StaticModel(run.model, run.params) for run in self.members]
+        log_prob = evaluation.log_probability(models, stream)
+        return {"log_prob": log_prob, "tokens": len(stream), "unknown": stream.unknown}
 
     def generate(
         self,

@@ -50,11 +50,20 @@ def input_stream(texts: Sequence[str], data: ConfigDict, tokenizer: TextTokenize
     """Returns texts as one stream, in which each ends as the tokenizer's training texts did."""
     if tokenizer.are_lines:
         texts = [line for text in texts for line in text.split("\n") if line.strip()]
+    if all(not text or text.isspace() for text in texts):
+        raise UserError("The input has no words.")
+    return _stream((text.split("\n") for text in texts), data, tokenizer)
+
+
+def encoded_stream(text: str, data: ConfigDict, tokenizer: TextTokenizer) -> Stream:
+    """Returns `tokenizer.encode` of one text, which is encoded in pieces and kept on disk."""
+    reads_breaks = tokenizer.is_lossless or tokenizer.has_records
+    return _stream([text.split("\n") if reads_breaks else [text]], data, tokenizer)
+
+
+def _stream(texts: Texts, data: ConfigDict, tokenizer: TextTokenizer) -> Stream:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        lines = (one.split("\n") for one in texts)
-        text = TEXT_CLASSES[data.tokenizer].write(Path(scratch), {"input": lines})
-        if not text.has_words("input"):
-            raise UserError("The input has no words.")
+        text = TEXT_CLASSES[data.tokenizer].write(Path(scratch), {"input": texts})
         if tokenizer.has_records:
             text = text.as_records(Path(scratch) / "records")
         return text.stream("input", tokenizer)

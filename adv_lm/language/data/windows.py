@@ -57,11 +57,17 @@ def evaluation_windows(
     stream: Stream, columns: int, length: int, overlap: int = 0
 ) -> Iterator[Window]:
     """Windows of one shape, in which every token of the stream has weight 1 exactly once."""
-    height = math.ceil(len(stream) / columns)
-    for start, old in spans(height, length, overlap):
-        times_T = np.arange(start, start + length)
-        positions_BT = height * np.arange(columns)[:, None] + times_T
-        window = window_at(stream, positions_BT, (times_T < height) & (positions_BT < len(stream)))
+    edges = np.minimum(math.ceil(len(stream) / columns) * np.arange(columns + 1), len(stream))
+    return sliding_windows(stream, edges[:-1], edges[1:], length, overlap)
+
+
+def sliding_windows(
+    stream: Stream, starts_B: np.ndarray, ends_B: np.ndarray, length: int, overlap: int
+) -> Iterator[Window]:
+    """Windows in which each row reads its own stretch of a stream, and weighs each token once."""
+    for start, old in spans(max(ends_B - starts_B), length, overlap):
+        positions_BT = starts_B[:, None] + np.arange(start, start + length)
+        window = window_at(stream, positions_BT, positions_BT < ends_B[:, None])
         window["weights"][:, :old] = 0
         yield window
 

@@ -138,6 +138,17 @@ def test_a_model_learns_the_answers_and_not_the_prompts(run):
     assert len(saved) == 9
 
 
+@pytest.mark.parametrize("column", ["text", "note"])
+def test_a_named_text_column_is_scored_in_place_of_a_tables_chats(run, column, tmp_path, capsys):
+    record = {"prompt": "5 sky", "response": "blue", column: "red rose"}
+    (tmp_path / "in.jsonl").write_text(json.dumps(record) + "\n")
+    command = ["score", f"--workdir={run.workdir}", f"--input={tmp_path / 'in.jsonl'}"]
+    main(command)
+    main([*command, f"--config.data.text_column={column}"])
+    printed = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert printed == run.score([record]) + run.score("red rose")
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [

@@ -11,6 +11,7 @@ from adv_core.cli import main
 from adv_lm.language import evaluation, neural_cache
 from adv_lm.language.data.sources import input_stream
 from tests.adv_lm.language.test_chatting import RECORDS, configured
+from tests.adv_lm.language.test_run import assert_same_scores_from_disk
 from tests.adv_lm.reference import log_softmax
 from tests.support import sentences, together, with_twin
 
@@ -55,6 +56,7 @@ def test_score_gives_the_mean_of_the_members_probabilities(members, tmp_path, ca
 def test_evaluate_gives_that_mean_on_one_stream_and_names_the_members(members):
     text = " ".join(LINES)  # longer than either member's window
     p = np.mean([probabilities(run, text) for run in members], axis=0)
+    assert_same_scores_from_disk(together(members), [text])
     found = together(members).evaluate(text)
     assert found["tokens"] == len(p) > 100
     assert found["loss"] == pytest.approx(-np.log(p).mean(), rel=1e-5)

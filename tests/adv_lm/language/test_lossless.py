@@ -5,6 +5,7 @@ import pytest
 from adv_core import load_config, load_run, train
 from adv_core.analysis.reporter import find_reporter
 from adv_lm import lstm
+from tests.adv_lm.language.test_run import assert_same_scores_from_disk
 from tests.support import sentences
 
 LINE = "the keeper sketches a façade at dawn ."
@@ -32,6 +33,10 @@ def test_bits_per_byte_are_the_texts_log_probability_over_its_size(run):
     assert test["bits_per_byte"] == pytest.approx(
         test["loss"] * test["tokens"] / size / math.log(2)
     )
+
+
+def test_a_text_too_long_for_memory_scores_as_any_other(run):
+    assert_same_scores_from_disk(run, [f"Größe 日本語 🙂\n\n {LINE} ", " " * 9])
 
 
 def test_a_capped_evaluation_counts_only_the_bytes_that_it_scored(run):

@@ -12,6 +12,7 @@ from adv_core.cli import main
 from adv_core.plan import parent_settings
 from adv_core.progress import Progress
 from adv_lm.language.task import LanguageModelling
+from tests.adv_lm.language.test_run import assert_same_scores_from_disk
 
 NOUNS = ["ferry", "heron", "kettle", "meadow", "lantern", "orchard"]
 
@@ -46,6 +47,10 @@ def test_the_records_of_a_split_score_the_same_as_an_input(run, tmp_path, capsys
     printed = json.loads(capsys.readouterr().out)
     assert printed["tokens"] == run.results["test_tokens"]
     assert printed["perplexity"] == pytest.approx(run.results["test_perplexity"])
+
+
+def test_a_record_too_long_for_memory_scores_as_any_other(run):
+    assert_same_scores_from_disk(run, ["A heron\nby one okapi\n\nand <|endoftext|> ferry .\n"])
 
 
 def test_a_parent_without_an_end_token_gets_one(trained, tiny, poems, tmp_path):

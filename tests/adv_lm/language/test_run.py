@@ -7,8 +7,9 @@ import pytest
 from adv_core import UserError, load_run, train
 from adv_core.analysis.reporter import find_reporter
 from adv_lm import losses
+from adv_lm.language import evaluation
 from tests.adv_lm import reference
-from tests.support import assert_same_bits, sentences
+from tests.support import assert_same_bits, sentences, together, with_twin
 
 LINE = "the keeper sketches a façade at dawn ."
 
@@ -19,18 +20,50 @@ def test_the_tiny_model_learns_the_grammar(trained):
     assert right["log_prob"] > wrong["log_prob"] + 5
 
 
+def log_prob_by_formula(run, line):
+    ids = np.append(0, run.targets(line))[None]
+    params, state = reference.float64((run.params, run.model.initial_state(1)))
+    return -reference.language_model_loss(params, ids[:, :-1], ids[:, 1:], state) * (ids.size - 1)
+
+
 def test_lines_are_scored_independently_and_in_order(trained):
     long = " ".join(sentences(30))
     scores = trained.score([LINE, "", "okapi  tapir", long, *sentences(20), LINE])
     assert scores[0] == scores[-1] == trained.score(LINE)[0]
     assert [(s["tokens"], s["unknown"]) for s in scores[:3]] == [(9, 0), (1, 0), (3, 2)]
     assert scores[2]["log_prob"] == trained.score("<unk> <unk>")[0]["log_prob"]
-
-    ids = np.append(0, trained.targets(long))[None]
-    params, state = reference.float64((trained.params, trained.model.initial_state(1)))
-    expected = reference.language_model_loss(params, ids[:, :-1], ids[:, 1:], state)
-    assert scores[3]["log_prob"] == pytest.approx(-expected * scores[3]["tokens"], rel=1e-5)
+    assert scores[3]["log_prob"] == pytest.approx(log_prob_by_formula(trained, long), rel=1e-5)
     assert trained.score([]) == []
+
+
+def assert_same_scores_from_disk(run, texts):
+    """Holds the way in which the longest texts are scored to that of all others."""
+    batched = run.score(texts)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("adv_lm.language.run._LONGEST_BATCHED", 5)
+        patch.setattr("adv_lm.language.evaluation._TOKENS_PER_SUM", 7)
+        assert run.score(texts) == [pytest.approx(score, rel=1e-5) for score in batched]
+
+
+def test_a_text_too_long_for_memory_scores_as_any_other(trained):
+    texts = [" ".join(sentences(30)), "the", "okapi  <unk>\n\nokapi <|endoftext|> ", " " * 9]
+    assert_same_scores_from_disk(trained, texts)
+    assert_same_scores_from_disk(together(with_twin(trained)), texts)
+
+
+def test_long_lines_get_only_the_rows_that_they_need(trained, monkeypatch):
+    measure, sizes = evaluation._measure_window, []
+
+    def counted(*arguments):
+        sizes.append(arguments[-1].size)
+        return measure(*arguments)
+
+    monkeypatch.setattr(evaluation, "_measure_window", counted)
+    lines = [" ".join(sentences(count)) for count in (300, 100, 110, 90)]
+    scores = trained.score(lines)
+    assert sum(sizes) < 1.5 * sum(score["tokens"] for score in scores)
+    expected = [log_prob_by_formula(trained, line) for line in lines]
+    assert [score["log_prob"] for score in scores] == pytest.approx(expected, rel=1e-5)
 
 
 def test_hidden_vectors_feed_the_pure_losses(trained):
