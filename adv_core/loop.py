@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from adv_core.devices import backend, hosts, memory
+from adv_core.devices import backend, heap, hosts, memory
 from adv_core.devices.sharding import Layout
 from adv_core.devices.signals import deferred_interrupts
 from adv_core.devices.slices import takes_slices
@@ -161,7 +161,7 @@ class Trainer:
         if index > self.progress.phase and is_at_max_steps:
             self.cut_short = True
             return
-        with memory.explained(self._cure_for_memory(phase)):
+        with memory.explained(self._cure_for_memory(phase)), heap.keeping_freed_memory():
             self._fit(phase, index)
 
     def close(self) -> None:

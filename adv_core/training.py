@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from adv_core.config import flatten, with_overrides
 from adv_core.data.in_memory import save_examples
-from adv_core.devices import backend, hosts
+from adv_core.devices import backend, heap, hosts
 from adv_core.display import say
 from adv_core.errors import UserError
 from adv_core.loop import Trainer
@@ -23,6 +23,8 @@ from adv_core.run import PathLike, Run, optional_path, stored_config
 from adv_core.task import Task
 from adv_core.workdir.folder import RunFolder
 from adv_core.workdir.metrics import OnMetrics
+
+heap.compute_in_calling_thread()  # on import, since JAX reads it only as it starts
 
 
 def train(
