@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 from jax import Array
 
+from adv_core.devices.matmul import product, stored, transposed
 from adv_core.devices.slices import whole
 from adv_core.state import Params
 
@@ -23,3 +24,8 @@ class Head(NamedTuple):
         if embedding.dtype.itemsize < 4:  # as a pretrained model's may be
             embedding = embedding.astype("float32")
         return cls(embedding, params.get("output_bias"))
+
+
+def logits_by_word(embedding_VD: Array, hidden_MD: Array) -> Array:
+    """Returns [V, M] logits of a few vectors. A CPU would copy a right operand of V columns."""
+    return stored(product(embedding_VD, transposed(hidden_MD), hidden_MD.dtype))

@@ -24,7 +24,7 @@ _INITIAL_STD = 0.02
 class Cache(NamedTuple):
     """The keys and values of the tokens that have been read."""
 
-    length: Array  # [B], the same in every row
+    length: Array  # [B]
     past: list[Past]  # for each layer
 
 
@@ -45,6 +45,7 @@ class Transformer(Body):
 
     has_output_bias = False
     separates_records = True
+    can_rewind = True
     takes_slices = True
 
     @nn.nowrap
@@ -82,10 +83,10 @@ class Transformer(Body):
             for block in blocks:
                 x, _ = block(x, mask_BTT, noise)
             return norm(x), ()
-        start, new_past = state.length[0], []
-        x = inputs_BTD + jnp.take(table, start + jnp.arange(steps), axis=0, mode="clip")
+        positions_BT, new_past = state.length[:, None] + jnp.arange(steps), []
+        x = inputs_BTD + jnp.take(table, positions_BT, axis=0, mode="clip")
         for block, before in zip(blocks, state.past, strict=True):
-            x, after = block(x, None, noise, past=before, position=start)
+            x, after = block(x, None, noise, past=before, slots=positions_BT)
             assert after is not None  # it is None only without a past
             new_past.append(after)
         return norm(x), Cache(state.length + length, new_past)

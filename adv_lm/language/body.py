@@ -52,6 +52,7 @@ class Body(nn.Module):
 
     has_output_bias = True
     separates_records = False  # if so, it takes `segments_BT` and reads each record by itself
+    can_rewind = False  # if so, each row's cache is read and written up to its own `length`
     takes_slices = False  # if so, a sharded weight is gathered only when `self.param` reads it
 
     def initial_state(self, rows: int) -> State:

@@ -14,9 +14,10 @@ from ml_collections import ConfigDict
 
 from adv_core.noise import Noise
 from adv_lm.data.rows import Rows
+from adv_lm.head import logits_by_word
 from adv_lm.input_adversary import Offsets
 from adv_lm.tokenizers.base import Tokenizer
-from adv_lm.transformer.attention import KeysAndValues, Past, empty_past
+from adv_lm.transformer.attention import Past, as_past, empty_past
 from adv_lm.transformer.blocks import Architecture, Block
 from adv_lm.transformer.layers import dropout, layer_norm, sinusoids
 
@@ -25,8 +26,8 @@ class Cache(NamedTuple):
     """The key-value cache of decoding."""
 
     source_mask: Array  # [B, 1, S]
-    memory: list[KeysAndValues]  # for each layer, of the source
-    past: list[Past]  # for each layer; beam k's token t is at position t·K + k
+    memory: list[Past]  # for each layer, of the source
+    past: list[Past]  # for each layer, of the beams' tokens
 
 
 class Transformer(nn.Module):
@@ -69,30 +70,27 @@ class Transformer(nn.Module):
             x, _ = layer(x, own_BTT, noise, layer.project_memory(memory_BSD), source_BTS)
         return self.decoder_norm(x)
 
-    def begin(self, source: Rows, beams: int, steps: int) -> Cache:
+    def begin(self, source: Rows, slots: int) -> Cache:
         """Encodes a source of one sentence a row, and allocates the cache to decode it."""
         memory_BSD, spec = self._encode(source, None), self.spec
-        past = empty_past(len(memory_BSD), steps * beams, spec.width, spec.heads)
-        memory = [layer.project_memory(memory_BSD) for layer in self.decoder]
-        is_source_BS = jnp.asarray(source.segments > 0).at[:, 0].set(True)  # even in an empty row
-        return Cache(is_source_BS[:, None], memory, [past] * spec.layers)
+        past = empty_past(len(memory_BSD), slots, spec.width, spec.heads)
+        memory = [as_past(layer.project_memory(memory_BSD)) for layer in self.decoder]
+        return Cache(source.segments[:, None] > 0, memory, [past] * spec.layers)
 
     def advance(
-        self, cache: Cache, tokens_BK: Array, ancestors_BKT: Array, step: Array
+        self, cache: Cache, tokens_BK: Array, steps_B: Array, slots_BK: Array, mask_BKL: Array
     ) -> tuple[Array, Cache]:
-        """[B, K, V] logits for each beam's next token, from its newest one.
+        """[V, B·K] logits for each beam's next token, from its newest one.
 
-        The cache is never reordered. Instead a beam attends, at each earlier step, to the one
-        beam that `ancestors_BKT` names, and −1 names none.
+        The newest go into the cache's `slots_BK`. A beam attends to the slots in its mask.
         """
-        rows, beams = tokens_BK.shape
-        own_BKL = (ancestors_BKT[..., None] == jnp.arange(beams)).reshape(rows, beams, -1)
-        x, past = self._embed("target", tokens_BK, step, None), []
+        x, past = self._embed("target", tokens_BK, steps_B, None), []
         for layer, memory, before in zip(self.decoder, cache.memory, cache.past, strict=True):
-            x, after = layer(x, own_BKL, None, memory, cache.source_mask, before, step * beams)
+            x, after = layer(x, mask_BKL, None, memory, cache.source_mask, before, slots_BK)
             assert after is not None  # it is None only without a past
             past.append(after)
-        return self.decoder_norm(x) @ self.embedding.T, cache._replace(past=past)
+        hidden = self.decoder_norm(x).reshape(-1, self.spec.width)
+        return logits_by_word(self.embedding, hidden), cache._replace(past=past)
 
     def _encode(self, source: Rows, noise: Noise | None, offsets: Offsets | None = None) -> Array:
         x = self._embed("source", source.tokens, source.positions, noise, offsets)
@@ -114,10 +112,10 @@ class Transformer(nn.Module):
             x += spec.input_noise * noise.normal(f"{side} noise", x.shape[1:])
         if offsets:
             x += offsets[side]
-        if jnp.ndim(positions):  # a table costs fewer sines than the tokens would
+        if positions.ndim == 2:  # a table costs fewer sines than the tokens would
             x += sinusoids(jnp.arange(positions.shape[1]), spec.width)[positions]
         else:
-            x += sinusoids(positions, spec.width)
+            x += sinusoids(positions, spec.width)[:, None]
         return dropout(x, noise, side, spec.dropout)
 
 

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import math
 import operator
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from adv_core.state import Batch, Params
 from adv_lm.data.rows import Rows
 from adv_lm.data.store import Store
 from adv_lm.nmt import stand_ins
-from adv_lm.nmt.beam_search import Hypotheses, LengthPenalty, beam_search
+from adv_lm.nmt.beam_search import BeamSearch, Hypotheses, LengthPenalty
 from adv_lm.nmt.data.line_kinds import wordless_kind
 from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.sentences import join_sentences, split_sentences
@@ -33,6 +33,7 @@ _SHORTEST_SHAPE = 16
 _EXTRA_LENGTH = 10
 _CPU_BATCH, _ACCELERATOR_BATCH = 2560, 40_960  # sentences × beams × source positions, a device
 _CPU_THREADS = 3
+_QUEUE = 16  # batches
 _CONTINUATION = regex.compile(r"<0x[89AB].>|\p{Mark}")  # a character's later byte, or its accent
 
 Piece = tuple[int, ...]  # the ids that the model translates at once
@@ -160,46 +161,57 @@ class Translator:
         layout = Layout.of(self.params)
         return layout, layout.place((self.params, self.subwords.is_writable, self.penalty))
 
-    def _search(self, sources: list[Piece], beams: int, results: int) -> dict[Piece, Hypotheses]:
+    def _search(
+        self, sources: list[Piece], beams: int, results: int, all_slots: bool = False
+    ) -> dict[Piece, Hypotheses]:
         layout, whole = self._on_devices
-        counts = Counter(map(_padded_length, sources))
+        devices = layout.mesh.size
+        # A step's operations are too small to share between cores, so queues run side by side.
+        threads = _CPU_THREADS if backend.is_cpu() and devices == 1 else 1
 
-        def size(length: int) -> int:
-            if counts[length] <= layout.mesh.size:  # a lone line does not pay for a full batch
-                return layout.mesh.size
-            budget = _CPU_BATCH if backend.is_cpu() else _ACCELERATOR_BATCH
-            return layout.mesh.size * max(1, budget // (beams * length))
-
-        def decode(batch: list[Piece]) -> Hypotheses:
-            length = _padded_length(batch[0])
-            rows = layout.shard(self._padded(batch, size(length), length)).rows
-            static = beams, results, int(self._limit(length)), self.subwords.eos_id
-            return jax.block_until_ready(_decode(self.models, layout, static, whole, rows))
+        def decode(queue: list[Piece], rows: int) -> tuple[Hypotheses, np.ndarray]:
+            length, size = _padded_length(queue[0]), _QUEUE * rows
+            steps = int(self._limit(length))
+            slots = beams * steps if all_slots else _usual_slots(steps, length, beams)
+            # Devices that gather weights from each other must take the same number of steps.
+            any_of = any_on_any_device if layout.shard_state else jnp.any
+            ids = self.subwords.start_id, self.subwords.eos_id
+            search = BeamSearch(rows, beams, results, steps, slots, *ids, any_of)
+            dealt = np.arange(devices * size).reshape(size, devices).T.ravel()  # in turn
+            batch = jax.tree.map(lambda x: x[dealt], self._padded(queue, len(dealt), length))
+            found = _decode(self.models, layout, search, whole, layout.shard(Batch(batch)).rows)
+            return jax.tree.map(lambda x: x[np.argsort(dealt)[: len(queue)]], hosts.fetch(found))
 
         # The few long sentences go first, so that their shapes compile while others decode.
-        by_length = sorted(sources, key=len, reverse=True)
-        batches: list[list[Piece]] = []
-        for length, group in itertools.groupby(by_length, _padded_length):
-            alike, rows = list(group), size(length)
-            batches += [alike[start : start + rows] for start in range(0, len(alike), rows)]
-        if backend.is_cpu() and layout.mesh.size == 1 and len(batches) > 1:
-            # A step's operations are too small to share between cores, so batches run side by side.
-            with ThreadPoolExecutor(_CPU_THREADS) as pool:
-                found = list(pool.map(decode, batches))
+        queues, sizes = [], []
+        for length, group in itertools.groupby(sorted(sources, key=len)[::-1], _padded_length):
+            alike, budget = list(group), _CPU_BATCH if backend.is_cpu() else _ACCELERATOR_BATCH
+            rows = max(1, budget // (beams * length))
+            if len(alike) <= devices:  # a lone line does not pay for a full batch
+                rows = 1
+            count = math.ceil(len(alike) / (devices * _QUEUE * rows))
+            queues += [alike[first::count] for first in range(count)]
+            sizes += [rows] * count
+        if threads > 1 and len(queues) > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                decoded = list(pool.map(decode, queues, sizes))
         else:
-            found = list(map(decode, batches))
-        return {
-            ids: Hypotheses(tokens_RT, scores_R)
-            for batch, hypotheses in zip(batches, found, strict=True)
-            for ids, tokens_RT, scores_R in zip(batch, *hosts.fetch(hypotheses), strict=False)
-        }
+            decoded = list(map(decode, queues, sizes))
 
-    def _padded(self, sources: list[Piece], size: int, length: int) -> Batch:
+        found, again = {}, []
+        for queue, (hypotheses, has_overflowed) in zip(queues, decoded, strict=True):
+            found.update(zip(queue, map(Hypotheses, *hypotheses), strict=True))
+            again += itertools.compress(queue, has_overflowed)
+        if again:
+            found |= self._search(again, beams, results, all_slots=True)
+        return found
+
+    def _padded(self, sources: list[Piece], size: int, length: int) -> dict[str, Any]:
         rows = np.arange(len(sources))
         source = Rows.of(Store.of(sources), rows, np.ones_like(rows), (size, length))
         lengths_B = source.weights.sum(axis=1)
         limits_B = np.where(lengths_B > 0, self._limit(lengths_B), 0)
-        return Batch({"source": source, "limits": limits_B})
+        return {"source": source, "limits": limits_B}
 
     def _limit(self, source_length: Any) -> Any:
         return np.int32(np.ceil(self.length_ratio * source_length)) + _EXTRA_LENGTH
@@ -245,6 +257,12 @@ def _best_ranks(scores: dict[int, Any], results: int) -> list[dict[int, int]]:
     return [ranks for _, ranks in best]
 
 
+def _usual_slots(steps: int, length: int, beams: int) -> int:
+    """Returns a cache's size that holds the beams of nearly every source of this padded length."""
+    slots = min(beams * steps, max(steps, 2 * length) + beams * (1 + beams.bit_length()))
+    return slots + -slots % 16
+
+
 def _padded_length(ids: Sequence[int]) -> int:
     return max(_SHORTEST_SHAPE, 1 << (len(ids) - 1).bit_length())
 
@@ -260,41 +278,33 @@ def warn_of_lines(applies: Sequence[bool], what: str, first_line: int) -> None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _decode(
-    models: tuple[Transformer, ...],
-    layout: Layout,
-    static: tuple[int, ...],
-    whole: tuple,
-    rows: dict,
-) -> Hypotheses:
-    def search(whole: tuple, rows: dict) -> Hypotheses:
-        beams, results, steps, eos_id = static
+    models: tuple[Transformer, ...], layout: Layout, search: BeamSearch, whole: tuple, rows: dict
+) -> tuple[Hypotheses, Array]:
+    def on_device(whole: tuple, rows: dict) -> tuple[Hypotheses, Array]:
         params, is_writable_V, penalty = whole
         members: list[Any] = [
             functools.partial(model.apply, {"params": own})
             for model, own in zip(models, params, strict=True)
         ]
 
-        def advance(caches: tuple, *position: Array) -> tuple[Array, tuple]:
+        def begin(sentences: Array) -> tuple:
+            source = jax.tree.map(lambda x: x[sentences], rows["source"])
+            return tuple(member(source, search.slots, method="begin") for member in members)
+
+        def advance(caches: tuple, *newest: Array) -> tuple[Array, tuple]:
             paired = zip(members, caches, strict=True)
-            found = [member(cache, *position, method="advance") for member, cache in paired]
+            found = [member(cache, *newest, method="advance") for member, cache in paired]
             logits, caches = zip(*found, strict=True)
             return _mean_in_probability(logits), caches
 
-        caches = tuple(member(rows["source"], beams, steps, method="begin") for member in members)
-        sizes = {"beams": beams, "results": results, "steps": steps}
-        ids = {"start_id": models[0].start_id, "eos_id": eos_id}
-        # Devices that gather weights from each other must take the same number of steps.
-        any_of = any_on_any_device if layout.shard_state else jnp.any
-        return beam_search(
-            advance, caches, rows["limits"], is_writable_V, penalty, **sizes, **ids, any_of=any_of
-        )
+        return search(begin, advance, rows["limits"], is_writable_V, penalty)
 
     with float32_matmuls():
-        return layout.map_rows(search)(whole, rows)
+        return layout.map_rows(on_device)(whole, rows)
 
 
 def _mean_in_probability(logits: Sequence[Array]) -> Array:
     """Returns logits whose softmax is the mean of the members' softmaxes."""
     if len(logits) == 1:  # the search normalises them, so a lone model is spared that
         return logits[0]
-    return functools.reduce(jnp.logaddexp, map(jax.nn.log_softmax, logits))
+    return functools.reduce(jnp.logaddexp, [jax.nn.log_softmax(x, axis=0) for x in logits])

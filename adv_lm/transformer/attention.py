@@ -29,6 +29,20 @@ def empty_past(rows: int, length: int, width: int, heads: int) -> Past:
     return values_BNLH.mT, values_BNLH
 
 
+def as_past(keys_and_values: KeysAndValues) -> Past:
+    """Keys and values in a cache's layout, which `attend` would copy them into at every step."""
+    keys_BNLH, values_BNLH = (x.swapaxes(1, 2) for x in keys_and_values)
+    return keys_BNLH.mT, values_BNLH
+
+
+def written(cache: Array, new_BKNH: Array, slots_BK: Array, *layer: Array) -> Array:
+    """Returns a [B, *layer, N, L, H] cache with new keys or values. A slot past L is dropped."""
+    rows, _, heads, _ = new_BKNH.shape
+    # With an index for each leading axis, XLA does not transpose the cache to write.
+    places = jnp.arange(rows)[:, None, None], *layer, jnp.arange(heads), slots_BK[..., None]
+    return cache.at[places].set(new_BKNH, mode="drop", unique_indices=True)
+
+
 def within_records(segments_BT: Array) -> tuple[Array, Array]:
     """Returns each token's position in its record, and the causal mask that keeps records apart.
 
@@ -73,16 +87,13 @@ def cpu_attention(
 ) -> Array:
     """`dot_product_attention` with fewer passes over the logits. No mask means causal.
 
-    The softmax's division is left until after the matmul with the values. Causal queries go in
-    blocks, each of which skips the keys after it.
+    Causal queries go in blocks, each of which skips the keys after it.
     """
     steps, size = query_BTNH.shape[1], query_BTNH.shape[3]
     query, key, value = (x.swapaxes(1, 2) for x in (query_BTNH * size**-0.5, key_BLNH, value_BLNH))
 
     def attend(query: Array, keys: int, mask: Array) -> Array:
-        logits = jnp.where(mask, query @ key[:, :, :keys].mT, jnp.finfo(query.dtype).min / 2)
-        exp = jnp.exp(logits - lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
-        return exp @ value[:, :, :keys] / exp.sum(axis=-1, keepdims=True)
+        return _attend_by_head(query, (key[:, :, :keys].mT, value[:, :, :keys]), mask)
 
     if mask_BTL is not None:
         return attend(query, key.shape[2], mask_BTL[:, None]).swapaxes(1, 2)
@@ -91,6 +102,14 @@ def cpu_attention(
         end = min(start + block, steps)
         outputs.append(attend(query[:, :, start:end], end, jnp.tri(end - start, end, start, bool)))
     return jnp.concatenate(outputs, axis=2).swapaxes(1, 2)
+
+
+def _attend_by_head(scaled_query_BNTH: Array, past: Past, mask: Array) -> Array:
+    """Returns [B, N, T, H] attention. The softmax's division is left until after the matmuls."""
+    keys_BNHL, values_BNLH = past
+    logits = jnp.where(mask, scaled_query_BNTH @ keys_BNHL, jnp.finfo(keys_BNHL.dtype).min / 2)
+    exp = jnp.exp(logits - lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    return exp @ values_BNLH / exp.sum(axis=-1, keepdims=True)
 
 
 def _grouped_cpu_attention(
@@ -136,25 +155,22 @@ class Attention(nn.Module):
         y = attend(query, *keys_and_values, mask_BTL, self.dtype, self.implementation)
         return self.output(y.reshape(x.shape))
 
-    def extend(
-        self, x: Array, past: Past, position: Array | int, mask_BKL: Array | None
-    ) -> tuple[Array, Past]:
-        """Adds x's keys and values at `position`, and attends to all. No mask means causal.
+    def recall(self, x: Array, past: Past, mask_BKL: Array) -> Array:
+        """Attends from x to the part of a cache that the mask allows."""
+        query_BNKH = self._split(self.query(x)).swapaxes(1, 2)
+        y_BNKH = _attend_by_head(query_BNKH * query_BNKH.shape[3] ** -0.5, past, mask_BKL[:, None])
+        return self.output(y_BNKH.swapaxes(1, 2).reshape(x.shape))
 
-        `dot_product_attention` would copy the whole past into this layout at every step.
-        """
-        query, key, value = (
-            self._split(part(x)).swapaxes(1, 2) for part in (self.query, self.key, self.value)
-        )
-        keys_BNHL = lax.dynamic_update_slice_in_dim(past[0], key.mT, position, axis=3)
-        values_BNLH = lax.dynamic_update_slice_in_dim(past[1], value, position, axis=2)
+    def extend(
+        self, x: Array, past: Past, slots_BK: Array, mask_BKL: Array | None
+    ) -> tuple[Array, Past]:
+        """Writes x's keys and values into a cache's slots, and attends. No mask means causal."""
+        rows_B1, (key, value) = jnp.arange(len(x))[:, None], self.project(x)
+        keys_BNHL = past[0].at[rows_B1, :, :, slots_BK].set(key, unique_indices=True)
+        values_BNLH = past[1].at[rows_B1, :, slots_BK].set(value, unique_indices=True)
         if mask_BKL is None:
-            mask_BKL = (
-                jnp.arange(past[1].shape[2]) <= position + jnp.arange(x.shape[1])[None, :, None]
-            )
-        logits_BNKL = query / math.sqrt(query.shape[-1]) @ keys_BNHL
-        y_BNKH = jax.nn.softmax(logits_BNKL, where=mask_BKL[:, None]) @ values_BNLH
-        return self.output(y_BNKH.swapaxes(1, 2).reshape(x.shape)), (keys_BNHL, values_BNLH)
+            mask_BKL = jnp.arange(values_BNLH.shape[2]) <= slots_BK[..., None]
+        return self.recall(x, (keys_BNHL, values_BNLH), mask_BKL), (keys_BNHL, values_BNLH)
 
     def _split(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], self.heads, -1)

@@ -72,11 +72,11 @@ class Block(nn.Module):
         memory: KeysAndValues | None = None,
         memory_mask: Array | None = None,
         past: Past | None = None,
-        position: Array | int = 0,
+        slots: Array | None = None,
     ) -> tuple[Array, Past | None]:
-        """The output and, if there is a `past`, that cache with x added at `position`.
+        """The output and, if there is a `past`, that cache with x added in `slots`.
 
-        Without a `self_mask`, self-attention is causal.
+        Without a `self_mask`, self-attention is causal. With a `past`, the memory is `as_past`.
         """
 
         def enter(part: str, x: Array) -> Array:
@@ -87,13 +87,14 @@ class Block(nn.Module):
             return x if self.spec.pre_norm else self.norm[part](x)
 
         y = enter("own", x)
-        if past is None:
+        if past is None or slots is None:
             y = self.own(y, self.own.project(y), self_mask)
         else:
-            y, past = self.own.extend(y, past, position, self_mask)
+            y, past = self.own.extend(y, past, slots, self_mask)
         x = leave("own", x, y)
         if memory is not None and memory_mask is not None:
-            x = leave("source", x, self.source(enter("source", x), memory, memory_mask))
+            attend = self.source if past is None else self.source.recall
+            x = leave("source", x, attend(enter("source", x), memory, memory_mask))
         activation = nn.gelu if self.spec.activation == "gelu" else layers.relu
         y = self.contract(activation(self.expand(enter("feed_forward", x))))
         return leave("feed_forward", x, y), past

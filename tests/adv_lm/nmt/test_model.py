@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import itertools
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -12,9 +13,10 @@ from adv_core.state import ModelState
 from adv_lm.adversary import Adversary
 from adv_lm.data.rows import Examples, Packed, Rows
 from adv_lm.data.store import Store
-from adv_lm.nmt.beam_search import LengthPenalty, beam_search, top_k
+from adv_lm.nmt.beam_search import BeamSearch, LengthPenalty, likeliest
 from adv_lm.nmt.model import Transformer
 from adv_lm.nmt.objective import TranslationLoss
+from adv_lm.nmt.translator import Translator
 from adv_lm.transformer.attention import Attention
 from adv_lm.transformer.blocks import Architecture
 from tests.adv_lm.nmt import reference
@@ -117,19 +119,15 @@ def test_every_query_sees_a_key_even_where_only_one_side_has_padding_or_a_row_is
         found = []
 
         def record(method, arguments, keywords, context):
-            is_attention = isinstance(context.module, Attention)
-            if is_attention and context.method_name in ("__call__", "extend"):
+            if isinstance(context.module, Attention) and context.method_name == "__call__":
                 found.append(arguments[-1])
             return method(*arguments, **keywords)
 
         with nn.intercept_methods(record):
             apply(source, target)
-            cache = apply(source, 1, 1, method="begin")
-            ancestors = np.zeros((3, 1, 1), int)
-            apply(cache, np.full((3, 1), BOS), ancestors, jnp.int32(0), method="advance")
         return found
 
-    assert [bool(mask.any(axis=-1).all()) for mask in masks()] == [True] * 6
+    assert [bool(mask.any(axis=-1).all()) for mask in masks()] == [True] * 3
 
 
 def next_log_p(source, prefix, spec=POST):
@@ -141,71 +139,82 @@ def next_log_p(source, prefix, spec=POST):
 def test_cached_decoding_equals_the_full_forward_pass_as_beams_change_places(spec):
     apply = functools.partial(Transformer(WORDS, spec, BOS).apply, {"params": weights(spec)})
     advance = jax.jit(functools.partial(apply, method="advance"))
-    cache = jax.jit(lambda: apply(padded(SOURCES, 7), 2, 4, method="begin"))()
+    cache = jax.jit(lambda: apply(padded(SOURCES, 7), 8, method="begin"))()
     random = np.random.default_rng(0)
-    inputs, ancestors = np.full((3, 2, 5), BOS), np.full((3, 2, 4), -1)
+    inputs, mask = np.full((3, 2, 5), BOS), np.zeros((3, 2, 8), bool)
+    slots = np.array([random.permutation(8).reshape(2, 4) for _ in SOURCES])
     for step in range(4):
-        ancestors[..., step] = [0, 1]
-        logits, cache = advance(cache, inputs[..., step], ancestors, step)
-        for row, beam in np.ndindex(3, 2):
+        mask = mask | (slots[..., [step]] == np.arange(8))
+        logits, cache = advance(cache, inputs[..., step], np.full(3, step), slots[..., step], mask)
+        for column, (row, beam) in enumerate(np.ndindex(3, 2)):
             expected = next_log_p(SOURCES[row], inputs[row, beam, 1 : step + 1], spec)[-1]
-            assert_close(log_softmax(np.asarray(logits[row, beam])), expected, 1e-4)
+            assert_close(log_softmax(np.asarray(logits)[:, column]), expected, 1e-4)
         parents = random.integers(2, size=(3, 2, 1))
-        inputs, ancestors = (np.take_along_axis(x, parents, 1) for x in (inputs, ancestors))
+        inputs, mask = (np.take_along_axis(x, parents, 1) for x in (inputs, mask))
         inputs[..., step + 1] = random.choice(WRITABLE, (3, 2))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _search(source, limits, penalty, beams, results):
-    apply = functools.partial(Transformer(WORDS, POST, BOS).apply, {"params": weights(POST)})
+def search(sources, limits, beams, results=1, penalty=(0.0, 1.0), specs=(POST,)):
+    """The translator's own search, with a length limit for each source."""
     is_writable = np.isin(np.arange(WORDS), [EOS, *WRITABLE])
-    advance, cache = (
-        functools.partial(apply, method="advance"),
-        apply(source, beams, 6, method="begin"),
-    )
-    return beam_search(
-        advance,
-        cache,
-        limits,
-        is_writable,
-        penalty,
-        beams=beams,
-        results=results,
-        steps=6,
-        start_id=BOS,
-        eos_id=EOS,
-    )
+    subwords = SimpleNamespace(is_writable=is_writable, start_id=BOS, eos_id=EOS)
+    models = tuple(Transformer(WORDS, spec, BOS) for spec in specs)
+    arguments = models, tuple(map(weights, specs)), subwords, "en", 16, 1.0, LengthPenalty(*penalty)
+
+    class Limited(Translator):
+        def _limit(self, source_length):
+            return np.take(limits, source_length, mode="clip")
+
+    found = Limited(*arguments)._search(list(map(tuple, sources)), beams, results)
+    found = [found[tuple(source)] for source in sources]
+    tokens = [[row[: row.index(EOS)] for row in one.tokens.tolist()] for one in found]
+    return tokens, np.array([one.scores for one in found])
 
 
-def search(sources, limits, beams, results=1, penalty=(0.0, 1.0), length=5):
-    weights(POST)
-    found = _search(
-        padded(sources, length), np.array(limits), LengthPenalty(*penalty), beams, results
-    )
-    tokens = [[row[: row.index(EOS)] for row in rows] for rows in found.tokens.tolist()]
-    return tokens, np.asarray(found.scores)
+def plain_beam_search(source, limit, beams, results, specs):
+    """Beam search of one sentence in float64, with no cache and no early stop."""
+    alive, finished = [(0.0, [])], []
+    for length in range(1, limit + 1):
+        words = WRITABLE * (length < limit) + [EOS] * (length > 1)
+        longer = []
+        for log_p, tokens in alive:
+            p = np.mean([np.exp(next_log_p(source, tokens, spec)[-1]) for spec in specs], axis=0)
+            longer += [(log_p + np.log(p[word]), [*tokens, word]) for word in words]
+        kept = sorted(longer, reverse=True)[:beams]
+        alive = [(log_p, tokens) for log_p, tokens in kept if tokens[-1] != EOS]
+        finished += [(log_p / length, tokens[:-1]) for log_p, tokens in kept if tokens[-1] == EOS]
+    return sorted(finished, reverse=True)[:results]
 
 
-def test_one_beam_is_greedy_search():
-    def greedy(source, limit):
-        tokens = []
-        while len(tokens) < limit - 1:
-            log_p = next_log_p(source, tokens)[-1]
-            word = max(WRITABLE + [EOS] * bool(tokens), key=log_p.__getitem__)
-            if word == EOS:
-                break
-            tokens.append(word)
-        return [tokens]
+@pytest.mark.parametrize(
+    ("beams", "results", "specs"),
+    [(1, 1, (POST,)), (3, 2, (POST, PRE))],
+    ids=["greedy", "ensemble"],
+)
+def test_a_queue_of_sentences_gets_what_plain_beam_search_gives_each(
+    beams, results, specs, monkeypatch
+):
+    monkeypatch.setattr("adv_lm.nmt.translator._CPU_BATCH", 4 * beams * 16)  # four rows
+    sources = [[*words, EOS] for n in (1, 2, 3) for words in itertools.product(WRITABLE, repeat=n)]
+    limits = [0, 0, 3, 8, 5, 8]  # by the source's length
+    tokens, scores = search(sources, limits, beams, results, specs=specs)
+    for row, source in enumerate(sources):
+        expected = plain_beam_search(source, limits[len(source)], beams, results, specs)
+        assert tokens[row] == [own for _, own in expected]
+        assert_close(scores[row], np.array([score for score, _ in expected]), 1e-4)
 
-    sources = [[*words, EOS] for words in itertools.product(WRITABLE, repeat=3)]
-    limits = [2 + index % 5 for index in range(len(sources))]
-    assert search(sources, limits, 1)[0] == list(map(greedy, sources, limits))
+
+def test_a_sentence_whose_beams_outgrow_the_cache_is_searched_again(monkeypatch):
+    monkeypatch.setattr("adv_lm.nmt.translator._usual_slots", lambda *_: 4)
+    tokens, _ = search(SOURCES, [0, 6], 3, 2)
+    for found, source in zip(tokens, SOURCES, strict=True):
+        assert found == [own for _, own in plain_beam_search(source, 6, 3, 2, (POST,))]
 
 
 @pytest.mark.parametrize(("offset", "power"), [(0.0, 0.0), (0.0, 1.0), (5.0, 0.6), (0.0, 2.0)])
 def test_a_wide_beam_finds_the_exhaustive_optimum_and_its_runners_up(offset, power):
     everything = [list(t) for n in (1, 2, 3) for t in itertools.product(WRITABLE, repeat=n)]
-    tokens, scores = search(SOURCES, [4] * 3, 36, 3, (offset, power))
+    tokens, scores = search(SOURCES, [0, 4], 36, 3, (offset, power))
     for row, source in enumerate(SOURCES):
         exact = np.array(
             [
@@ -219,38 +228,29 @@ def test_a_wide_beam_finds_the_exhaustive_optimum_and_its_runners_up(offset, pow
         assert_close(scores[row], exact[best], 1e-4)
 
 
-def test_a_translation_depends_on_neither_its_batch_nor_its_padding():
-    limits = [3, 6, 5]
-    tokens, scores = search([*SOURCES, []], [*limits, 0], 3, 2, length=9)
-    assert np.all(scores[3] == -np.inf)
-    for row, source in enumerate(SOURCES):
-        alone = search([source], [limits[row]], 3, 2)
-        assert alone[0] == [tokens[row]]
-        assert_close(alone[1][0], scores[row])
-
-
-@pytest.mark.parametrize(("size", "k"), [(6, 6), (401, 1), (401, 5), (30_001, 100)])
-def test_top_k_by_blocks_is_a_stable_sort_even_among_ties_and_impossible_tokens(size, k):
+@pytest.mark.parametrize(("words", "beams"), [(6, 6), (401, 1), (401, 5), (3001, 100)])
+def test_top_k_by_blocks_is_a_stable_sort_even_among_ties_and_banned_words(words, beams):
     random = np.random.default_rng(0)
-    rows = np.float32([random.normal(size=size), *random.integers(size // 3, size=(4, size))])
-    rows[2, :-2], rows[3], rows[4] = -np.inf, -np.inf, np.sort(rows[4])
-    values, places = jax.jit(top_k, static_argnums=1)(rows, k)
-    expected = np.argsort(-rows, axis=1, kind="stable")[:, :k]
-    np.testing.assert_array_equal(places, expected)
-    np.testing.assert_array_equal(values, np.take_along_axis(rows, expected, axis=1))
+    logits = np.float32(random.integers(words // 3, size=(3, beams, words)))
+    logits[0], logits[1] = random.normal(size=(beams, words)), np.sort(logits[1])
+    before, is_allowed = np.float32(random.integers(3, size=(3, beams))), np.arange(words) % 5 > 0
+    sums, parents, chosen = jax.jit(likeliest)(logits.reshape(-1, words).T, is_allowed, before)
+    everything = np.where(is_allowed, logits + before[..., None], -np.inf).reshape(3, -1)
+    expected = np.argsort(-everything, axis=1, kind="stable")[:, :beams]
+    np.testing.assert_array_equal(words * parents + chosen, expected)
+    np.testing.assert_array_equal(sums, np.take_along_axis(everything, expected, axis=1))
 
 
 def test_the_search_stops_once_nothing_alive_can_win():
     steps_taken = []
 
-    def advance(cache, tokens, ancestors, step):
-        jax.debug.callback(steps_taken.append, step)
-        return 20.0 * jax.nn.one_hot(jnp.where(tokens == BOS, 3, EOS), WORDS), cache
+    def advance(cache, tokens, steps, slots, mask):
+        jax.debug.callback(steps_taken.append, steps)
+        return 20.0 * jax.nn.one_hot(jnp.where(tokens[0] == BOS, 3, EOS), WORDS).T, cache
 
-    found = beam_search(
-        advance, None, np.array([50]), np.ones(WORDS, bool), LengthPenalty(0.0, 1.0),
-        beams=3, results=1, steps=50, start_id=BOS, eos_id=EOS,
-    )  # fmt: skip
+    search = BeamSearch(rows=1, beams=3, results=1, steps=50, slots=150, start_id=BOS, eos_id=EOS)
+    arguments = jnp.array([50]), jnp.ones(WORDS, bool), LengthPenalty(0.0, 1.0)
+    found, _ = jax.jit(functools.partial(search, lambda _: (), advance))(*arguments)
     jax.effects_barrier()
     assert found.tokens[0, 0, :2].tolist() == [3, EOS]
     assert len(steps_taken) == 2

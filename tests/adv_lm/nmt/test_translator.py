@@ -19,10 +19,11 @@ def batches(monkeypatch):
     """The source tokens of each batch that is decoded."""
     seen = []
 
-    def copy(model, layout, shape, whole, rows):
+    def copy(model, layout, search, whole, rows):
         seen.append(np.asarray(rows["source"][0]))
         tokens_BS = np.where(seen[-1] == 0, SUBWORDS.eos_id, seen[-1])
-        return jax.device_put(Hypotheses(tokens_BS[:, None], np.zeros((len(tokens_BS), 1))))
+        found = Hypotheses(tokens_BS[:, None], np.zeros((len(tokens_BS), 1)))
+        return jax.device_put((found, np.zeros(len(tokens_BS), bool)))
 
     monkeypatch.setattr(module, "_decode", copy)
     return seen
@@ -103,4 +104,4 @@ def test_a_lone_line_needs_no_full_batch_thread_or_copy_of_the_weights(batches, 
     monkeypatch.setattr(module, "ThreadPoolExecutor", None)
     monkeypatch.setattr(module, "Layout", None)  # which putting the weights on devices begins with
     translator.translate(["two"], KINDS, 1, 1)
-    assert len(batches[-1]) == len(module.backend.devices())
+    assert len(batches[-1]) == len(module.backend.devices()) * module._QUEUE

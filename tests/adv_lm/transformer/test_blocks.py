@@ -15,6 +15,8 @@ def test_a_decoder_only_block_has_no_cross_attention_and_its_cache_changes_nothi
 
     past, steps = empty_past(rows=1, length=3, width=4, heads=2), []
     for t in range(3):
-        y, past = apply(variables, x[:, [t]], causal[:, [t]], None, past=past, position=t)
+        y, past = apply(
+            variables, x[:, [t]], causal[:, [t]], None, past=past, slots=np.array([[t]])
+        )
         steps.append(y)
     assert_close(np.concatenate(steps, axis=1), apply(variables, x, causal, None)[0])
