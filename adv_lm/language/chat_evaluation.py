@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from adv_core.evaluation import Score
 from adv_core.own_files import EVALUATION
 from adv_lm.language.chatting import by_prompt, score_answers
 from adv_lm.language.data.chat_corpus import windows_in_memory
-from adv_lm.language.evaluation import log_probabilities, score_of_mean
+from adv_lm.language.evaluation import bits_per_byte, log_probabilities, score_of_mean
 from adv_lm.language.sampling import MAX_ROWS
 from adv_lm.tokenizers.chat_template import Chat
 
@@ -74,9 +73,7 @@ def _together(
     chats = list(itertools.islice(remaining, cap and cap * run.config.batch_size))
     measured = (x.chat_model.measure(x.params, chats, log_probabilities) for x in run.members)
     score = score_of_mean([np.concatenate(log_ps) for log_ps in measured])
-    sizes_V = run.chat_model.template.tokenizer.sizes.copy()
-    sizes_V[list(run.chat_model.stops)] = 1  # as a record's end counts
     encoded = run.chat_model.template.encode(chats)
-    size = sum(int(sizes_V[ids[is_answer]].sum()) for ids, is_answer in encoded)
-    bits = {"bits_per_byte": score.loss * score.tokens / (size * math.log(2))}
+    rows = ({"targets": ids[None], "weights": is_answer[None]} for ids, is_answer in encoded)
+    bits = bits_per_byte(score, run.chat_model.sizes, rows)
     return score, bits, next(remaining, None) is not None

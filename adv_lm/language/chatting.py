@@ -75,6 +75,13 @@ class ChatModel:
         ends = self.template.end_of_turn_id(), self.template.tokenizer.eos_id, *self.stop_ids
         return tuple(x for x in dict.fromkeys(ends) if x in self.template.tokenizer.added_ids)
 
+    @property
+    def sizes(self) -> np.ndarray:
+        """[V] each token's length in bytes. An answer's end counts as a record's does."""
+        sizes_V = self.template.tokenizer.sizes.copy()
+        sizes_V[list(self.stops)] = 1
+        return sizes_V
+
     def exported(self, extras: Extras | None) -> Extras:
         """Returns the settings under which `transformers` reads and ends chats as this does."""
         extras = extras or Extras({}, [])
@@ -106,9 +113,7 @@ class ChatModel:
     def evaluate(self, params: Params, batches: Sequence[Window]) -> tuple[Score, dict[str, float]]:
         """Returns the answers' score, and that in bits for each of their bytes."""
         score = evaluation.evaluate_apart(self.model, params, batches)
-        sizes_V = self.template.tokenizer.sizes.copy()
-        sizes_V[list(self.stops)] = 1  # as a record's end counts
-        return score, evaluation.bits_per_byte(score, sizes_V, batches)
+        return score, evaluation.bits_per_byte(score, self.sizes, batches)
 
     def measure(
         self, params: Params, chats: Sequence[Chat], measure: evaluation.Measure
