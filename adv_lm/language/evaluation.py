@@ -21,7 +21,7 @@ from adv_core.evaluation import Score, mean_loss
 from adv_core.state import Aux, Batch, ModelState, Params
 from adv_lm import losses
 from adv_lm.data.store import Store
-from adv_lm.head import Head
+from adv_lm.head import Head, logits_by_word
 from adv_lm.language.body import State
 from adv_lm.language.data.text import Stream
 from adv_lm.language.data.windows import Window, evaluation_windows, sliding_windows
@@ -158,7 +158,9 @@ def log_probabilities(params: Params, features: Features, targets_BT: Array) -> 
 def next_token_log_probabilities(params: Params, features: Features) -> Array:
     """[B, T, V] log Σ_k prior_k · softmax(W·h_k + b). It is not fused, so keep B·T small."""
     head = Head.of(params)
-    logits_BTKV = features.hidden @ head.embedding.T + (0.0 if head.bias is None else head.bias)
+    *shape, width = features.hidden.shape
+    logits_MV = logits_by_word(head.embedding, features.hidden.reshape(-1, width)).T
+    logits_BTKV = logits_MV.reshape(*shape, -1) + (0.0 if head.bias is None else head.bias)
     log_prior_BTK1 = jax.nn.log_softmax(features.prior_logits)[..., None]
     return jax.nn.logsumexp(log_prior_BTK1 + jax.nn.log_softmax(logits_BTKV), axis=-2)
 

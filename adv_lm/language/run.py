@@ -33,7 +33,7 @@ from adv_lm.language.data import sources
 from adv_lm.language.data.chats import as_chat, without_last_answer
 from adv_lm.language.data.text import Stream, TextTokenizer, load_tokenizer
 from adv_lm.language.model import Features, LanguageModel
-from adv_lm.language.sampling import Sampler, continue_text
+from adv_lm.language.sampling import Sampler, continue_texts
 from adv_lm.lora import ADAPTERS
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, choose_split
 from adv_lm.tokenizers.byte_pairs import BytePairs
@@ -201,19 +201,13 @@ class LanguageModelRun(Member, SoftmaxRun):
     def _continue(
         self, prompts: list[str], length: int, sampler: Sampler, randoms: list[np.random.Generator]
     ) -> list[str]:
-        tokenizer, params = self.vocabulary, self.model.body.for_many_calls(self.params)
+        tokenizer = self.vocabulary
         stops = () if tokenizer.end_id is None else (tokenizer.end_id,)
         sampler = dataclasses.replace(sampler, banned=tokenizer.banned, stops=stops)
-        texts = []
-        for given, random in zip(prompts, randoms, strict=True):
-            prompt = normalise(given).replace("\r\n", "\n")
-            unknown = tokenizer.unknown_words(prompt)
-            if unknown:
-                say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
-            texts.append(
-                continue_text(self.model, params, tokenizer, prompt, length, sampler, random)
-            )
-        return texts
+        prompts = [normalise(prompt).replace("\r\n", "\n") for prompt in prompts]
+        for unknown in filter(None, map(tokenizer.unknown_words, prompts)):
+            say(f"Not in the vocabulary, so read as <unk>: {' '.join(unknown)}")
+        return continue_texts(self.model, self.params, tokenizer, prompts, length, sampler, randoms)
 
     def evaluate(
         self,

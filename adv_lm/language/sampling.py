@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from adv_core.devices import hosts
-from adv_core.devices.backend import float32_matmuls
+from adv_core.devices.backend import float32_matmuls, is_cpu
 from adv_core.devices.sharding import Layout
 from adv_core.state import Params
 from adv_lm.language.body import State
@@ -59,31 +59,38 @@ class Sampler:
             is_kept_K = (jnp.cumsum(p_K) - p_K < self.top_p) | (self.top_p == 1)
             log_p_K = jnp.where(is_kept_K.at[0].set(True), log_p_K, -jnp.inf)
             return ids_K[jnp.argmax(log_p_K + self.temperature * gumbel_V[ids_K])]
-        return jnp.argmax(log_p_V + self.temperature * gumbel_V)
+        noisy_V = log_p_V + self.temperature * gumbel_V
+        return jax.lax.top_k(noisy_V, 1)[1][0] if is_cpu() else jnp.argmax(noisy_V)  # the faster
 
 
-def continue_text(
+def continue_texts(
     model: LanguageModel,
     params: Params,
     tokenizer: TextTokenizer,
-    prompt: str,
+    prompts: Sequence[str],
     length: int,
     sampler: Sampler,
-    random: np.random.Generator,
-) -> str:
-    """Returns a prompt with `length` more tokens, or with those before one of the sampler's stops.
+    randoms: Sequence[np.random.Generator],
+) -> list[str]:
+    """Returns each prompt with `length` more tokens, or those before one of the sampler's stops.
 
-    Where the prompt may stop within a token, that one is drawn too, among all that could cover it.
+    Where a prompt may stop within a token, that one is drawn too, among all that could cover it.
     """
-    (ids,) = tokenizer.encode_open([prompt])
-    endings = tokenizer.endings(prompt) if prompt and length else []
-    if endings:
-        ending, last = _draw_ending(model, params, tokenizer, endings, sampler, random)
-        ids = [*ending.before, last]
-        if last not in ending.exact:
-            length -= 1
-    (new_ids,) = sample(model, params, [[tokenizer.start_id, *ids]], length, sampler, [random])
-    return tokenizer.complete(prompt, ids + new_ids, has_ended=len(new_ids) < length)
+    params = model.body.for_many_calls(params)
+    starts, lengths = tokenizer.encode_open(prompts), [length] * len(prompts)
+    for row, (prompt, random) in enumerate(zip(prompts, randoms, strict=True)):
+        endings = tokenizer.endings(prompt) if prompt and length else []
+        if endings:
+            ending, last = _draw_ending(model, params, tokenizer, endings, sampler, random)
+            starts[row] = [*ending.before, last]
+            if last not in ending.exact:
+                lengths[row] -= 1
+    contexts = [[tokenizer.start_id, *ids] for ids in starts]
+    samples = sample(model, params, contexts, max(lengths, default=0), sampler, randoms)
+    return [
+        tokenizer.complete(prompt, start + new[:most], has_ended=len(new) < most)
+        for prompt, start, new, most in zip(prompts, starts, samples, lengths, strict=True)
+    ]
 
 
 def sample(
@@ -125,39 +132,68 @@ def _fill_in(
 ) -> None:
     """Draws the open places of `tokens_BT`, until each row has stopped or has none left.
 
-    All rows take their steps together, and one whose prompt is longer is given its tokens
-    meanwhile. So no body needs padding or a mask. One with a `max_length` sees what it sees in
-    evaluation: whenever its window is full, it reads the later half again and goes on from there.
+    A body with a `max_length` sees what it sees in evaluation: whenever its window is full, it
+    reads the later half again and goes on from there.
     """
-    is_open_BT, total = tokens_BT == _TO_DRAW, tokens_BT.shape[1]
-    known, window = int(is_open_BT.any(axis=0).argmax()), model.max_length or total
-    is_done_B = ~is_open_BT.any(axis=1)
+    is_done_B, total = np.zeros(len(tokens_BT), bool), tokens_BT.shape[1]
+    window = model.max_length or total
     for start, _ in spans(total - 1, window, model.overlap):
-        end = min(start + window + 1, total)
-        if known >= end or is_done_B.all():
-            continue
-        state = _state_after(model, params, tokens_BT[:, start : known - 1], room=end - start)
-        while known < end and not is_done_B.all():
-            count = min(_TOKENS_PER_CALL, end - known)
-            new = slice(known, known + count)
-            size = model.vocab_size if sampler.temperature else 1
-            gumbel_BNV = _gumbel(randoms, is_open_BT[:, new], size)
-            given_BN, last_B = _padded(tokens_BT[:, new]), tokens_BT[:, known - 1]
-            drawn_BN, has_stopped_B, state = _draw(
-                model, sampler, params, state, last_B, given_BN, gumbel_BNV, is_done_B, count
-            )
-            tokens_BT[:, new], known = hosts.fetch(drawn_BN)[:, :count], known + count
-            is_done_B = hosts.fetch(has_stopped_B) | ~is_open_BT[:, known:].any(axis=1)
+        seen_BT = tokens_BT[:, start : start + window + 1]
+        is_done_B |= _fill_window(model, params, seen_BT, is_done_B, sampler, randoms)
+
+
+def _fill_window(
+    model: LanguageModel,
+    params: Params,
+    tokens_BT: np.ndarray,
+    is_done_B: np.ndarray,
+    sampler: Sampler,
+    randoms: Sequence[np.random.Generator],
+) -> np.ndarray:
+    """Draws one window's open places, in the rows that are not done. Returns which have stopped.
+
+    Each row goes on from its own prompt's end, if the body can rewind. Otherwise all go on from
+    the shortest's, and the others are given their tokens meanwhile.
+    """
+    is_open_BT = (tokens_BT == _TO_DRAW) & ~is_done_B[:, None]
+    is_busy_B, has_stopped_B = is_open_BT.any(axis=1), np.zeros_like(is_done_B)
+    if not is_busy_B.any():
+        return has_stopped_B
+    known_B = is_open_BT.argmax(axis=1)
+    ends_B = np.where(is_busy_B, known_B + is_open_BT.sum(axis=1), 0)
+    known_B = np.where(is_busy_B & model.body.can_rewind, known_B, known_B[is_busy_B].min())
+    state = _state_after(model, params, tokens_BT[:, : known_B.max() - 1], tokens_BT.shape[1])
+    if model.body.can_rewind:
+        state = state._replace(length=np.int32(known_B - 1))
+
+    rows_B, size = np.arange(len(tokens_BT)), model.vocab_size if sampler.temperature else 1
+    last_B = tokens_BT[rows_B, known_B - 1]
+    while is_busy_B.any():
+        places_BN = known_B[:, None] + np.arange(_TOKENS_PER_CALL)
+        is_due_BN = is_busy_B[:, None] & (places_BN < ends_B[:, None])
+        due = np.nonzero(is_due_BN)[0], places_BN[is_due_BN]
+        given_BN, count = np.zeros_like(places_BN, np.int32), is_due_BN.sum(axis=1).max()
+        given_BN[is_due_BN] = tokens_BT[due]
+        gumbel_BNV = _gumbel(randoms, given_BN == _TO_DRAW, size)
+        *drawn, state = _draw(
+            model, sampler, params, state, last_B, given_BN, gumbel_BNV, ~is_busy_B, count
+        )
+        drawn_BN, is_idle_B = hosts.fetch(drawn)
+        tokens_BT[due], last_B = drawn_BN[is_due_BN], drawn_BN[:, -1]
+        known_B += _TOKENS_PER_CALL
+        has_stopped_B |= is_busy_B & is_idle_B
+        is_busy_B = ~is_idle_B & (known_B < ends_B)
+    return has_stopped_B
 
 
 def _gumbel(
     randoms: Sequence[np.random.Generator], is_open_BN: np.ndarray, size: int
 ) -> np.ndarray:
     """[B, N, size] noise for the open places alone, so that no sample depends on its batch."""
-    gumbel_BNV = np.zeros((len(is_open_BN), _TOKENS_PER_CALL, size), np.float32)
-    for row, random in enumerate(randoms):
-        places = np.flatnonzero(is_open_BN[row])
-        gumbel_BNV[row, places] = random.gumbel(size=(len(places), size))
+    gumbel_BNV = np.zeros((*is_open_BN.shape, size), np.float32)
+    for row, place in zip(*np.nonzero(is_open_BN), strict=True):
+        # These are the values of `Generator.gumbel`, in half the time.
+        gumbel_BNV[row, place] = -np.log(-np.log(1 - randoms[row].random(size)))
     return gumbel_BNV
 
 
@@ -226,8 +262,9 @@ def _state_after(model: LanguageModel, params: Params, tokens_BT: np.ndarray, ro
     unit = max(_MIN_ROOM, 1 << room.bit_length() >> 2)  # each size of cache is compiled apart
     size = min(room + -room % unit, model.max_length or 0)
     shared = int(np.cumprod((tokens_BT == tokens_BT[0]).all(axis=0)).sum())
-    # A call's padding is written to the cache too.
-    state = read(_empty_cache(model, size + _TOKENS_PER_CALL), tokens_BT[:1, :shared])
+    if not model.body.can_rewind:  # a call's padding is written to the cache too
+        size += _TOKENS_PER_CALL
+    state = read(_empty_cache(model, size), tokens_BT[:1, :shared])
     return read(_repeated(state, len(tokens_BT)), tokens_BT[:, shared:])
 
 

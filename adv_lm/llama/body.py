@@ -15,7 +15,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from ml_collections import ConfigDict
 
@@ -27,7 +27,7 @@ from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_core.state import LAYER_STACK, Params
 from adv_lm.language.body import Body
-from adv_lm.transformer.attention import attend, within_records
+from adv_lm.transformer.attention import attend, within_records, written
 from adv_lm.transformer.layers import Dense, dropout
 from adv_lm.transformer.rotary import Rotary, rotate
 
@@ -38,7 +38,7 @@ _PRODUCT = "product"  # marks a dense layer's output, which is dear to compute a
 class Cache(NamedTuple):
     """The keys and values of the tokens that have been read."""
 
-    length: Array  # [B], the same in every row
+    length: Array  # [B]
     keys: Array  # [B, L, K, S, H], as the matmuls take them
     values: Array  # [B, L, K, S, H]
 
@@ -76,6 +76,7 @@ class Llama(Body):
 
     has_output_bias = False
     separates_records = True
+    can_rewind = True
     takes_slices = True
 
     @nn.compact
@@ -104,7 +105,7 @@ class Llama(Body):
         positions_BT = keys_BS = jnp.arange(steps)[None]
         mask_BTS = None
         if cache:
-            positions_BT = cache.length[0] + positions_BT
+            positions_BT = cache.length[:, None] + positions_BT
             keys_BS = jnp.arange(cache.keys.shape[3])[None]
             mask_BTS = keys_BS[:, None] <= positions_BT[..., None]
         elif segments_BT is not None:
@@ -230,11 +231,10 @@ class Block(nn.Module):
             query, key = _rms_norm(spec, "query_norm", query), _rms_norm(spec, "key_norm", key)
         query, key = rotate(query, waves), rotate(key, waves)
         if cache:
-            corner = 0, layer, 0, cache.length[0], 0
-            key, value = (x.swapaxes(1, 2)[:, None] for x in (key, value))
+            slots_BT = cache.length[:, None] + jnp.arange(steps)
             cache = cache._replace(
-                keys=lax.dynamic_update_slice(cache.keys, key, corner),
-                values=lax.dynamic_update_slice(cache.values, value, corner),
+                keys=written(cache.keys, key, slots_BT, layer),
+                values=written(cache.values, value, slots_BT, layer),
             )
             key, value = (x[:, layer].swapaxes(1, 2) for x in (cache.keys, cache.values))
 

@@ -9,7 +9,7 @@ import pytest
 from adv_lm.gpt.body import Transformer
 from adv_lm.language import evaluation
 from adv_lm.language.model import LanguageModel
-from adv_lm.language.sampling import Sampler, _joint_log_probabilities, continue_text
+from adv_lm.language.sampling import Sampler, _joint_log_probabilities, continue_texts
 from adv_lm.lstm.body import LSTM
 from adv_lm.tokenizers.byte_pairs import BytePairs
 
@@ -67,7 +67,7 @@ def test_a_half_word_is_finished_as_often_as_the_model_says():
     for cover, weight in zip(covers, weights / weights.sum(), strict=True):
         expected[PAIRS.decode(cover).removeprefix(prompt)] += weight
     sampler = Sampler(banned=tuple(range(256)))  # so that "n" can only come from the prompt's token
-    drawn = [continue_text(model, params, PAIRS, prompt, 1, sampler, random) for _ in range(300)]
+    drawn = continue_texts(model, params, PAIRS, [prompt] * 300, 1, sampler, [random] * 300)
     for rest in ("me", "n"):
         assert expected[rest] > 0.1
         assert drawn.count(prompt + rest) / 300 == pytest.approx(expected[rest], abs=0.08)
