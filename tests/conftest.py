@@ -62,7 +62,9 @@ def sandbox(tmp_path_factory):
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         patch.setattr(socket, "getaddrinfo", loopback_only)
         patch.setattr(backend, "devices", lambda: jax.devices()[:1])
-        jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
+        # xdist's workers have their folders side by side, and share what either has compiled.
+        session = cache.parents[1] if "PYTEST_XDIST_WORKER" in os.environ else cache.parent
+        jax.config.update("jax_compilation_cache_dir", str(session / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)  # not single ops
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.03")
         yield
