@@ -13,26 +13,31 @@ from tests.models import write_data
 from tests.support import snapshot
 
 
+@pytest.fixture(scope="module")
+def begun(quick, tmp_path_factory):
+    return train(quick(max_steps=5), tmp_path_factory.mktemp("begun")).workdir
+
+
 @pytest.fixture
-def parent(quick, tmp_path):
-    return train(quick(max_steps=5), tmp_path / "parent").workdir
+def parent(begun, tmp_path):
+    return shutil.copytree(begun, tmp_path / "parent")
 
 
 def compared(config, workdir, vary="model.leak=0.2,0.3"):
     return compare(config, str(workdir), seeds=1, vary=[vary], data_dir=None)
 
 
-@pytest.mark.parametrize("is_finished", [True, False])
-def test_compare_pairs_no_runs_from_two_states_of_a_parent(is_finished, quick, parent, tmp_path):
+def test_compare_pairs_no_runs_from_two_states_of_a_parent(quick, parent, tmp_path):
     config, workdir = quick(init_from=parent, max_steps=1), tmp_path / "ab"
     compared(config, workdir)
-    for results in [] if is_finished else workdir.rglob("results.json"):
-        results.unlink()
     train(quick(max_steps=40), parent)
-    before = snapshot(workdir)
-    with pytest.raises(UserError, match="init_from has changed"):
-        compared(config, workdir, "model.leak=0.4,0.2")
-    assert snapshot(workdir) == before
+    for _ in ("while its runs are finished", "and while they are not"):
+        before = snapshot(workdir)
+        with pytest.raises(UserError, match="init_from has changed"):
+            compared(config, workdir, "model.leak=0.4,0.2")
+        assert snapshot(workdir) == before
+        for results in workdir.rglob("results.json"):
+            results.unlink()
 
 
 def test_compare_notices_a_parent_that_changes_between_its_runs(

@@ -183,10 +183,11 @@ def test_init_from_brings_the_parents_sizes_and_the_same_command_resumes(
     assert train(config, tmp_path).results["step"] == 2
 
 
-def test_a_diverging_run_stops_with_advice(tiny, tmp_path):
+def test_a_diverging_run_stops_with_advice_and_skipped_steps_evict_no_checkpoint(tiny, tmp_path):
     with pytest.raises(UserError, match=r"diverged.*lower learning rate"):
-        train(tiny(optimizer__learning_rate=1e38), tmp_path)
+        train(tiny(optimizer__learning_rate=1e38, checkpoint_every=1), tmp_path)
     assert logged(tmp_path)[-1]["skipped_steps"] == 9
+    assert RunFolder(tmp_path).checkpoints.steps() == [1]
 
 
 def test_a_folder_in_use_is_refused(tiny, tmp_path):

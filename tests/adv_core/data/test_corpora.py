@@ -34,7 +34,7 @@ def published(tmp_path):
 def server(published):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=published)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 

@@ -136,7 +136,7 @@ def test_a_large_corpus_is_not_read_again_but_an_edit_is_noticed(edit, tmp_path,
         texts = (path.read_text() for path in files)
         return cached("notes", files, None, lambda new: (new / "all").write_text("".join(texts)))
 
-    monkeypatch.setattr(cache, "_MIN_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(cache, "_MIN_REMEMBERED_BYTES", 1)
     for name in ("a.txt", "b.txt"):
         (tmp_path / name).write_text("tide")
     first = entry()
@@ -154,6 +154,6 @@ def test_a_large_entry_that_was_damaged_in_place_is_built_again(monkeypatch):
     def entry():
         return cached("notes", [], None, lambda new: (new / "all").write_text("tide"))
 
-    monkeypatch.setattr(cache, "_MIN_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(cache, "_MIN_REMEMBERED_BYTES", 1)
     with_the_same_size_and_time(entry() / "all")
     assert (entry() / "all").read_text() == "tide"

@@ -119,12 +119,6 @@ def test_a_save_that_does_not_fit_leaves_the_earlier_ones(
     assert not caplog.records
 
 
-def test_skipped_steps_evict_no_checkpoint(tiny, tmp_path):
-    with pytest.raises(UserError, match="diverged"):
-        train(tiny(optimizer__learning_rate=1e38, checkpoint_every=1), tmp_path)
-    assert RunFolder(tmp_path).checkpoints.steps() == [1]
-
-
 @pytest.mark.parametrize(
     ("model", "kills"), [("adm", 3), *(pytest.param(m, 30, marks=pytest.mark.slow) for m in MODELS)]
 )

@@ -10,7 +10,7 @@ from adv_core import UserError, load_run, train
 from adv_core.analysis.pairing import older_rules
 from adv_core.config import find_task, flatten
 from adv_core.migrations import FORMAT_VERSION
-from adv_core.plan import with_choices
+from adv_core.plan import checked_config, make_plan, with_choices
 from adv_core.workdir.folder import RunFolder
 from adv_lm.language.data.sources import load_text
 from tests.models import MODELS, config_of, write_data
@@ -22,6 +22,7 @@ STORED = [
     for model, first in FIRST_VERSIONS.items()
     for version in range(first, FORMAT_VERSION + 1)
 ]
+FIRST_SPLITS = {"lm": "tail", "nmt": "rows", "adm": "rows"}
 
 
 @pytest.mark.parametrize(("version", "model"), STORED)
@@ -29,9 +30,17 @@ def test_a_stored_run_opens_with_no_corpus_and_trains_on(version, model, tmp_pat
     workdir = shutil.copytree(FOLDER / str(version) / model, tmp_path / "run")
     expected = json.loads((FOLDER / str(version) / f"{model}.json").read_text())
     np.testing.assert_allclose(outputs(load_run(workdir)), expected["outputs"], 1e-4, 1e-5)
-    train(config_of(model, write_data(model, tmp_path), max_steps=STORED_STEPS + 3), workdir)
+    config = config_of(model, write_data(model, tmp_path), max_steps=STORED_STEPS + 3)
+    run = train(config, workdir)
     losses = [line["loss"] for line in logged(workdir)]
     assert losses == pytest.approx(expected["losses"], rel=1e-4)
+
+    if version == 1:  # it keeps its split, however often it is resumed
+        config.max_steps += 1
+        again = make_plan(checked_config(config), RunFolder(workdir), None)
+        for data in (run.config.data, again.config.data):
+            assert data.hold_out == FIRST_SPLITS[model] != config.data.hold_out
+        assert load_run(workdir).config.data.get("word_rule", "english") == "english"
 
 
 @pytest.mark.slow
@@ -99,18 +108,6 @@ def test_a_newer_format_is_refused_by_name(trained, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(saved | {"format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
         load_run(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("model", "kept"),
-    [("lm", "tail"), ("nmt", "rows"), ("adm", "rows")],
-)
-def test_a_version_1_run_keeps_its_split_however_often_it_is_resumed(model, kept, tmp_path):
-    workdir = shutil.copytree(FOLDER / "1" / model, tmp_path / "run")
-    for max_steps in (3, 4):
-        config = config_of(model, write_data(model, tmp_path), max_steps=max_steps)
-        assert train(config, workdir).config.data.hold_out == kept != config.data.hold_out
-    assert load_run(workdir).config.data.get("word_rule", "english") == "english"
 
 
 def test_a_version_1_run_whose_file_was_misread_answers_input_but_does_not_resume(tmp_path):

@@ -169,7 +169,7 @@ def test_a_wrong_name_and_a_missing_network_are_told_apart(monkeypatch, tmp_path
         with pytest.raises(UserError, match="could not be downloaded"):
             ask(deaf.getsockname()[1])
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         with pytest.raises(UserError, match="no model that you may read"):
             ask(server.server_port)
         server.shutdown()

@@ -9,6 +9,7 @@ from adv_core.analysis.reporter import find_reporter
 from adv_lm import losses
 from adv_lm.language import evaluation
 from tests.adv_lm import reference
+from tests.stored_runs import FOLDER
 from tests.support import assert_same_bits, sentences, together, with_twin
 
 LINE = "the keeper sketches a façade at dawn ."
@@ -74,8 +75,8 @@ def test_hidden_vectors_feed_the_pure_losses(trained):
     assert -loss.sum() == pytest.approx(sum(s["log_prob"] for s in trained.score(texts)), rel=1e-5)
 
 
-def test_a_mixtures_vectors_feed_the_pure_losses(tiny, tmp_path):
-    run = train(tiny("wt2_mos", max_steps=0), tmp_path)
+def test_a_mixtures_vectors_feed_the_pure_losses():
+    run = load_run(FOLDER / "1" / "lm")
     arguments = run.hidden(LINE), run.prior_logits(LINE), run.output_embedding, run.targets(LINE)
     loss = jax.jit(losses.adversarial_mos_cross_entropy)(*arguments, 0, bias=run.output_bias)
     assert -loss.sum() == pytest.approx(run.score(LINE)[0]["log_prob"], rel=1e-5)
@@ -130,10 +131,13 @@ def test_a_band_with_no_validation_word_has_no_figure(trained):
     assert bands == ["valid_perplexity_by_frequency.top_100"]
 
 
-def test_a_dynamic_evaluation_that_diverges_gives_the_plain_score(tiny, tmp_path):
-    config = tiny(epochs=1, dynamic__enabled=True, dynamic__tune=False, dynamic__rate=1e30)
-    results = train(config, tmp_path / "run").results
-    assert results["test_dynamic_perplexity"] == pytest.approx(results["test_perplexity"], rel=1e-3)
+def test_a_dynamic_evaluation_that_diverges_gives_the_plain_score(trained, tmp_path):
+    untuned = shutil.ignore_patterns("dynamic_*")
+    run = load_run(shutil.copytree(trained.workdir, tmp_path / "run", ignore=untuned))
+    run.config.dynamic.rate = 1e30
+    found = run.evaluate(dynamic=True)
+    assert found["dynamic"]["rate"] == 1e30
+    assert found["perplexity"] == pytest.approx(run.results["test_perplexity"], rel=1e-3)
 
 
 def test_a_moved_run_evaluates_dynamically_with_its_tuned_settings_and_no_corpus(

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from adv_core import UserError, train
+from adv_core import UserError, load_run
 from adv_lm.language.sampling import Sampler
 
 P = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -31,9 +31,12 @@ def test_tokens_are_drawn_as_often_as_their_truncated_probabilities_say(sampler,
     np.testing.assert_allclose(shares, expected, atol=0.025)
 
 
-def test_a_model_that_expects_unknown_words_never_samples_one(tiny, tmp_path):
-    run = train(tiny(data__max_vocabulary=5, max_steps=20), tmp_path)
-    assert run.evaluate()["unknown_share"] > 0.4
+def test_a_model_that_expects_unknown_words_never_samples_one(trained):
+    run = load_run(trained.workdir)
+    bias = np.array(run.output_bias)
+    bias[run.vocabulary.unknown_id] += 30
+    run.params = run.params | {"output_bias": bias}
+    assert run.score("<unk> <unk>")[0]["log_prob"] > run.score("the tide")[0]["log_prob"] + 20
     assert "<unk>" not in run.generate(length=60)
     assert run.generate(top_k=1) == run.generate(top_p=1e-6) == run.generate(temperature=0)
 

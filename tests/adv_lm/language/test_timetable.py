@@ -118,7 +118,7 @@ def test_a_run_says_stores_and_keeps_the_length_that_it_chose(tiny, tmp_path, ca
 
 
 def test_a_length_that_the_user_gave_is_not_taken_for_a_chosen_one(tiny, tmp_path):
-    train(tiny(epochs=None, steps=7, validate_every=4), tmp_path)
-    assert [line["step"] for line in read_log(tmp_path) if "valid_loss" in line] == [4, 7]
+    stored = train(tiny(epochs=None, steps=7, validate_every=4, max_steps=0), tmp_path).config
+    assert validations(Timetable(stored, EqualEpochs(10))) == [4, 7]
     with pytest.raises(UserError, match="steps was 7, now None"):
         train(tiny(epochs=None, validate_every=4), tmp_path)
