@@ -144,3 +144,12 @@ def test_an_address_longer_than_a_piece_and_a_lower_cased_placeholder_come_back_
 def test_no_stand_in_reaches_the_user(translate):
     assert translate("one 318 two", lambda text: f"{garbler(text)} {A}{C}")[0] == "one 318 two"
     assert translate("one", lambda text: f"{C} {text}")[0] == "one"
+
+
+def test_the_try_that_loses_less_is_kept_with_a_warning(translate, capsys):
+    def dropper(text):
+        return re.sub(f"[{STAND_INS}]", "", garbler(text))
+
+    assert translate("one 318 two %s", dropper)[0] == "one 3188 two %s"
+    assert "line 1: the translation lacks a number" in capsys.readouterr().err
+    assert translate("one 318 two", dropper)[0] == "one two"
