@@ -1,1 +1,1 @@
-"""Speed against PyTorch. docs/performance.md gives the method."""
+"""Speed beside the fastest peers. docs/performance.md gives the method."""

@@ -1,10 +1,11 @@
-"""Our side of each case, through the code that a run uses."""
+"""Our side of each case of steps, through the code that a run uses."""
 
 import copy
 import functools
 import itertools
-import timeit
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,60 +16,42 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from adv_core.devices.backend import matmul_dtype, matmul_precision
-from adv_core.devices.sharding import Layout
-from adv_core.loop import Phase
 from adv_core.state import TrainState
 from adv_lm.adversary import Adversary
 from adv_lm.language.data.text import Stream
 from adv_lm.language.dynamic import DynamicModel, Settings
-from adv_lm.language.sampling import Sampler, sample
 from adv_lm.losses import adversarial_cross_entropy_sum
 from benchmarks.cases import Outcome, Round, Workload
 from benchmarks.workloads import first_phase
 
 
-def start(workload: Workload, variant: str) -> Round:
-    """`variant` is "ours", "plain" (with no adversary) or, for the loss, "optax"."""
+def start(
+    workload: Workload, changes: Mapping[str, Any] | None = None, chunk_size: int | None = None
+) -> Round:
+    """`changes` are to the config, and `chunk_size` is that of a loss alone."""
+    config = copy.deepcopy(workload.config)
+    config.update_from_flattened_dict(dict(changes or {}))
+    workload = workload._replace(config=config)
     if workload.case.kind == "loss":
-        return _loss(workload, variant)
-    if workload.case.kind == "sampling":
-        return _sampling(workload)
-    return _steps(workload, variant) if workload.case.kind == "step" else _dynamic(workload)
+        return _loss(workload, chunk_size)
+    return _steps(workload) if workload.case.kind == "training" else _dynamic(workload)
 
 
-def peak_flops(size: int) -> float:
-    """The best rate of a large square matmul, in the type that training uses."""
-    x = jnp.ones((size, size), matmul_dtype("auto"))
-    square = jax.jit(lambda x: x @ x)
-    return 2 * size**3 / min(timeit.repeat(lambda: square(x).block_until_ready(), number=1))
+def device() -> dict[str, Any]:
+    """Returns the device's name, the cores, and whether it multiplies bfloat16 in hardware."""
+    first, about = jax.local_devices()[0], Path("/proc/cpuinfo")
+    name, has_bfloat16 = first.device_kind, matmul_dtype("auto") == jnp.bfloat16
+    if first.platform == "cpu" and about.exists():
+        lines = (line.partition(":") for line in about.read_text(encoding="utf-8").splitlines())
+        fields = {key.strip(): value.strip() for key, _, value in lines}
+        name, has_bfloat16 = fields.get("model name", name), "bf16" in fields.get("flags", "")
+    return {"device": name, "cores": os.cpu_count(), "bfloat16": bool(has_bfloat16)}
 
 
-def device() -> tuple[str, int | None]:
-    """The device's name and, unless it is a CPU, the most bytes that it has held."""
-    first = jax.local_devices()[0]
-    return first.device_kind, (first.memory_stats() or {}).get("peak_bytes_in_use")
-
-
-def temporary_bytes(workload: Workload, variant: str) -> int:
-    """What the compiled loss needs beside its arguments and results."""
-    function, arguments = _loss_and_arguments(workload, variant)
-    return function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-
-
-def compiled_flops(workload: Workload, variant: str) -> float:
-    """XLA's count for the loss and its gradient, a token. It counts a loop's body only once."""
-    phase, state = _phase_and_state(workload, variant)
-    batch, (objective,) = Layout().shard(phase.batch_at(0)), phase.objectives
-    function = jax.jit(jax.value_and_grad(objective.loss, has_aux=True))
-    compiled = function.lower(state.params, state.model_state, batch, state.key).compile()
-    (_, aux), _ = compiled(state.params, state.model_state, batch, state.key)
-    costs: Any = compiled.cost_analysis()
-    return costs["flops"] / float(aux.count)
-
-
-def loss_and_gradient(config: ConfigDict, variant: str) -> Any:
+def loss_and_gradient(config: ConfigDict, variant: str, chunk_size: int | None = None) -> Any:
     """The output layer alone, jitted: a function of its arrays by name, and of the targets."""
-    dtype, fused = matmul_dtype(config.precision), functools.partial(_fused, Adversary.of(config))
+    dtype = matmul_dtype(config.precision)
+    fused = functools.partial(_fused, Adversary.of(config), chunk_size)
     head: Callable[..., Array] = _optax if variant == "optax" else fused
 
     def total(inputs: dict[str, Array], targets: Array) -> Array:
@@ -80,36 +63,31 @@ def loss_and_gradient(config: ConfigDict, variant: str) -> Any:
     return jax.jit(precision(jax.value_and_grad(total)))
 
 
-def _phase_and_state(workload: Workload, variant: str) -> tuple[Phase, TrainState]:
-    config, key = copy.deepcopy(workload.config), jax.random.key(0)
-    if variant == "plain":
-        config.adversary.update(alpha=0.0, margin=0.0)
-    task, phase = first_phase(config)
-    _, model_state = jax.jit(task.initial)(key)
-    state = TrainState.create(key, workload.params, model_state, phase.objectives)
-    return phase, jax.device_put(state, Layout().replicated)
-
-
-def _steps(workload: Workload, variant: str) -> Round:
-    phase, state = _phase_and_state(workload, variant)
-    dispatch = phase.compile(workload.config)
-    steps, most = range(workload.case.steps), phase.steps_per_dispatch
+def _steps(workload: Workload) -> Round:
+    plan, phase, (params, model_state) = first_phase(workload.config)
+    layout = phase.layout(plan.config)
+    trained, frozen = phase.split(layout.place(params))
+    create = jax.jit(functools.partial(TrainState.create, objectives=phase.objectives))
+    state = layout.place(create(jax.random.key(0), trained, model_state).replace(frozen=frozen))
+    dispatch, most = phase.compile(plan.config), phase.steps_per_dispatch
+    batches = [phase.batch_at(step) for step in range(workload.case.steps)]
 
     def run() -> Outcome:
         nonlocal state
         fetches = []
-        for first in steps[::most]:
-            state, fetch = dispatch(state, [*map(phase.batch_at, steps[first : first + most])])
+        for first in range(0, len(batches), most):
+            state, fetch = dispatch(state, batches[first : first + most])
             fetches.append(fetch)
+        jax.block_until_ready(state)
         sums = [report.metrics["loss"] for report in itertools.chain(*(f() for f in fetches))]
         totals, counts = np.array(sums).T
-        return Outcome((totals / counts).tolist(), float(counts.sum()))
+        return Outcome((totals / counts)[:2].tolist(), float(counts.sum()))
 
     return run
 
 
 def _dynamic(workload: Workload) -> Round:
-    task: Any = first_phase(workload.config)[0]
+    task: Any = first_phase(workload.config)[0].task
     params, settings = jax.device_put(workload.params), workload.config.dynamic
     statistics = jax.tree.map(lambda x: jnp.abs(x) / 100, params)  # any positive values will do
     tokens = np.concatenate([batch["targets"][0] for batch in workload.batches])
@@ -123,43 +101,37 @@ def _dynamic(workload: Workload) -> Round:
     return run
 
 
-def _sampling(workload: Workload) -> Round:
-    task: Any = first_phase(workload.config)[0]
-    model, params = task.model, jax.device_put(workload.params)
-
-    def run() -> Outcome:
-        randoms = (np.random.default_rng(batch["seed"]) for batch in workload.batches)
-        texts = (sample(model, params, [[0]], model.max_length, Sampler(), [x])[0] for x in randoms)
-        ids = [1.0 + token for text in texts for token in text]
-        return Outcome(ids, len(ids))
-
-    return run
-
-
-def _loss(workload: Workload, variant: str) -> Round:
-    function, arguments = _loss_and_arguments(workload, variant)
-    tokens = len(arguments[1])
+def _loss(workload: Workload, chunk_size: int | None) -> Round:
+    (batch,) = workload.batches
+    arguments = jax.device_put((workload.params | {"hidden": batch["hidden"]}, batch["targets"]))
+    function = loss_and_gradient(workload.config, "ours", chunk_size)
     norm = jax.jit(optax.tree.norm)
 
     def run() -> Outcome:
         total, gradients = function(*arguments)
-        return Outcome([float(total), float(norm(gradients))], tokens)
+        return Outcome([float(total), float(norm(gradients))], len(batch["targets"]))
 
     return run
 
 
-def _loss_and_arguments(workload: Workload, variant: str) -> tuple[Any, tuple[dict, Array]]:
-    (batch,) = workload.batches
-    arguments = jax.device_put((workload.params | {"hidden": batch["hidden"]}, batch["targets"]))
-    return loss_and_gradient(workload.config, variant), arguments
-
-
 def _fused(
-    adversary: Adversary, hidden: Array, embedding: Array, bias: Array, targets: Array
+    adversary: Adversary,
+    chunk_size: int | None,
+    hidden: Array,
+    embedding: Array,
+    bias: Array,
+    targets: Array,
 ) -> Array:
     epsilon, weights = adversary.radius(hidden, embedding, targets), jnp.ones(targets.shape)
     return adversarial_cross_entropy_sum(
-        hidden, embedding, targets, epsilon, weights, margin=adversary.margin, bias=bias
+        hidden,
+        embedding,
+        targets,
+        epsilon,
+        weights,
+        margin=adversary.margin,
+        bias=bias,
+        chunk_size=chunk_size,
     )
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.extend
 
 from benchmarks import ours
-from benchmarks.cases import CASES, Round
+from benchmarks.cases import CASES, Round, Steps
 from benchmarks.workloads import prepare
 
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*)", re.MULTILINE)
@@ -62,12 +62,14 @@ def _kinds() -> dict[tuple[str | None, str | None], str]:
 def main() -> None:
     """The command."""
     parser = argparse.ArgumentParser("python -m benchmarks.profile", description=__doc__)
-    parser.add_argument("case", choices=CASES)
+    cases = {name: case for name, case in CASES.items() if isinstance(case, Steps)}
+    parser.add_argument("case", choices=cases)
     parser.add_argument("--tiny", action="store_true", help="a rehearsal on a toy model")
     parser.add_argument("--top", type=int, default=25, help="how many kinds to show")
     options = parser.parse_args()
-    workload = prepare(CASES[options.case], options.tiny, is_check=False)
-    shares, whole = profile(ours.start(workload, "ours"))
+    with TemporaryDirectory() as folder:
+        workload = prepare(cases[options.case], Path(folder), options.tiny)
+        shares, whole = profile(ours.start(workload))
     print(f"{1000 * whole / workload.case.steps:,.1f} ms a step")
     for kind, share in list(shares.items())[: options.top]:
         print(f"{share:6.1%}  {kind}")

@@ -1,16 +1,34 @@
-"""The benchmark's results, in Markdown. A spread is the range over rounds; a ratio pairs them."""
+"""A benchmark's record, as text. A ratio above 1 means that we are the faster."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from statistics import median
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import geometric_mean, median
 from typing import Any
 
-Results = dict[str, Any]
+from benchmarks.cases import OURS
+from benchmarks.timing import Results, cost, peers_of
+
+_HEADER = ("case", "ours", "warm", "first call", "command", "peer", "also over")
 
 
-def tables(results: Results) -> dict[str, str]:
-    """By name, each table that has a row. It has one for each case that it concerns."""
-    made = {f.__name__[1:]: [*f(results)] for f in (_speeds, _adversary, _optax, _runs, _growth)}
-    return {name: markdown(header, rows) for name, (header, *rows) in made.items() if rows}
+def ratios(record: Mapping[str, Any]) -> str:
+    """Returns a table of the cases, worst first, with those that have no peer at the end."""
+    warm, rows = {}, {}
+    for name, modes in record["cases"].items():
+        main = _main(modes)
+        if "error" in main[OURS]:
+            rows[name] = ["failed", "", "", "", "", ""]
+        elif peers_of(main):
+            warm[name], rows[name] = median(_over(main, _fastest(main))), _cells(modes)
+        else:
+            rows[name] = [_pace(main[OURS]), "", "", "", "; ".join(faults(modes)), _also(main)]
+    order = sorted(rows, key=lambda name: warm.get(name, math.inf))
+    lines = [[f"`{name}`", *rows[name]] for name in order]
+    training = [ratio for name, ratio in warm.items() if name.startswith("train_")]
+    if training:
+        mean = f"{geometric_mean(training):.2f}"
+        lines.append(["Geometric mean of `train_*`", "", mean, "", "", "", ""])
+    return markdown(_HEADER, lines)
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -18,70 +36,79 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
-def _speeds(results: Results) -> Iterator[list[str]]:
-    yield [
-        "case",
-        "advtext, per second",
-        "PyTorch, per second",
-        "ratio",
-        "share of peak",
-        "compilation, s",
-        "memory, GiB",
-    ]
-    for name, case in results["cases"].items():
-        sides = case["sides"]
-        _, mode = max((median(sides[mode]["rates"]), mode) for mode in ("eager", "compiled"))
-        ours, theirs = sides["ours"], sides[mode]
-        yield [
-            f"`{name}`",
-            _spread(ours["rates"], ",.0f"),
-            f"{_spread(theirs['rates'], ',.0f')}, {mode}",
-            _ratio(ours, theirs),
-            f"{median(ours['rates']) * case['flops'] / case['peak_flops']:.0%}",
-            " / ".join(f"{side['compile_seconds']:.0f}" for side in (ours, theirs)),
-            " / ".join(f"{side['peak_bytes'] / 2**30:.2f}" for side in (ours, theirs)),
-        ]
+def details(modes: Mapping[str, Results]) -> str:
+    """Returns a line for each side of a case."""
+    lines = []
+    for mode, sides in modes.items():
+        for name, side in sides.items():
+            text = side.get("error")
+            if not text:
+                text = f"{_pace(side)} (of {len(side['seconds'])}), first {side['first_seconds']} s"
+                text += f", {_megabytes(side)} MB"
+                if "difference" in side:
+                    text += f", differs by {side['difference']:.1g} (limit {side['tolerance']})"
+            lines.append(f"  {mode}, {name}: {text}")
+    return "\n".join(lines)
 
 
-def _adversary(results: Results) -> Iterator[list[str]]:
-    yield ["case", "the adversary's share of FLOPs", "step time with / without it"]
-    for name, case in results["cases"].items():
-        if plain := case["sides"].get("plain"):
-            ours = case["sides"]["ours"]
-            yield [
-                f"`{name}`",
-                f"{ours['adversary_flops'] / case['flops']:.3%}",
-                _ratio(plain, ours),
-            ]
+def faults(modes: Mapping[str, Results]) -> list[str]:
+    """Returns what each side that failed, or disagreed with ours, did."""
+    found = []
+    for sides in modes.values():
+        for name, side in sides.items():
+            if "error" in side:
+                found.append(f"{name} failed")
+            elif side.get("difference", 0) > side.get("tolerance", 0):
+                found.append(f"{name} differs by {side['difference']:.1g}")
+    return found
 
 
-def _optax(results: Results) -> Iterator[list[str]]:
-    yield ["case", "speed over optax's plain loss", "temporary memory, MiB: ours / optax's"]
-    for name, case in results["cases"].items():
-        if optax := case["sides"].get("optax"):
-            ours = case["sides"]["ours"]
-            sizes = (f"{side['temporary_bytes'] / 2**20:,.0f}" for side in (ours, optax))
-            yield [f"`{name}`", _ratio(ours, optax), " / ".join(sizes)]
+def _main(modes: Mapping[str, Results]) -> Results:
+    return modes.get("steps") or modes.get("call") or modes["command"]
 
 
-def _runs(results: Results) -> Iterator[list[str]]:
-    yield ["run", "whole run's speed / step's speed", "first start, s", "second start, s"]
-    for name, case in results["cases"].items():
-        if run := case.get("run"):
-            pace = run["rate"] / median(case["sides"]["ours"]["rates"])
-            starts = (f"{run[f'{which}_start_seconds']:.0f}" for which in ("first", "second"))
-            yield [f"`{name}`", f"{pace:.2f}", *starts]
+def _cells(modes: Mapping[str, Results]) -> list[str]:
+    main, commands = _main(modes), modes.get("command", {})
+    peer, first, command = _fastest(main), "", ""
+    warm = _over(main, peer)
+    if "call" in modes:
+        soonest = min(side["first_seconds"] for side in peers_of(main).values())
+        first = f"{soonest / main[OURS]['first_seconds']:.2f}"
+    if peers_of(commands) and "error" not in commands[OURS]:
+        command = f"{median(_over(commands, _fastest(commands))):.2f} ({_pace(commands[OURS])})"
+    spread = f"{median(warm):.2f} ({min(warm):.2f}–{max(warm):.2f})"
+    peer = "; ".join([peer.removesuffix(", shared cores"), *faults(modes)])
+    return [_pace(main[OURS]), spread, first, command, peer, _also(main)]
 
 
-def _growth(results: Results) -> Iterator[list[str]]:
-    yield ["an epoch of `lm`, s", "with ten times the corpus", "with ten times the vocabulary"]
-    if seconds := results.get("growth"):
-        yield [f"{seconds[size]:.0f}" for size in ("base", "corpus", "words")]
+def _also(sides: Results) -> str:
+    """Our speed over each side that is no peer. Another command's memory is of interest too."""
+    parts = []
+    for name, side in sides.items():
+        if name != OURS and side.get("is_peer") is False:
+            parts.append(f"{median(_over(sides, name)):.2f} {name}")
+            if name.startswith("`"):
+                parts[-1] += f" ({_megabytes(sides[OURS])} MB to its {_megabytes(side)})"
+    return ", ".join(parts)
 
 
-def _ratio(side: Results, other: Results) -> str:
-    return _spread([a / b for a, b in zip(side["rates"], other["rates"], strict=True)], ".2f")
+def _fastest(sides: Results) -> str:
+    return min(peers_of(sides), key=lambda name: cost(sides[name]))
 
 
-def _spread(values: list[float], form: str) -> str:
-    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+def _over(sides: Results, name: str) -> list[float]:
+    """Returns our speed over a side's, in each round."""
+    ours, theirs = sides[OURS], sides[name]
+    rounds = zip(ours["seconds"], theirs["seconds"], strict=False)
+    return [(b / theirs["work"]) / (a / ours["work"]) for a, b in rounds]
+
+
+def _pace(side: Mapping[str, Any]) -> str:
+    seconds = cost(side)
+    if side["work"] != 1:
+        return f"{1 / seconds:,.0f}/s"
+    return f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+
+
+def _megabytes(side: Mapping[str, Any]) -> str:
+    return f"{side['peak_bytes'] / 1e6:,.0f}" if side["peak_bytes"] else "unknown"

@@ -1,125 +1,150 @@
 """Makes a case's weights and batches, from the real task and corpus."""
 
 import dataclasses
+import functools
 import itertools
+import json
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from adv_core.config import find_task, flatten, load_config
+from adv_core.config import flatten, load_config, resolve
 from adv_core.loop import Phase
 from adv_core.noise import Noise
-from adv_core.task import Task
+from adv_core.plan import Plan, checked_config, make_plan
+from adv_core.workdir.folder import RunFolder
 from adv_docgan.models import NOISE_SIZE
+from adv_lm.hub import llama
 from adv_lm.language.dynamic import WINDOW_LENGTH
 from adv_lm.language.evaluation import BATCH_LENGTH
-from benchmarks.cases import Case, Workload
+from adv_lm.lora import ADAPTERS
+from benchmarks import inputs
+from benchmarks.cases import HEAD_TOKENS, Steps, Workload
 
-HEAD_TOKENS = 4096
+__all__ = ["HEAD_TOKENS", "first_phase", "prepare"]
+
 _POOLED_STEPS = 100  # whose sentences PyTorch may sort by length: about an epoch of Multi30k
 
 
-def first_phase(config: ConfigDict) -> tuple[Task, Phase]:
-    """The task, and the first phase of its recipe."""
-    task = find_task(config.task)(config, None, None)
+def first_phase(config: ConfigDict) -> tuple[Plan, Phase, Any]:
+    """Returns a new run's plan, its first phase, and its weights and model state on the host."""
+    return _first_phase(json.dumps(flatten(config), sort_keys=True))
+
+
+@functools.cache
+def _first_phase(settings: str) -> tuple[Plan, Phase, Any]:
+    config = checked_config(resolve(json.loads(settings)))
+    plan = make_plan(config, RunFolder("runs/no-such-run"), None)
     phases: list[Phase] = []
-    task.recipe(phases.append)
-    return task, phases[0]
+    plan.task.recipe(phases.append)
+    key = jax.random.key(0)
+    if plan.starting_weights:
+        initial = plan.starting_weights(), jax.jit(lambda: plan.task.initial(key)[1])()
+    else:
+        initial = jax.jit(plan.task.initial)(key)
+    return plan, phases[0], jax.device_get(initial)
 
 
-def prepare(case: Case, is_tiny: bool, is_check: bool) -> Workload:
-    """The workload to time or, for the check, two steps of it with no noise, in float32."""
+def prepare(case: Steps, folder: Path, is_tiny: bool) -> Workload:
+    """Returns the workload. A tiny one is two steps of a toy model, with no noise."""
     config = load_config(case.config + ":tiny" * is_tiny)
-    config.update_from_flattened_dict(case.changes)
-    if is_check or is_tiny:
+    config.update_from_flattened_dict(dict(case.changes))
+    if case.corpus:
+        config.data.path = inputs.corpus(case.corpus, folder)
+    if is_tiny:
         window_steps = BATCH_LENGTH // WINDOW_LENGTH
         case = case._replace(steps=window_steps if case.kind == "dynamic" else min(case.steps, 2))
-    if is_check:
-        noisy = ("dropout", "adversary.input_noise", "model.corruption")
-        config.update_from_flattened_dict({k: 0.0 for k in flatten(config) if k.startswith(noisy)})
-        config.precision = "float32"
-        if "alpha" in config.adversary:  # so that the adversary and the first update both show
-            config.adversary["margin" if config.adversary.margin else "alpha"] = 0.5
-            config.optimizer.warmup_steps = 1
-    task, phase = first_phase(config)
-    params = jax.device_get(task.initial(jax.random.key(0))[0])
+        case = case._replace(sizes=tuple(max(2, size // 64) for size in case.sizes))
+        _make_exact(config)
     if case.kind == "loss":
-        return _head(case, config, params)
-    if case.kind == "sampling":  # each step fills one window
-        seeds = [{"seed": seed} for seed in range(case.steps)]
-        return Workload(case, config, params, seeds, 2 * _weights(params))
-    make = {"lstm": _windows, "translation": _sentences, "documents": _documents}[config.task]
-    batches, flops = make(case, phase, params, is_check)
-    return Workload(case, config, params, batches, flops)
+        return Workload(case, config, *_head(*case.sizes))
+    if is_tiny and case.kind == "training":
+        case = case._replace(steps=2)  # so that the first update shows
+
+    plan, phase, (params, _) = first_phase(config)
+    if config.task == "translation":
+        batches = _sentences(case, phase, is_tiny)
+    elif config.task == "documents":
+        batches = _documents(case, phase, is_tiny)
+    else:
+        batches = _stream(case, phase) if case.kind == "dynamic" else _windows(case, phase)
+    if config.model.get("body") == "llama":  # whose frozen weights `transformers` reads for itself
+        params = _for_peft(params[ADAPTERS], plan.config.model.layers)
+    return Workload(case, plan.config, params, batches)
 
 
-def _head(case: Case, config: ConfigDict, params: dict) -> Workload:
-    (words, width), random = params["embedding"].shape, np.random.default_rng(0)
-    batch = {
-        "hidden": random.normal(size=(HEAD_TOKENS, width)).astype(np.float32),
-        "targets": random.integers(words, size=HEAD_TOKENS),
-    }
-    params = {name: params[name] for name in ("embedding", "output_bias")}
-    return Workload(case, config, params, [batch], 6 * words * width)
+def _make_exact(config: ConfigDict) -> None:
+    noisy = ("dropout", "adversary.input_noise", "model.corruption")
+    config.update_from_flattened_dict({k: 0.0 for k in flatten(config) if k.startswith(noisy)})
+    config.precision = "float32"
+    if "alpha" in config.adversary:  # so that the adversary and the first update both show
+        config.optimizer.warmup_steps = 1
+        for key in ("alpha", "margin"):
+            if config.adversary[key]:
+                config.adversary[key] = 0.5
 
 
-def _windows(case: Case, phase: Phase, params: dict, is_check: bool) -> tuple[list, float]:
-    experts = params["prior"].shape[1] if "prior" in params else 1
-    flops = 6 * (_weights(params) + (experts - 1) * params["embedding"].size)
-    if case.kind == "dynamic":  # one column of the training text stands for the text to score
-        batches = map(phase.batch_at, range(case.steps))
-        tokens = np.concatenate([b.rows["targets"][0, : b.shared["length"]] for b in batches])
-        targets = tokens[: case.steps * WINDOW_LENGTH]
-        inputs = np.concatenate([phase.batch_at(0).rows["inputs"][0, :1], targets[:-1]])
-        windows = zip(*(x.reshape(-1, 1, WINDOW_LENGTH) for x in (inputs, targets)), strict=True)
-        return [{"inputs": x, "targets": y} for x, y in windows], flops
-    return [
-        {name: batch.rows[name][:, : batch.shared["length"]] for name in ("inputs", "targets")}
-        | {"rate_scale": batch.rate_scale}
-        for batch in map(phase.batch_at, range(case.steps))
-    ], flops
+def _for_peft(adapters: dict[str, Any], layers: int) -> dict[str, np.ndarray]:
+    named = llama.LLAMA.their_adapters(adapters, layers)
+    return {f"base_model.model.{module}.lora_A.weight": np.asarray(a) for module, a, _ in named}
 
 
-def _sentences(case: Case, phase: Phase, params: dict, is_check: bool) -> tuple[list, float]:
+def _head(tokens: int, width: int, words: int) -> tuple[dict, list]:
+    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    params = {"embedding": normal((words, width)) / width**0.5, "output_bias": normal(words)}
+    targets = np.random.default_rng(1).integers(words, size=tokens)
+    return params, [{"hidden": normal((tokens, width)), "targets": targets}]
+
+
+def _windows(case: Steps, phase: Phase) -> list[dict]:
+    windows = []
+    for batch in map(phase.batch_at, range(case.steps)):
+        length = batch.shared["length"]
+        window = {name: batch.rows[name][:, :length] for name in ("inputs", "targets")}
+        if "negatives" in batch.shared:
+            window["negatives"] = batch.shared["negatives"]._asdict()
+        windows.append(window | {"rate_scale": batch.rate_scale})
+    return windows
+
+
+def _stream(case: Steps, phase: Phase) -> list[dict]:
+    """One column of the training text stands for the text to score."""
+    windows = _windows(case, phase)
+    tokens = np.concatenate([windows[0]["inputs"][0, :1], *(x["targets"][0] for x in windows)])
+    tokens = tokens[: case.steps * WINDOW_LENGTH + 1]
+    sides = (x.reshape(-1, 1, WINDOW_LENGTH) for x in (tokens[:-1], tokens[1:]))
+    return [{"inputs": x, "targets": y} for x, y in zip(*sides, strict=True)]
+
+
+def _sentences(case: Steps, phase: Phase, is_tiny: bool) -> list[dict]:
     """PyTorch gets one sentence a row: ours for the check, and else batches of like lengths."""
-    groups = [_unpack(phase.batch_at(step).rows) for step in range(_POOLED_STEPS)]
-    pairs = sorted(itertools.chain(*groups), key=lambda pair: (len(pair[1]), len(pair[0])))
-    sources, targets = np.cumsum([[len(side) for side in pair] for pair in pairs], axis=0).T
-    if not is_check:
-        edges = np.searchsorted(targets, np.linspace(0, targets[-1], _POOLED_STEPS + 1), "right")
+    steps = case.steps if is_tiny else _POOLED_STEPS
+    groups = [_unpack(phase.batch_at(step).rows) for step in range(steps)]
+    if not is_tiny:
+        pairs = sorted(itertools.chain(*groups), key=lambda pair: (len(pair[1]), len(pair[0])))
+        ends = np.cumsum([len(target) for _, target in pairs])
+        edges = np.searchsorted(ends, np.linspace(0, ends[-1], _POOLED_STEPS + 1), "right")
         chosen = (2 * np.arange(case.steps) + 1) * _POOLED_STEPS // (2 * case.steps)
         groups = [pairs[edges[index] : edges[index + 1]] for index in chosen]
-    batches = [
-        {
-            name: _pad([pair[side] for pair in group])
-            for side, name in enumerate(("source", "target"))
-        }
-        for group in groups[: case.steps]
-    ]
-    on_source = _weights(params, "encoder_", ".source.key", ".source.value")
-    return batches, 6 * (_weights(params) + on_source * (sources[-1] / targets[-1] - 1))
+    sides = (zip(*group, strict=True) for group in groups)
+    return [{"source": _pad(sources), "target": _pad(targets)} for sources, targets in sides]
 
 
-def _documents(case: Case, phase: Phase, params: dict, is_check: bool) -> tuple[list, float]:
-    """Row numbers into the bags and, for the check, the noise that our two players will draw."""
+def _documents(case: Steps, phase: Phase, is_tiny: bool) -> list[dict]:
+    """The views or, for the GAN, row numbers into the bags, with our noise for the check."""
     batches = [dict(phase.batch_at(step).rows) for step in range(case.steps)]
+    if "terms" in batches[0]:
+        return batches
     batches[0]["bags"] = phase.resident["bags"]
-    for step, batch in enumerate(batches if is_check else []):
+    for step, batch in enumerate(batches if is_tiny else []):
         key = jax.random.fold_in(jax.random.key(0), step)
         noise = Noise(key, jax.numpy.arange(len(batch["rows"])))
         turns = (dataclasses.replace(noise, key=jax.random.fold_in(key, turn)) for turn in range(2))
         batch["z"] = np.stack([turn.normal("z", (NOISE_SIZE,)) for turn in turns])
-    # The generator runs forward twice and backward once. The autoencoder learns from a real and a
-    # fake document, with no gradient for its input, and then passes a gradient to the generator.
-    return batches, 8 * _weights(params["generator"]) + 14 * _weights(params["model"])
-
-
-def _weights(params: dict[str, Any], *parts: str) -> int:
-    """The size of all matrices, or of those whose name holds one of `parts`."""
-    matrices = {name: x for name, x in flatten(params).items() if x.ndim == 2}
-    return sum(x.size for name, x in matrices.items() if any(p in name for p in parts or [""]))
+    return batches
 
 
 def _unpack(rows: dict[str, Any]) -> list[tuple[np.ndarray, ...]]:
@@ -130,6 +155,6 @@ def _unpack(rows: dict[str, Any]) -> list[tuple[np.ndarray, ...]]:
     ]
 
 
-def _pad(sentences: list[np.ndarray]) -> np.ndarray:
+def _pad(sentences: tuple[np.ndarray, ...]) -> np.ndarray:
     longest = max(map(len, sentences))
     return np.stack([np.pad(s, (0, longest - len(s)), constant_values=-1) for s in sentences])

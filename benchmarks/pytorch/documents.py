@@ -1,4 +1,4 @@
-"""Glover's two players."""
+"""The document models: Glover's two players, and the contrastive model."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class Generator(nn.Module):
         return torch.sigmoid(self.output(x))
 
 
-def training(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
+def game(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
     """The discriminator's turn and then the generator's, each with fused Adam."""
     encoder, decoder = (linear(params["model"][name]) for name in ("encoder", "decoder"))
     autoencoder = nn.Sequential(encoder, nn.LeakyReLU(config.model.leak), decoder)
@@ -68,5 +68,30 @@ def training(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
         loss = learn(0, discriminator_loss(real, z[0]))
         learn(1, generator_loss(z[1]))
         return loss, len(real)
+
+    return step
+
+
+def contrastive(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
+    """InfoNCE between two views of each document, on `embedding_bag`, with fused AdamW."""
+    kernel, settings = params["model"]["encoder"]["kernel"].requires_grad_(), config.optimizer
+    betas, temperature = (settings.beta1, 0.999), config.model.temperature
+    optimizer = torch.optim.AdamW(
+        [kernel], settings.learning_rate, betas, weight_decay=settings.weight_decay, fused=True
+    )
+
+    @wrap
+    def mean_loss(codes: Tensor) -> Tensor:
+        first, second = F.normalize(codes - codes.mean(dim=0)).unflatten(0, (-1, 2)).unbind(1)
+        logits, own = first @ second.t() / temperature, torch.arange(len(first))
+        return (F.cross_entropy(logits, own) + F.cross_entropy(logits.t(), own)) / 2
+
+    def step(batch: dict[str, Tensor]) -> tuple[Tensor, int]:
+        terms, values = batch["terms"].flatten(0, 1), batch["values"].flatten(0, 1)
+        loss = mean_loss(F.embedding_bag(terms, kernel, mode="sum", per_sample_weights=values))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach(), len(batch["terms"])
 
     return step

@@ -1,15 +1,32 @@
 """The adversarial softmax, on `F.cross_entropy`."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from ml_collections import ConfigDict
 from torch import Tensor
 
 Step = Callable[[dict[str, Any]], tuple[Tensor, Any]]  # a batch → its mean loss, and its count
-Wrap = Callable[[Any], Any]  # compiles a forward pass, and sets its precision
+
+
+class Wrap(NamedTuple):
+    """Compiles a forward pass, and sets its precision."""
+
+    device: str
+    is_half: bool
+    compiles: bool
+    is_dynamic: bool  # whether the batches' shapes vary
+
+    def __call__(self, forward: Any) -> Any:
+        if self.compiles:
+            forward = torch.compile(forward, dynamic=self.is_dynamic or None)
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.is_half)(forward)
+
+    def layers(self, layers: Iterable[Any]) -> None:
+        """Wraps each layer. They then share one program, which compiles far sooner than all."""
+        for layer in layers:
+            layer.forward = self(layer.forward)
 
 
 def logits(
@@ -19,16 +36,19 @@ def logits(
     logits_NV = F.linear(hidden_ND, embedding_VD, bias)
     if not alpha:
         return logits_NV
-    with torch.no_grad():
-        vectors_ND = embedding_VD[targets_N]
-        epsilon_N = (
-            alpha * vectors_ND.norm(dim=1) * (torch.linalg.vecdot(vectors_ND, hidden_ND) > 0)
-        )
-    shift_N = (-epsilon_N * hidden_ND.norm(dim=1)).to(logits_NV.dtype)
+    shift_N = shift(hidden_ND, embedding_VD.detach()[targets_N], alpha).to(logits_NV.dtype)
     return logits_NV.scatter_add_(1, targets_N[:, None], shift_N[:, None])
 
 
-def alone(config: ConfigDict, params: dict[str, Tensor], wrap: Wrap) -> Step:
+def shift(hidden_ND: Tensor, vectors_ND: Tensor, alpha: float) -> Tensor:
+    """[N] what the adversary adds to the logits of the targets that have these vectors."""
+    with torch.no_grad():
+        is_ahead_N = torch.linalg.vecdot(vectors_ND, hidden_ND) > 0
+        epsilon_N = alpha * vectors_ND.norm(dim=1) * is_ahead_N
+    return -epsilon_N * hidden_ND.norm(dim=1)
+
+
+def alone(config: Any, params: dict[str, Tensor], wrap: Wrap) -> Step:
     """The summed loss and its gradient's norm, with no model below it."""
     weights, alpha = [params[k].requires_grad_() for k in params], config.adversary.alpha
 

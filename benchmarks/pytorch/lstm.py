@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
-from benchmarks.pytorch.head import Step, Wrap, logits
-from benchmarks.pytorch.optimizer import clipped_update
+from benchmarks.pytorch.head import Step, Wrap, logits, shift
+from benchmarks.pytorch.optimizer import make_update
 
 State = list[tuple[Tensor, ...]]
 
 _MAX_RATIO, _MAX_GAIN = 4000.0, 30.0  # dynamic evaluation's bounds, for the mean over 5 tokens
+_PIECES = 3  # of a mixture's logits, as its authors have, which halves the memory
 _LSTM_NAMES = {
     "weight_ih_l0": "input",
     "weight_hh_l0": "recurrent",
@@ -40,12 +41,15 @@ class LanguageModel(nn.Module):
         """Zeros."""
         return [tuple(torch.zeros(2, 1, rows, layer.hidden_size)) for layer in self.layers]
 
-    def forward(self, inputs: Tensor, targets: Tensor, state: State) -> tuple[Tensor, State]:
+    def forward(
+        self, inputs: Tensor, targets: Tensor, state: State, negatives: Any = None
+    ) -> tuple[Tensor, State]:
         """The loss of [T, B] tokens, and the state after them."""
         embedding, rates, new_state = self.own["embedding"], self.rates, []
         x = F.embedding(inputs, embedding)
         if self.training:
             x = x * F.dropout(torch.ones(len(embedding), 1), rates["word"])[inputs]
+        if self.training and self.noise:
             x = x + self.noise * torch.randn_like(x)
         for index, layer in enumerate(self.layers):
             x = self._locked(x, rates["hidden" if index else "input"])
@@ -55,7 +59,10 @@ class LanguageModel(nn.Module):
             )
             new_state.append(tuple(part.detach() for part in after))
         output = self._locked(x, rates["output"])
-        loss = self._cross_entropy(output, targets.flatten())
+        if negatives:
+            loss = self._sampled(output.flatten(0, 1), targets.flatten(), **negatives)
+        else:
+            loss = self._cross_entropy(output, targets.flatten())
         if self.training:
             loss = loss + self.penalty["activation"] * output.square().mean()
             loss = loss + self.penalty["temporal"] * x.diff(dim=0).square().mean()
@@ -69,9 +76,20 @@ class LanguageModel(nn.Module):
         hidden = torch.tanh(F.linear(x, own["latent"].t(), own["latent_bias"]))
         hidden = self._locked(hidden, self.rates["latent"]).reshape(-1, head[0].shape[1])
         targets = targets.repeat_interleave(self.experts)
-        losses = F.cross_entropy(logits(hidden, *head, targets, alpha), targets, reduction="none")
+        pieces = zip(hidden.chunk(_PIECES), targets.chunk(_PIECES), strict=True)
+        losses = torch.cat(
+            [F.cross_entropy(logits(h, *head, t, alpha), t, reduction="none") for h, t in pieces]
+        )
         log_prior = F.log_softmax(x.flatten(0, 1) @ own["prior"], dim=1)
         return -torch.logsumexp(log_prior - losses.view_as(log_prior), dim=1).mean()
+
+    def _sampled(self, x: Tensor, targets: Tensor, ids: Tensor, log_chances: Tensor) -> Tensor:
+        embedding, bias = self.own["embedding"], self.own["output_bias"]
+        vectors = F.embedding(targets, embedding)
+        own = (vectors * x).sum(dim=1) + bias[targets] + shift(x, vectors, self.alpha)
+        others = F.linear(x, F.embedding(ids, embedding), bias[ids] - log_chances)
+        others = others.masked_fill_(ids == targets[:, None], -torch.inf).logsumexp(dim=1)
+        return F.softplus(others - own).mean()
 
     def _locked(self, x: Tensor, rate: float) -> Tensor:
         return x * F.dropout(x.new_ones(x.shape[1:]), rate) if self.training else x
@@ -81,7 +99,7 @@ def training(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
     """One step, with micro-batches, clipping and a fused optimiser."""
     model = LanguageModel(config, params)
     forward = wrap(model.forward)
-    update = clipped_update(list(model.parameters()), config.optimizer)
+    update = make_update(model, config)
     pieces = torch.arange(config.batch_size).split(config.micro_batch_size or config.batch_size)
     states = [model.initial_state(len(rows)) for rows in pieces]
 
@@ -89,7 +107,7 @@ def training(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
         mean = torch.zeros(())
         for index, rows in enumerate(pieces):
             window = batch["inputs"][rows].t(), batch["targets"][rows].t()
-            loss, states[index] = forward(*window, states[index])
+            loss, states[index] = forward(*window, states[index], batch.get("negatives"))
             loss = loss * len(rows) / config.batch_size
             loss.backward()
             mean += loss.detach()

@@ -1,4 +1,4 @@
-"""The pre-norm translator, on `scaled_dot_product_attention`. A row is a sentence, padded by −1."""
+"""The translator, on `scaled_dot_product_attention`. A row is a sentence, padded by −1."""
 
 import math
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.pytorch.head import Step, Wrap, logits
 from benchmarks.pytorch.layers import layer_norm, linear
+from benchmarks.pytorch.optimizer import make_update
 
 _BOS = 2
 
@@ -24,8 +25,10 @@ class Transformer(nn.Module):
             nn.ModuleList(_Layer(config, params[f"{side}_{i}"]) for i in range(config.model.layers))
             for side in ("encoder", "decoder")
         )
-        self.encoder_norm = layer_norm(params["encoder_norm"])
-        self.decoder_norm = layer_norm(params["decoder_norm"])
+        self.encoder_norm, self.decoder_norm = (
+            layer_norm(params[name]) if name in params else nn.Identity()
+            for name in ("encoder_norm", "decoder_norm")
+        )
         width, positions = config.model.width, torch.arange(config.data.max_length)
         angles = positions[:, None] * 10_000.0 ** (-torch.arange(0, width, 2) / width)
         self.positions = torch.cat([angles.sin(), angles.cos()], dim=1)
@@ -35,10 +38,8 @@ class Transformer(nn.Module):
         is_source, memory = (source >= 0)[:, None, None], self._embed(source)
         for layer in self.encoder:
             memory = layer(memory, None, is_source)
-        memory, x = (
-            self.encoder_norm(memory),
-            self._embed(F.pad(target[:, :-1], (1, 0), value=_BOS)),
-        )
+        memory = self.encoder_norm(memory)
+        x = self._embed(F.pad(target[:, :-1], (1, 0), value=_BOS))
         for layer in self.decoder:
             x = layer(x, memory, is_source)
         return self.decoder_norm(x)
@@ -51,7 +52,8 @@ class Transformer(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, config: ConfigDict, params: dict[str, Any]) -> None:
         super().__init__()
-        self.dropout, heads = config.dropout, config.model.heads
+        self.dropout, self.pre_norm = config.dropout, config.model.pre_norm
+        heads = config.model.heads
         parts = [part for part in ("own", "source") if part in params]
         self.attention = nn.ModuleDict({part: _Attention(params[part], heads) for part in parts})
         self.norm = nn.ModuleDict(
@@ -60,14 +62,21 @@ class _Layer(nn.Module):
         self.expand, self.contract = linear(params["expand"]), linear(params["contract"])
 
     def forward(self, x: Tensor, memory: Tensor | None, is_source: Tensor) -> Tensor:
-        y = self.norm["own"](x)
+        y = self._enter("own", x)
         y = self.attention["own"](y, y, is_source if memory is None else None)
-        x = x + F.dropout(y, self.dropout)
+        x = self._leave("own", x, y)
         if memory is not None:
-            y = self.attention["source"](self.norm["source"](x), memory, is_source)
-            x = x + F.dropout(y, self.dropout)
-        y = self.contract(F.relu(self.expand(self.norm["feed_forward"](x))))
-        return x + F.dropout(y, self.dropout)
+            y = self.attention["source"](self._enter("source", x), memory, is_source)
+            x = self._leave("source", x, y)
+        y = self.contract(F.relu(self.expand(self._enter("feed_forward", x))))
+        return self._leave("feed_forward", x, y)
+
+    def _enter(self, part: str, x: Tensor) -> Tensor:
+        return self.norm[part](x) if self.pre_norm else x
+
+    def _leave(self, part: str, x: Tensor, y: Tensor) -> Tensor:
+        x = x + F.dropout(y, self.dropout)
+        return x if self.pre_norm else self.norm[part](x)
 
 
 class _Attention(nn.Module):
@@ -86,34 +95,29 @@ class _Attention(nn.Module):
 
 
 def training(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
-    """One step of fused AdamW. Padding is dropped before the output layer."""
-    model, settings, alpha = Transformer(config, params), config.optimizer, config.adversary.alpha
-    optimizer = torch.optim.AdamW(
-        model.parameters(),
-        settings.learning_rate,
-        (0.9, 0.98),
-        1e-8,
-        settings.weight_decay,
-        fused=True,
-    )
-    warm_up = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(1, (step + 1) / settings.warmup_steps)
-    )
-    forward, smoothing = wrap(model.forward), config.label_smoothing
+    """One step, with any R-Drop. Padding is dropped before the output layer."""
+    model, alpha = Transformer(config, params), config.adversary.alpha
+    update, smoothing, r_drop = make_update(model, config), config.label_smoothing, config.r_drop
+    wrap.layers([*model.encoder, *model.decoder])
 
     @wrap
-    def cross_entropy(hidden: Tensor, targets: Tensor) -> Tensor:
+    def mean_loss(hidden: Tensor, targets: Tensor) -> Tensor:
         perturbed = logits(hidden, model.embedding, None, targets, alpha)
-        return F.cross_entropy(perturbed, targets, label_smoothing=smoothing)
+        if not r_drop:
+            return F.cross_entropy(perturbed, targets, label_smoothing=smoothing)
+        log_p = F.log_softmax(perturbed.float(), dim=1)
+        loss = (1 - smoothing) * F.nll_loss(log_p, targets) - smoothing * log_p.mean()
+        first, second = log_p.chunk(2)
+        divergences = ((first.exp() - second.exp()) * (first - second)).sum(dim=1)
+        return loss + r_drop / 4 * divergences.mean()
 
     def step(batch: dict[str, Tensor]) -> tuple[Tensor, int]:
-        is_token = batch["target"] >= 0
-        targets = batch["target"][is_token]
-        optimizer.zero_grad()
-        loss = cross_entropy(forward(batch["source"], batch["target"])[is_token], targets)
+        passes = 2 if r_drop else 1
+        source, target = (batch[side].repeat(passes, 1) for side in ("source", "target"))
+        targets = target[target >= 0]
+        loss = mean_loss(model(source, target)[target >= 0], targets)
         loss.backward()
-        optimizer.step()
-        warm_up.step()
-        return loss.detach(), len(targets)
+        update(1.0)
+        return loss.detach(), len(targets) // passes
 
     return step
