@@ -19,7 +19,7 @@ class Noise(struct.PyTreeNode):
     uses it; on a CPU, `jax.random` is a loop of passes over memory.
 
     Attributes:
-      key: the step's key.
+      key: the step's key, or one for each copy of the rows.
       rows: [B] each row's index in the global batch.
     """
 
@@ -34,15 +34,20 @@ class Noise(struct.PyTreeNode):
         """
         return Noise(jax.random.fold_in(self.key, np.uint32(zlib.crc32(name.encode()))), self.rows)
 
+    def with_fork(self, name: str) -> "Noise":
+        """The noise of the rows given twice, in one batch: this stream's, and then a fork's."""
+        return Noise(jnp.stack([self.key, self.fork(name).key]), self.rows)
+
     def shared_mask(self, name: str, rate: float, shape: tuple[int, ...]) -> Array:
         """A dropout mask of `shape` for the whole batch, scaled to a mean of 1."""
         return self._for_all_rows().mask(name, rate, shape)[0]
 
     def mask(self, name: str, rate: float, shape: tuple[int, ...]) -> Array:
         """[B, *shape] dropout masks, one a row, scaled to a mean of 1."""
+        bits = self._bits(name, shape)
         if rate == 0:
-            return jnp.ones((len(self.rows), *shape))
-        return (self._bits(name, shape) >= np.uint32(rate * 2**32)) / (1 - rate)
+            return jnp.ones(bits.shape)
+        return (bits >= np.uint32(rate * 2**32)) / (1 - rate)
 
     def uniform(self, name: str, shape: tuple[int, ...]) -> Array:
         """[B, *shape] values strictly between 0 and 1."""
@@ -61,8 +66,8 @@ class Noise(struct.PyTreeNode):
 
     def _bits(self, name: str, shape: tuple[int, ...]) -> Array:
         # Each row has 64 bits of key, so that no two draws of a long run share a stream.
-        words_2 = _mix(jax.random.key_data(self.key)[:2] ^ np.uint32(zlib.crc32(name.encode())))
-        keys_2B = _mix(words_2[:, None] + _mix(jnp.asarray(self.rows).astype(jnp.uint32)))
+        words = _mix(jax.random.key_data(self.key).T[:2] ^ np.uint32(zlib.crc32(name.encode())))
+        keys_2B = _mix(words[..., None] + _mix(jnp.asarray(self.rows).astype(jnp.uint32)))
         first, second = jax.lax.optimization_barrier(keys_2B).reshape(2, -1, *[1] * len(shape))
         positions = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
         return _mix(_mix(positions + first) ^ second)

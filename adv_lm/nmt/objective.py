@@ -3,6 +3,7 @@
 import dataclasses
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -46,11 +47,11 @@ class TranslationLoss:
         noise = None if key is None else Noise(key, batch.row_ids)
 
         def loss(params: Params, offsets: Offsets) -> tuple[Array, Aux]:
-            tokens = self._tokens(params, batch, noise, offsets)
             if self.r_drop and noise is not None:
-                second = self._tokens(params, batch, noise.fork("second pass"), offsets)
+                tokens, second = self._two_passes(params, batch, noise, offsets)
                 total, metrics = self._r_drop(tokens, second)
             else:
+                tokens = self._tokens(params, batch, noise, offsets)
                 total, metrics = self.token_loss(tokens)
             return total, Aux(tokens.weights.sum(), model_state, metrics)
 
@@ -74,6 +75,17 @@ class TranslationLoss:
             label_smoothing=self.label_smoothing,
             chunk_size=self.chunk_size,
         )
+
+    def _two_passes(
+        self, params: Params, batch: Batch, noise: Noise, offsets: Offsets
+    ) -> list[Tokens]:
+        """The passes share their kernels, as one batch that has each row twice."""
+        rows, offsets = jax.tree.map(lambda x: jnp.concatenate([x, x]), (batch.rows, offsets))
+        noise = noise.with_fork("second pass")
+        both = self._tokens(params, batch._replace(rows=rows), noise, offsets)
+        target = batch.rows["target"]
+        both = dataclasses.replace(both, targets=target.tokens, weights=target.weights)
+        return [dataclasses.replace(both, hidden=x) for x in jnp.split(both.hidden, 2)]
 
     def _r_drop(self, first: Tokens, second: Tokens) -> tuple[Array, Totals]:
         adversary = cast(Adversary, self.token_loss)

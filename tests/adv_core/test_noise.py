@@ -35,6 +35,14 @@ def test_a_row_keeps_its_values_beside_any_other_rows_and_at_any_length():
     np.testing.assert_array_equal(noise(rows=[7, 3]).normal("a", (5, 4)), whole[[7, 3], :5])
 
 
+def test_rows_given_twice_get_the_noise_of_the_source_and_then_of_its_fork():
+    noise = Noise(jax.random.key(3), np.array([5, 0, 2]))
+    for rate in (0.0, 0.5):
+        apart = [x.mask("mask", rate, (4, 6)) for x in (noise, noise.fork("second"))]
+        together = noise.with_fork("second").mask("mask", rate, (4, 6))
+        np.testing.assert_array_equal(together, np.concatenate(apart))
+
+
 def test_a_fork_is_independent_of_its_source_and_of_other_forks_but_not_of_its_row():
     noise = Noise(jax.random.key(0), np.arange(4))
     streams = noise, noise.fork("second"), noise.fork("third"), noise.fork("second").fork("second")
