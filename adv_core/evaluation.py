@@ -44,8 +44,8 @@ def mean_loss(loss: Loss, params: Params, state: ModelState, batches: Iterable[B
     layout, sums = Layout.of(params), []
     params, state = layout.place(params), hosts.put(state, layout.replicated)
     for batch in batches:
-        batch_sums, state = _score_batch(loss, layout, params, state, layout.shard(batch))
-        sums.append(tuple(map(float, batch_sums)))  # an array would keep its device's buffer
+        (total, count), state = _score_batch(loss, layout, params, state, layout.shard(batch))
+        sums.append((float(total), float(count)))  # far smaller than two arrays
     return Score.of(sums)
 
 

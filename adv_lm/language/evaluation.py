@@ -61,8 +61,8 @@ def bits_per_byte(
     """The score of these batches' first tokens in bits a byte, if the tokens' `sizes` are known."""
     if sizes is None:
         return {}
-    targets = np.concatenate([at_real_tokens(batch["targets"], batch) for batch in batches])
-    size = int(sizes[targets[: score.tokens]].sum())
+    each = (sizes[at_real_tokens(batch["targets"], batch)].tolist() for batch in batches)
+    size = sum(itertools.islice(itertools.chain.from_iterable(each), score.tokens))
     return {"bits_per_byte": score.loss * score.tokens / (size * math.log(2))}
 
 
