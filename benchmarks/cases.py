@@ -91,7 +91,7 @@ _TEXTS = 0.2, 0.5  # two beam searches stop by different rules, and a near tie c
 _BEAM, _GREEDY = {"beam": 5}, {"temperature": 0.0}
 _DISTILGPT2 = {"model.pretrained": "distilbert/distilgpt2"}
 _FLOAT32 = {"float32": Side("ours", {"changes": {"precision": "float32"}}, tolerance=_NUMBERS[1])}
-_EVALUATE = {"`evaluate`": Side("commands.ours", {"name": "evaluate"})}
+_EVALUATE = {"`evaluate`": Side("commands.ours", {"name": "evaluate"}, tolerance=_NUMBERS[0])}
 
 CASES: dict[str, Case] = {
     "translate_1": Command("translate", "tiny", "sentences", 1, _BEAM),
@@ -137,9 +137,9 @@ CASES: dict[str, Case] = {
 
 def step_sides(case: Steps, has_bfloat16: bool, compiles: bool, is_tiny: bool) -> dict[str, Side]:
     """Returns each side by its name, with ours first."""
-    sides = {OURS: Side("ours"), **case.others}
+    sides = {OURS: Side("ours")}
     if not case.has_peer:
-        return sides
+        return {**sides, **case.others}
     if is_tiny:
         tolerances = _NUMBERS
     elif case.kind == "training":
@@ -151,7 +151,7 @@ def step_sides(case: Steps, has_bfloat16: bool, compiles: bool, is_tiny: bool) -
     for name, side in peers.items() if compiles else ():
         options = {**side.options, "compiles": True}
         sides[f"{name}, compiled"] = side._replace(options=options, eager=name)
-    return sides
+    return {**sides, **case.others}  # last, when the slow peers have left their memory
 
 
 def command_sides(case: Command, has_bfloat16: bool) -> dict[str, Side]:

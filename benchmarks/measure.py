@@ -29,6 +29,7 @@ def main(cases: Mapping[str, Case], arguments: Sequence[str] | None = None) -> N
     """The command. It exits with 1 if a side of any case failed, or disagreed with ours."""
     options, chosen = _parse(cases, arguments)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the sides share one GPU
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ["ADVTEXT_CACHE"] = str(options.folder / "cache")
     options.folder.mkdir(parents=True, exist_ok=True)
     path, machine = options.folder / ("tiny.json" if options.tiny else "benchmark.json"), _machine()

@@ -1,5 +1,6 @@
 """Our side of each case of steps, through the code that a run uses."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -15,6 +16,7 @@ import optax
 from jax import Array
 from ml_collections import ConfigDict
 
+from adv_core.devices import heap
 from adv_core.devices.backend import matmul_dtype, matmul_precision
 from adv_core.state import TrainState
 from adv_lm.adversary import Adversary
@@ -23,6 +25,8 @@ from adv_lm.language.dynamic import DynamicModel, Settings
 from adv_lm.losses import adversarial_cross_entropy_sum
 from benchmarks.cases import Outcome, Round, Workload
 from benchmarks.workloads import first_phase
+
+_for_life = contextlib.ExitStack()  # of the process
 
 
 def start(
@@ -71,6 +75,7 @@ def _steps(workload: Workload) -> Round:
     state = layout.place(create(jax.random.key(0), trained, model_state).replace(frozen=frozen))
     dispatch, most = phase.compile(plan.config), phase.steps_per_dispatch
     batches = [phase.batch_at(step) for step in range(workload.case.steps)]
+    _for_life.enter_context(heap.keeping_freed_memory())
 
     def run() -> Outcome:
         nonlocal state

@@ -12,6 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from adv_core.config import flatten, load_config, resolve
+from adv_core.devices import heap
 from adv_core.loop import Phase
 from adv_core.noise import Noise
 from adv_core.plan import Plan, checked_config, make_plan
@@ -27,6 +28,8 @@ from benchmarks.cases import HEAD_TOKENS, Steps, Workload
 __all__ = ["HEAD_TOKENS", "first_phase", "prepare"]
 
 _POOLED_STEPS = 100  # whose sentences PyTorch may sort by length: about an epoch of Multi30k
+
+heap.compute_in_calling_thread()  # as `train` does, before JAX starts
 
 
 def first_phase(config: ConfigDict) -> tuple[Plan, Phase, Any]:

@@ -8,7 +8,7 @@ _OUTPUTS = {
     "translate": lambda lines: lines,
     "generate": lambda lines: [line["text"] for line in lines],
     "score": lambda lines: [line["log_prob"] for line in lines],
-    "evaluate": lambda metrics: [metrics["loss"]],
+    "evaluate": lambda metrics: [-metrics["loss"] * metrics["tokens"]],
     # scikit-learn's vectors are not ours, so only the sizes can agree.
     "embed": lambda vectors: list(vectors.shape),
     "search": lambda lines: [len(lines), max(len(line["hits"]) for line in lines)],

@@ -22,7 +22,7 @@ _BASE = _BRIEF | {"max_steps": 0, "decoding.length_ratio": _NO_RATIO, "data.subw
 RUNS: dict[str, tuple[str, str, dict[str, Any]]] = {  # the config, the corpus and the changes
     "tiny": ("multi30k_tiny", "pairs", _TINY),
     "base": ("wmt14_base", "pairs", _BASE | {"data.max_length": 64}),
-    "gpt": ("gpt", "paragraphs", {"max_steps": 100, "max_eval_batches": 1}),
+    "gpt": ("gpt", "paragraphs", {"max_steps": 100}),
     "llama": ("llama", "chats", {"max_steps": 0, "batch_size": 1, "max_eval_batches": 1}),
     "adm": ("adm", "paragraphs", {"max_steps": 50}),
 }

@@ -33,7 +33,7 @@ def read_settings(request: Request) -> dict[str, Any]:
 
 
 def answer(request: Request, model: Model) -> list[Any]:
-    """Returns the outputs of `generate`, `score` or `evaluate`."""
+    """Returns the texts of `generate`, or the log-probabilities of `score` or `evaluate`."""
     lines, settings = read_lines(request), read_settings(request)
 
     def encode(texts: list[str]) -> list[list[int]]:
@@ -46,8 +46,7 @@ def answer(request: Request, model: Model) -> list[Any]:
     encoded = encode(["".join(texts)] if request.name == "evaluate" else texts)
     windows = [_windows(ids, settings["context"]) for ids in encoded]
     scores = iter(model.score(list(itertools.chain(*windows))))
-    totals = [sum(itertools.islice(scores, len(own))) for own in windows]
-    return [-totals[0] / (len(encoded[0]) - 1)] if request.name == "evaluate" else totals
+    return [sum(itertools.islice(scores, len(own))) for own in windows]
 
 
 def _windows(ids: list[int], context: int) -> list[Window]:

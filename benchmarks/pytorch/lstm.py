@@ -13,7 +13,7 @@ from benchmarks.pytorch.optimizer import make_update
 State = list[tuple[Tensor, ...]]
 
 _MAX_RATIO, _MAX_GAIN = 4000.0, 30.0  # dynamic evaluation's bounds, for the mean over 5 tokens
-_PIECES = 3  # of a mixture's logits, as its authors have, which halves the memory
+_MIXTURE_ROWS = 3  # whose logits are held at once
 _LSTM_NAMES = {
     "weight_ih_l0": "input",
     "weight_hh_l0": "recurrent",
@@ -23,7 +23,7 @@ _LSTM_NAMES = {
 
 
 class LanguageModel(nn.Module):
-    """Gives a window's mean loss. Dropout, the adversary and the penalties act in training only."""
+    """Dropout, the adversary and the penalties act in training only."""
 
     def __init__(self, config: ConfigDict, params: dict[str, Any]) -> None:
         super().__init__()
@@ -41,10 +41,8 @@ class LanguageModel(nn.Module):
         """Zeros."""
         return [tuple(torch.zeros(2, 1, rows, layer.hidden_size)) for layer in self.layers]
 
-    def forward(
-        self, inputs: Tensor, targets: Tensor, state: State, negatives: Any = None
-    ) -> tuple[Tensor, State]:
-        """The loss of [T, B] tokens, and the state after them."""
+    def forward(self, inputs: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
+        """The last layer's output for [T, B] tokens, its penalties, and the state after them."""
         embedding, rates, new_state = self.own["embedding"], self.rates, []
         x = F.embedding(inputs, embedding)
         if self.training:
@@ -59,16 +57,16 @@ class LanguageModel(nn.Module):
             )
             new_state.append(tuple(part.detach() for part in after))
         output = self._locked(x, rates["output"])
-        if negatives:
-            loss = self._sampled(output.flatten(0, 1), targets.flatten(), **negatives)
-        else:
-            loss = self._cross_entropy(output, targets.flatten())
+        penalty = x.new_zeros(())
         if self.training:
-            loss = loss + self.penalty["activation"] * output.square().mean()
-            loss = loss + self.penalty["temporal"] * x.diff(dim=0).square().mean()
-        return loss, new_state
+            penalty = penalty + self.penalty["activation"] * output.square().mean()
+            penalty = penalty + self.penalty["temporal"] * x.diff(dim=0).square().mean()
+        return output, penalty, new_state
 
-    def _cross_entropy(self, x: Tensor, targets: Tensor) -> Tensor:
+    def cross_entropy(self, x: Tensor, targets: Tensor, negatives: Any = None) -> Tensor:
+        """The mean loss, with a sampled softmax if there are `negatives`."""
+        if negatives:
+            return self._sampled(x.flatten(0, 1), targets, **negatives)
         own, alpha = self.own, self.alpha * self.training
         head = own["embedding"], own["output_bias"]
         if self.experts == 1:
@@ -76,10 +74,7 @@ class LanguageModel(nn.Module):
         hidden = torch.tanh(F.linear(x, own["latent"].t(), own["latent_bias"]))
         hidden = self._locked(hidden, self.rates["latent"]).reshape(-1, head[0].shape[1])
         targets = targets.repeat_interleave(self.experts)
-        pieces = zip(hidden.chunk(_PIECES), targets.chunk(_PIECES), strict=True)
-        losses = torch.cat(
-            [F.cross_entropy(logits(h, *head, t, alpha), t, reduction="none") for h, t in pieces]
-        )
+        losses = F.cross_entropy(logits(hidden, *head, targets, alpha), targets, reduction="none")
         log_prior = F.log_softmax(x.flatten(0, 1) @ own["prior"], dim=1)
         return -torch.logsumexp(log_prior - losses.view_as(log_prior), dim=1).mean()
 
@@ -96,23 +91,26 @@ class LanguageModel(nn.Module):
 
 
 def training(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
-    """One step, with micro-batches, clipping and a fused optimiser."""
+    """One step, with clipping and a fused optimiser."""
     model = LanguageModel(config, params)
-    forward = wrap(model.forward)
-    update = make_update(model, config)
-    pieces = torch.arange(config.batch_size).split(config.micro_batch_size or config.batch_size)
-    states = [model.initial_state(len(rows)) for rows in pieces]
+    forward, cross_entropy = wrap(model.forward), wrap(model.cross_entropy)
+    update, state = make_update(model, config), model.initial_state(config.batch_size)
+    rows = _MIXTURE_ROWS if model.experts > 1 else config.batch_size
 
     def step(batch: dict[str, Any]) -> tuple[Tensor, int]:
-        mean = torch.zeros(())
-        for index, rows in enumerate(pieces):
-            window = batch["inputs"][rows].t(), batch["targets"][rows].t()
-            loss, states[index] = forward(*window, states[index], batch.get("negatives"))
-            loss = loss * len(rows) / config.batch_size
+        nonlocal state
+        output, penalty, state = forward(batch["inputs"].t(), state)
+        total, gradients = penalty.detach().float(), []
+        for x, targets in zip(output.split(rows, 1), batch["targets"].split(rows), strict=True):
+            x = x.detach().requires_grad_()
+            loss = cross_entropy(x, targets.t().flatten(), batch.get("negatives"))
+            loss = loss * len(targets) / config.batch_size
             loss.backward()
-            mean += loss.detach()
+            total = total + loss.detach()
+            gradients.append(x.grad)
+        torch.autograd.backward([output, penalty], [torch.cat(gradients, 1), None])
         update(batch["rate_scale"])
-        return mean, batch["targets"].numel()
+        return total, batch["targets"].numel()
 
     return step
 
@@ -121,7 +119,8 @@ def dynamic(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
     """One window of dynamic evaluation, with the update's factors worked out beforehand."""
     model, settings = LanguageModel(config, params).eval(), config.dynamic
     model.layers.train()  # cuDNN has no backward pass otherwise
-    forward, weights, state = wrap(model.forward), list(model.parameters()), model.initial_state(1)
+    forward, cross_entropy = wrap(model.forward), wrap(model.cross_entropy)
+    weights, state = list(model.parameters()), model.initial_state(1)
     trained = [w.detach().clone() for w in weights]
     statistics = [w.abs() / 100 for w in trained]
     typical = torch.stack([r.mean() for r in statistics]).mean()
@@ -141,7 +140,8 @@ def dynamic(config: ConfigDict, params: dict[str, Any], wrap: Wrap) -> Step:
 
     def step(batch: dict[str, Tensor]) -> tuple[Tensor, int]:
         nonlocal state
-        loss, state = forward(batch["inputs"].t(), batch["targets"].t(), state)
+        output, _, state = forward(batch["inputs"].t(), state)
+        loss = cross_entropy(output, batch["targets"][0])
         gradients = list(torch.autograd.grad(loss, weights))
         with torch.no_grad():
             update(gradients)
