@@ -59,7 +59,12 @@ LANGUAGE_MODEL = {
             "lora.targets": "",
             "data.layout": "auto",
         },
-        kept={"min_steps": 0, "data.unit": "line", "data.strip_labels": True},
+        kept={
+            "min_steps": 0,
+            "data.unit": "line",
+            "data.strip_labels": True,
+            "cpu_bfloat16": False,
+        },
         convert=_without_idle_sampling,
     ),
 }
@@ -75,5 +80,8 @@ TRANSLATION = {
         kept={"data.hold_out": "rows", "row_multiple": 1},
         convert=_bleu_tokenizer_by_language,
     ),
-    3: Step(added={**_LOSS_IN_FORMAT_3, "data.varied": 0.0}, kept={"data.spaces": "plain"}),
+    3: Step(
+        added={**_LOSS_IN_FORMAT_3, "data.varied": 0.0},
+        kept={"data.spaces": "plain", "cpu_bfloat16": False},
+    ),
 }

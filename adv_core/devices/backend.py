@@ -39,6 +39,7 @@ _GPU_TRANSFORMER_OPTIONS = {
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
 
+_BFLOAT16_WIDTH = 64
 _TILE = 64
 _UNROLL = 5  # it divides every padded length of a variable window
 
@@ -64,14 +65,17 @@ def describe_devices() -> str:
     return f"{text} of {jax.process_count()} hosts" if jax.process_count() > 1 else text
 
 
-def matmul_dtype(precision: str, gains_on_a_cpu: bool = False) -> DTypeLike:
+def matmul_dtype(precision: str, cpu_width: int = 0) -> DTypeLike:
     """The type of matmuls' operands in training. `auto` is bfloat16 if all devices have it.
 
-    A CPU's bfloat16 counts only for a model that is known to gain from it.
+    Args:
+      precision: the config's.
+      cpu_width: the width of a model that may take a CPU's bfloat16, as it does if it is wide
+        enough to repay the casts. Only layers built on `matmul.matmul` gain from it.
     """
     if precision != "auto":
         return jnp.dtype(precision)
-    if gains_on_a_cpu and devices()[0].platform == "cpu" and _cpu_has_bfloat16():
+    if cpu_width >= _BFLOAT16_WIDTH and devices()[0].platform == "cpu" and _cpu_has_bfloat16():
         return jnp.bfloat16
     return jnp.bfloat16 if all(map(_has_bfloat16, devices())) else jnp.float32
 

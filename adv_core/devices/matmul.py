@@ -44,15 +44,15 @@ def product(left: Array, right: Array, dtype: DTypeLike, over: tuple[int, int] =
         if over[1] == 0 and right.size + result_size < left.size:  # less to transpose
             return transposed(product(right, left, dtype, over))
         left, over = transposed(left), (1, over[1])
-    if backend.is_cpu() and left.dtype.itemsize < 4:
-        left, right = stored(left), stored(right)
-    return lax.dot_general(
-        left,
-        right,
-        ((over[:1], over[1:]), ((), ())),
+    multiply = functools.partial(
+        lax.dot_general,
+        dimension_numbers=((over[:1], over[1:]), ((), ())),
         precision=backend.matmul_precision(dtype),
         preferred_element_type=jnp.promote_types(dtype, jnp.float32),
     )
+    if left.dtype.itemsize >= 4:
+        return multiply(left, right)
+    return stored(multiply(stored(left), stored(right)))
 
 
 def stored(x: Array) -> Array:

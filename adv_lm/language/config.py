@@ -72,6 +72,7 @@ KEYS = Keys(
     {
         **SHARED_KEYS,
         **ADVERSARY_KEYS,
+        "cpu_bfloat16": Key(True),
         "batch_size": Key(20, POSITIVE),
         "epochs": Key(
             1000,

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from adv_core.devices import memory
@@ -162,7 +163,7 @@ class LanguageModelling(SoftmaxTask):
         model = self.model.clone(
             dropout=Dropout(**config.dropout.to_dict()),
             input_noise=config.adversary.input_noise,
-            dtype=matmul_dtype(config.precision, gains_on_a_cpu=config.model.body == "llama"),
+            dtype=_matmul_dtype(config),
         )
         decays = config.optimizer.schedule != "constant"
         decay_steps = self._timetable.last_step(Progress()) if decays else None
@@ -349,3 +350,9 @@ def _headline(metrics: Mapping[str, Mapping[str, Any]], prefix: str) -> dict[str
         for split, own in metrics.items()
         if name in own
     }
+
+
+def _matmul_dtype(config: ConfigDict) -> DTypeLike:
+    """Flax's own layers, which a user's body has, are slower in a CPU's bfloat16."""
+    may_gain = config.cpu_bfloat16 and config.model.body in BUILT_IN
+    return matmul_dtype(config.precision, config.model.embedding_size if may_gain else 0)

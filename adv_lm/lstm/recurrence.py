@@ -55,8 +55,9 @@ def _cell(gates_BG: Array, cell_BH: Array) -> tuple[Array, ...]:
 
 def _run(inputs_TBG: Array, bias_G: Array, recurrent_HG: Array, state: State, values: int) -> Array:
     """[T, values, B, H] the first `values` of each step's `_cell`."""
-    # One step, or one row, would not repay the copy that transposes the matrix.
-    to_gates = _times(recurrent_HG, may_transpose=min(inputs_TBG.shape[:2]) > 1)
+    # One step, or one row of float32, would not repay the copy that transposes the matrix.
+    is_half = recurrent_HG.dtype.itemsize < 4
+    to_gates = _times(recurrent_HG, may_transpose=is_half or min(inputs_TBG.shape[:2]) > 1)
 
     def step(state: State, t: Array) -> tuple[State, Array]:
         kept = _cell(_at(inputs_TBG, t) + bias_G + to_gates(state[0]), state[1])[:values]
@@ -140,7 +141,8 @@ def _times(matrix: Array, may_transpose: bool = True) -> Callable[[Array], Array
     left = stored(matrix.T)
 
     def times(x: Array) -> Array:
-        padding = -len(x) % _CPU_LANES if len(x) > _CPU_LANES else 0
+        is_padded = len(x) > _CPU_LANES or x.dtype.itemsize < 4  # one row of bfloat16 is slow
+        padding = -len(x) % _CPU_LANES if is_padded else 0
         columns = transposed(jnp.pad(x, [(0, padding), (0, 0)]))
         return stored(product(left, columns, matrix.dtype)).T[: len(x)]
 

@@ -42,6 +42,7 @@ KEYS = Keys(
         **SHARED_KEYS,
         **ADVERSARY_KEYS,
         "batch_size": Key(4096, POSITIVE, chosen=True),
+        "cpu_bfloat16": Key(True),
         "row_multiple": Key(1, POSITIVE),
         "steps": Key(100_000, POSITIVE, chosen=True),
         "validate_every": Key(None, POSITIVE, int, chosen=True),

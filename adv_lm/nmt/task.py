@@ -132,7 +132,7 @@ class Translation(SoftmaxTask):
             self.model.spec,
             dropout=config.dropout,
             input_noise=config.adversary.input_noise,
-            dtype=matmul_dtype(config.precision),
+            dtype=matmul_dtype(config.precision, config.model.width if config.cpu_bfloat16 else 0),
             attention="cudnn" if config.attention != "xla" and _has_cudnn(config) else "xla",
         )
         rematerialise = config.rematerialise
@@ -152,7 +152,7 @@ class Translation(SoftmaxTask):
         ending = Ending(config.steps, every, config.averaged_checks, config.patience)
         flops = 6 * _passes(config) * _parameters(config) * config.batch_size
         options = backend.transformer_options()
-        if config.model.width <= _NARROW:
+        if config.model.width <= _NARROW and spec.dtype == jnp.float32:
             options |= backend.small_matmul_options()
         optimizer = tie_twins(make_optimizer(config.optimizer, config.steps), self._twins_V)
         fit(

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from adv_core.devices.matmul import matmul
 from adv_lm.language.model import LanguageModel
 from adv_lm.llama.body import Llama
 from adv_lm.lora import Lora
@@ -53,13 +52,6 @@ def test_grouped_attention_is_the_librarys(is_causal):
     )
     plain = functools.partial(jax.nn.dot_product_attention, mask=mask[:, None])
     assert_same_function(fast, plain, (2, 40, 6, 32), *[(2, 40, 2, 32)] * 2)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 1e-2)])
-@pytest.mark.parametrize(("inner", "outer"), [(128, 512), (512, 128), (512, 16)])
-def test_the_cpus_matmul_is_a_matmul(inner, outer, dtype, tolerance):
-    fast = functools.partial(matmul, dtype=dtype)
-    assert_same_function(fast, jnp.matmul, (4, 50, inner), (inner, outer), tolerance=tolerance)
 
 
 @pytest.mark.parametrize(("rows", "groups", "lora"), [(1, 1, None), (2, 2, Lora(16, 2.0))])

@@ -1,0 +1,73 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from adv_core.config import find_task, flatten, resolve
+from adv_core.devices import backend
+from adv_core.devices.matmul import matmul
+from adv_core.migrations import migrate_settings
+from tests.models import config_of, write_data
+
+
+def three_products(x, kernel, d_y, dtype, is_transposed=False):
+    def layer(x, kernel):
+        return matmul(x, kernel.T if is_transposed else kernel, dtype)
+
+    y, backward = jax.vjp(layer, x, kernel.T if is_transposed else kernel)
+    d_x, d_kernel = backward(d_y)
+    return y, d_x, d_kernel.T if is_transposed else d_kernel
+
+
+def compiled(rows, inputs, outputs, dtype, is_transposed=False):
+    random, shapes = np.random.default_rng(0), [(rows, inputs), (inputs, outputs), (rows, outputs)]
+    arrays = [random.standard_normal(shape, np.float32) for shape in shapes]
+    function = jax.jit(three_products, static_argnums=(3, 4))
+    return function.lower(*arrays, dtype, is_transposed).compile(), arrays
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("sizes", [(200, 128, 512), (400, 512, 64), (1, 128, 64), (200, 128, 1)])
+def test_all_three_products_are_exact_but_for_rounding_their_operands(sizes, dtype):
+    function, arrays = compiled(*sizes, dtype)
+    x, kernel, d_y = (np.float64(x.astype(dtype)) for x in arrays)
+    for found, exact in zip(
+        function(*arrays), (x @ kernel, d_y @ kernel.T, x.T @ d_y), strict=True
+    ):
+        assert found.dtype == jnp.float32
+        np.testing.assert_allclose(found, exact, atol=2e-4)
+
+
+@pytest.mark.skipif(not backend.is_cpu() or not backend._cpu_has_bfloat16(), reason="no bfloat16")
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("sizes", [(200, 128, 512), (400, 512, 64)])
+def test_a_cpu_runs_all_three_products_in_bfloat16(sizes, is_transposed):
+    """XLA widens some forms of a matmul without a word, and fails on others as it runs them."""
+    function, arrays = compiled(*sizes, jnp.bfloat16, is_transposed)
+    jax.block_until_ready(function(*arrays))
+    text = function.as_text()
+    operands = re.findall(r" dot\((%[\w.]+),", text)
+    types = [re.search(rf"{re.escape(name)} = (\w+)", text)[1] for name in operands]
+    assert types == ["bf16"] * 3
+
+
+@pytest.mark.parametrize(("model", "key"), [("gpt", "embedding_size"), ("nmt", "width")])
+def test_auto_takes_a_cpus_bfloat16_only_for_a_new_run_that_is_wide_enough(
+    model, key, tmp_path, monkeypatch
+):
+    path = write_data(model, tmp_path)
+
+    def dtype(width, format_version=3, has_bfloat16=True):
+        monkeypatch.setattr(backend, "_cpu_has_bfloat16", lambda: has_bfloat16)
+        settings = flatten(config_of(model, path, precision="auto")) | {f"model.{key}": width}
+        if format_version < 3:
+            del settings["cpu_bfloat16"]
+        config, phases = resolve(migrate_settings(settings, format_version)), []
+        find_task(config.task)(config, None, None).recipe(phases.append)
+        trained = phases[0].objectives[0].loss.model
+        return getattr(trained, "spec", trained).dtype
+
+    assert dtype(64) == jnp.bfloat16
+    assert dtype(32) == dtype(64, format_version=2) == dtype(64, has_bfloat16=False) == jnp.float32
