@@ -6,11 +6,10 @@ import jax
 import optax
 
 from adv_core.state import Params, layer_axes
+from adv_lm.muon import muon
 
 # Each row is a token's or a position's own, so Muon's argument does not apply.
 _TABLES = ("embedding", "output_embedding", "positions")
-_MUON_RMS = 0.2  # about that of Adam's updates, so that the two share one learning rate
-_LAST_AXES = optax.contrib.MuonDimensionNumbers(-2, -1)
 
 
 def build_optimizer(
@@ -23,7 +22,6 @@ def build_optimizer(
 ) -> optax.GradientTransformation:
     """Any clipping, then "sgd", "adamw", or "muon" on the hidden matrices with AdamW on the rest.
 
-    Muon (Jordan et al. 2024) replaces a matrix's momentum by the nearest orthogonal matrix.
     `b2` and `decays_vectors` are AdamW's. Stored checkpoints fix how the links are nested.
     """
     links = [] if clip_norm is None else [optax.clip_by_global_norm(clip_norm)]
@@ -32,13 +30,7 @@ def build_optimizer(
     mask = None if decays_vectors else _matrices
     update = optax.adamw(schedule, b2=b2, weight_decay=weight_decay, mask=mask)
     if name == "muon":
-        muon = optax.contrib.muon(
-            schedule,
-            weight_decay=weight_decay,
-            consistent_rms=_MUON_RMS,
-            muon_weight_dimension_numbers=lambda params: jax.tree.map(lambda _: _LAST_AXES, params),
-        )
-        update = optax.partition({"muon": muon, "adamw": update}, _labels)
+        update = optax.partition({"muon": muon(schedule, weight_decay), "adamw": update}, _labels)
     return optax.chain(*links, update) if links else update
 
 

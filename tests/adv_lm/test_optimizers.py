@@ -1,12 +1,22 @@
 import jax
 import numpy as np
+import optax
 import pytest
 
 from adv_core import train
 from adv_core.state import LAYER_STACK
+from adv_lm import muon
 from adv_lm.optimizers import build_optimizer
 from tests.models import config_of, write_data
 from tests.support import assert_close, assert_same_run, logged
+
+
+def near_one(values):
+    """What five Newton–Schulz steps make of a matrix's singular values."""
+    values = values / np.linalg.norm(values)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return values
 
 
 def test_muon_orthogonalises_the_hidden_matrices_and_leaves_the_rest_to_adamw():
@@ -21,12 +31,40 @@ def test_muon_orthogonalises_the_hidden_matrices_and_leaves_the_rest_to_adamw():
 
     expected = jax.tree.map(np.sign, gradients)  # Adam's first step
     left, values, right = np.linalg.svd(np.float64(gradients["kernel"]), full_matrices=False)
-    values /= np.linalg.norm(values)
-    for _ in range(5):  # Newton–Schulz takes each singular value near to 1
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    expected["kernel"] = 0.2 * 1024**0.5 * left * values @ right
+    expected["kernel"] = 0.2 * 1024**0.5 * left * near_one(values) @ right
     expected = jax.tree.map(lambda x, w: -rate * (x + decay * w), expected, params)
     assert_close(updates, expected, 1e-3)
+
+
+def test_muon_has_the_updates_and_the_state_of_optax_which_takes_each_matrix_apart(monkeypatch):
+    monkeypatch.setattr(muon, "_STACK_SIZE", 2 * 16 * 16)  # so that one shape fills two stacks
+    random, shapes = np.random.default_rng(0), [(16, 16)] * 3 + [(40, 8), (40, 8), (2, 8, 40)]
+    params = [np.float32(random.normal(size=shape)) for shape in shapes]
+    axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+    definition = optax.contrib.muon(
+        lambda step: 0.1 / (1 + step),
+        weight_decay=0.05,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda params: jax.tree.map(lambda _: axes, params),
+    )
+    ours = muon.muon(lambda step: 0.1 / (1 + step), 0.05)
+    state, updaters = definition.init(params), [jax.jit(x.update) for x in (ours, definition)]
+    assert jax.tree.structure(ours.init(params)) == jax.tree.structure(state)
+    for _ in range(3):  # each from optax's state, as a stored run has it
+        gradients = [np.float32(random.normal(size=x.shape)) * 9**n for n, x in enumerate(params)]
+        gradients[0] *= 0
+        actual, (updates, state) = (update(gradients, state, params) for update in updaters)
+        assert_close(actual, (updates, state), 1e-4)
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.5, 0.9])
+def test_muon_keeps_its_accuracy_on_a_wide_gradient_of_low_rank(decay):
+    random = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(random.normal(size=(64, 256)), full_matrices=False)
+    values = decay ** np.arange(64.0)
+    gradient, optimizer = np.float32(left * values @ right), muon.muon(lambda _: 1.0, 0.0)
+    update, _ = jax.jit(optimizer.update)(gradient, optimizer.init(gradient), gradient)
+    assert_close(update, -0.2 * 256**0.5 * left * near_one(values) @ right, 1e-3)
 
 
 def test_a_stack_of_layers_is_updated_as_each_layer_would_be_alone():
