@@ -2,12 +2,13 @@
 
     python -m experiments.real_text runs/multi30k --split=valid
 
-The items here are not from the generator that training uses. Each line is translated as it is,
-without the rules by which `translate` copies one. A figure that ends in `_alone` is the model's
-first try, without stand-ins, which is what an export gives.
+The items here are not from the generator that training uses. Each figure of kept items is given
+for three stages: the model's first try, which is what an export gives; with the second try, which
+is what `evaluate` scores; and `translate`, which also puts in what the model dropped.
 """
 
 import argparse
+import functools
 import json
 import random
 import re
@@ -64,15 +65,19 @@ def measure(
             sacrebleu.corpus_bleu(translations, [references], lowercase=lowercase).score, 2
         )
 
-    ordinary = run.translate_segments(sources, beam)
+    stages = {
+        "first_try": functools.partial(run.translate_segments, beam=beam, stand_ins=False),
+        "second_try": functools.partial(run.translate_segments, beam=beam),
+        "translate": functools.partial(run.translate, beam=beam),
+    }
+    ordinary = {stage: translate(sources) for stage, translate in stages.items()}
     capitals = run.translate_segments([text.upper() for text in sources], beam)
     unstopped = run.translate_segments([text.removesuffix(".") for text in sources], beam)
     stops = ["." * text.endswith(".") for text in sources]
     restored = [text.removesuffix(".") + stop for text, stop in zip(unstopped, stops, strict=True)]
     results: dict[str, Any] = {
-        "bleu": bleu(ordinary),
-        "bleu_alone": bleu(run.translate_segments(sources, beam, stand_ins=False)),
-        "uncased_bleu": bleu(ordinary, lowercase=True),
+        "bleu": {stage: bleu(found) for stage, found in ordinary.items()},
+        "uncased_bleu": bleu(ordinary["second_try"], lowercase=True),
         "uncased_bleu_of_capitals": bleu(capitals, lowercase=True),
         "bleu_without_full_stop": bleu(restored),  # it is put back before scoring
     }
@@ -80,11 +85,12 @@ def measure(
     for kind, listed in ITEMS.items():
         items = chance.choices(listed.split(), k=per_kind)
         texts = [with_item(chance.choice(sources), item, chance) for item in items]
-        cases = zip(items, texts, run.translate_segments(texts, beam), strict=True)
-        failures = [(item, text, found) for item, text, found in cases if not is_kept(item, found)]
-        results[f"{kind}_kept"] = round(1 - len(failures) / per_kind, 3)
-        alone = run.translate_segments(texts, beam, stand_ins=False)
-        results[f"{kind}_kept_alone"] = round(sum(map(is_kept, items, alone)) / per_kind, 3)
+        found = {stage: translate(texts) for stage, translate in stages.items()}
+        results[f"{kind}_kept"] = {
+            stage: round(sum(map(is_kept, items, found[stage])) / per_kind, 3) for stage in stages
+        }
+        cases = zip(items, texts, found["translate"], strict=True)
+        failures = [(item, text, last) for item, text, last in cases if not is_kept(item, last)]
         lost += failures[:8]
     return results | {"some_lost": lost}
 

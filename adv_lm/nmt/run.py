@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -35,8 +35,8 @@ from adv_lm.nmt.data.sources import (
     read_pairs,
 )
 from adv_lm.nmt.model import Transformer
-from adv_lm.nmt.stand_ins import has_stand_ins
-from adv_lm.nmt.translator import Translator, warn_of_lines
+from adv_lm.nmt.stand_ins import completed, has_stand_ins, lost_items
+from adv_lm.nmt.translator import Translation, Translator, warn_of_lines
 from adv_lm.scoring import Scorer
 from adv_lm.softmax import CONTEXTS, SoftmaxRun, Texts, choose_split
 from adv_lm.tokenizers.subwords import Subwords, plain_spaces, tidy
@@ -120,7 +120,10 @@ class TranslationRun(Member, SoftmaxRun):
           first_line: the number that warnings give the first text.
         """
         beam, kinds = self._beam(beam, n_best), self._trained_kinds
-        lines = self._translator.translate(as_lines(texts), kinds, beam, n_best or 1, first_line)
+        sources = as_lines(texts)
+        lines = self._translator.translate(sources, kinds, beam, n_best or 1, first_line)
+        if self._translator.has_stand_ins:
+            lines = _with_every_item(sources, lines, first_line)
         if n_best is None:
             return [best.text for (best,) in lines]
         return [
@@ -325,6 +328,21 @@ class TranslationRun(Member, SoftmaxRun):
             name = f"ensemble-{digest([], self.origin())[:8]}.{name}"
         name, text = f"{EVALUATION}/{name}", "".join(f"{line}\n" for line in lines)
         return f"{self.folder.name}/{name}" if self.keep(name, text.encode()) else None
+
+
+def _with_every_item(
+    sources: Sequence[str], lines: list[list[Translation]], first_line: int
+) -> list[list[Translation]]:
+    """Returns each source's translations with the items that they dropped, and warns of those."""
+    paired = list(zip(map(tidy, sources), lines, strict=True))
+    warn_of_lines(
+        [bool(lost_items(source, line[0].text)) for source, line in paired],
+        "the model lost or repeated a number, placeholder, address or emoji, so check its place",
+        first_line,
+    )
+    return [
+        [one._replace(text=completed(source, one.text)) for one in line] for source, line in paired
+    ]
 
 
 def _as_pairs(texts: Iterable[Any], reference: Texts | None) -> list[Pair]:

@@ -2,6 +2,7 @@
 
 A small model garbles a long number or an address, but it carries one subword across. Training
 teaches it to, and a line whose translation has lost an item is translated again with stand-ins.
+What the model drops even then is put in by its place in the source.
 """
 
 import random
@@ -33,15 +34,19 @@ _CODE = r"""
       (?: :[a-z_]{2,}+: | _*+ [A-Za-z\d]++ (?:_++[A-Za-z\d]*+)++ (?!\p{Latin}) )
     | </? [A-Za-z\d][\w:.-]*+ (?:\s++ [\w:-]++ = (?:"[^"<]*+"|'[^'<]*+'|[^\s<>]++))*+ \s*+ /?>
     | (?<![\p{Latin}\d]) [$@#] [\p{Latin}_] [\p{Latin}\d_]++
-    # An emoji with its modifiers, and a stand-in that the text already has.
-    | (?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|.\uFE0F) \X
+    # Emoji with their modifiers, and a stand-in that the text already has.
+    | (?: (?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|.\uFE0F) \X )++
     | [\uFDD0-\uFDDF]
 """
 _THOUSANDS = r"[,.'’٬\p{Zs}] (?=\d{3}(?!\d))"
 _NUMBER = rf"(?: \d{{1,3}}+ (?:{_THOUSANDS} \d{{3}})++ | \d++ ) (?:[.,٫]\d++)*+"
-_ITEM = regex.compile(rf"{_CODE} | (?P<number>{_NUMBER})", regex.VERBOSE | regex.VERSION1)
-# What one stand-in replaces. A number's separators stay, so that the model may change them.
-_PART = regex.compile(rf"{_CODE} | \d++", regex.VERBOSE | regex.VERSION1)
+_FLAGS = regex.VERBOSE | regex.VERSION1
+_ITEM = regex.compile(rf"{_CODE} | (?P<number>{_NUMBER})", _FLAGS)
+# Items that belong together, such as the numbers of a date.
+_GROUP = regex.compile(rf"{_CODE} | [\p{{Sc}}#]? {_NUMBER} (?:[:/-]{_NUMBER})*+ %?", _FLAGS)
+# What one stand-in replaces. Decimal and thousands marks stay, so that the model may change them.
+_PART = regex.compile(rf"{_CODE} | \d++ (?:[:/-]\d++)*+", _FLAGS)
+_GAP = regex.compile(rf"(?:{_GROUP.pattern})(*SKIP)(*FAIL) | (?=\s|\p{{STerm}}$)", _FLAGS)
 _THOUSANDS_MARK = regex.compile(_THOUSANDS, regex.VERBOSE)
 _STAND_IN = regex.compile(f"[{STAND_INS}]")
 _SMALL = {str(number) for number in range(21)}
@@ -97,10 +102,10 @@ def choose_stand_ins(source: str, translation: str) -> dict[str, str]:
     if not lost:
         return {}
     rewritten = _rewritten(source, translation)
-    found = [one for one in _ITEM.finditer(source) if _spelling(one) not in rewritten]
+    groups = [one for one in _GROUP.findall(source) if not rewritten.issuperset(_items(one))]
     # A stand-in that the source has comes first, or it could not be told from ours.
-    found.sort(key=lambda one: (one[0] not in STAND_INS, _spelling(one) not in lost))
-    parts = [part for one in found for part in _PART.findall(one[0])]
+    groups.sort(key=lambda one: (one not in STAND_INS, lost.isdisjoint(_items(one))))
+    parts = [part for one in groups for part in _PART.findall(one)]
     return dict(zip(STAND_INS, parts, strict=False))
 
 
@@ -122,6 +127,41 @@ def restored(translation: str, originals: Mapping[str, str]) -> str:
     """Returns a translation with the originals put back, each at its stand-in's first place."""
     unused = dict(originals)
     return tidy(_STAND_IN.sub(lambda found: unused.pop(found[0], ""), translation))
+
+
+def completed(source: str, translation: str) -> str:
+    """Returns a translation with the items that it lacks, each as far along as in the source.
+
+    >>> completed("Ask {name} at 7:45 today, or %s.", "Frag heute um, oder.")
+    'Frag {name} heute 7:45 um, oder %s.'
+    """
+    dropped = _dropped_groups(source, translation)
+    if not dropped:
+        return translation
+    gaps = [0, *(gap.start() for gap in _GAP.finditer(translation)), len(translation)]
+    before = sum(len(group[0]) for group in dropped)  # the dropped characters before a group
+    scale = len(translation) / max(1, len(source) - before)
+    for group in reversed(dropped):
+        before -= len(group[0])
+        place = scale * (group.start() - before)
+        gap = min(gaps, key=lambda gap: abs(gap - place))
+        spaced = f" {group[0]}" if gap else f"{group[0]} "
+        translation = translation[:gap] + spaced + translation[gap:]
+    return tidy(translation)
+
+
+def _dropped_groups(source: str, translation: str) -> list[regex.Match[str]]:
+    """Returns the source's groups with a lost item. Of equal ones, the first count as kept."""
+    lost = lost_items(source, translation)
+    if not lost:
+        return []
+    dropped, unmatched = [], Counter(_items(translation))
+    for group in _GROUP.finditer(source):
+        items = Counter(_items(group[0]))
+        if not lost.isdisjoint(items - unmatched):
+            dropped.append(group)
+        unmatched -= items
+    return dropped
 
 
 def _items(text: str) -> list[str]:

@@ -94,18 +94,8 @@ class Translator:
         lines = [self._segments(text, kinds) for text in map(tidy, texts)]
         found = self._search(_pieces(lines), beams, results)
         if self.has_stand_ins:
-            again = [[self._masked_if_lost(one, found) for one in line] for line in lines]
-            found |= self._search([x for x in _pieces(again) if x not in found], beams, results)
-            lost = functools.partial(self._count_lost, found=found)
-            lines = [  # on a tie the second try wins, which drops an item but does not garble it
-                [min(tries, key=lost) for tries in zip(second, first, strict=True)]
-                for second, first in zip(again, lines, strict=True)
-            ]
-            warn_of_lines(
-                [any(map(lost, line)) for line in lines],
-                "the translation lacks a number, placeholder, address or emoji, or repeats one",
-                first_line,
-            )
+            lines = [[self._masked_if_lost(one, found) for one in line] for line in lines]
+            found |= self._search([x for x in _pieces(lines) if x not in found], beams, results)
         translations = [self._joined(line, found, results) for line in lines]
 
         is_split = ["sentences" in kinds and len(line) > 1 for line in lines]
@@ -133,17 +123,12 @@ class Translator:
 
     def _masked_if_lost(self, segment: Segment, found: dict[Piece, Hypotheses]) -> Segment:
         """Returns the segment with stand-ins, if its best translation has lost an item."""
-        originals = stand_ins.choose_stand_ins(segment.text, self._best(segment, found))
+        best = self._text(segment, [found[piece].tokens[0] for piece in segment.pieces])
+        originals = stand_ins.choose_stand_ins(segment.text, best)
         if not originals:
             return segment
         ids = self._encode(stand_ins.masked(segment.text, originals))
         return Segment(segment.text, list(self._cut(ids)), originals)
-
-    def _count_lost(self, segment: Segment, found: dict[Piece, Hypotheses]) -> int:
-        return len(stand_ins.lost_items(segment.text, self._best(segment, found)))
-
-    def _best(self, segment: Segment, found: dict[Piece, Hypotheses]) -> str:
-        return self._text(segment, [found[piece].tokens[0] for piece in segment.pieces])
 
     def _text(self, segment: Segment, tokens: list[Array]) -> str:
         """Returns a segment's translation, given the tokens of each of its pieces."""

@@ -75,15 +75,18 @@ def test_a_users_keys_win_and_the_chosen_ones_suit_them(numbers):
 
 
 @pytest.mark.slow
-def test_a_chosen_and_varied_run_resumes_with_the_same_bits(numbers, tmp_path, monkeypatch):
+def test_a_chosen_and_varied_run_resumes_with_the_same_bits(numbers, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Translation, "results", lambda *_, **__: {})
     keys = {"model.width": 8, "model.layers": 1, "steps": 4, "validate_every": 4}
     whole = train(config_for(numbers, **keys), tmp_path / "whole")
     train(config_for(numbers, max_steps=2, **keys), tmp_path / "parts")
     resumed = train(config_for(numbers, **keys), tmp_path / "parts")
     assert (resumed.step, resumed.config.data.varied) == (4, 0.5)
-    assert resumed._translator.has_stand_ins
     assert_same_bits(whole.params, resumed.params)
+    # Four steps teach nothing, so only `translate` keeps the item.
+    assert "{name}" not in resumed.translate_segments("eins {name}", beam=1)[0]
+    assert "{name}" in resumed.translate("eins {name}", beam=1)[0]
+    assert "line 1: the model lost or repeated" in capsys.readouterr().err
 
 
 @pytest.mark.slow

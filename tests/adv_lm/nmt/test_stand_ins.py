@@ -24,7 +24,7 @@ PLAIN = Subwords.fit(["one two three."], 300)
         ("%1$s: %(n)d%% of ${a} in %HOME%\\n{0:.2f}", "%1$s %(n)d ${a} %HOME% \\n {0:.2f}"),
         ("Set max_2_size or __init__ :smile:, as:in:this", "max_2_size __init__ :smile:"),
         ("<b>Go</b><br/> if a<b or c>d", "<b> </b> <br/>"),
-        ("👩‍🚀🇩🇪🇫🇷 1️⃣ 👍🏽", "👩‍🚀 🇩🇪 🇫🇷 1️⃣ 👍🏽"),
+        ("👩‍🚀🇩🇪🇫🇷 1️⃣ 👍🏽", "👩‍🚀🇩🇪🇫🇷 1️⃣ 👍🏽"),
         ("1,250.5km, $99 or ٤٠, 50%ige, 30%d'eau", "1250.5 99 40 50 30"),
         ("e.g. p.ex. u.s.a. wait...no, C# [Music] R&amp;D am 3.mai", ""),
     ],
@@ -72,6 +72,28 @@ def test_lost_items_get_stand_ins_before_kept_ones_and_rewritten_ones_get_none()
     kept = " ".join(f"{{a{n}}}" for n in range(30))
     assert stand_ins.choose_stand_ins(f"{kept} %s", kept)[A] == "%s"
     assert stand_ins.choose_stand_ins("2 men, 5 %s", "Zwei Männer, 5") == {A: "%s", B: "5"}
+
+
+def test_a_date_is_one_stand_in_and_a_decimal_number_two():
+    originals = stand_ins.choose_stand_ins("2021-03-25: $98.6", "")
+    assert originals == {A: "2021-03-25", B: "98", C: "6"}
+
+
+@pytest.mark.parametrize(
+    ("source", "translation", "expected"),
+    [
+        ("%s wins $250.", "gewinnt.", "%s gewinnt $250."),
+        ("Go home. 🙂", "Geh heim.", "Geh heim. 🙂"),
+        ("%s %d", "", "%s %d"),
+        ("%s sees the %s", "%s sieht den", "%s sieht den %s"),
+        ('<a id="x"> {b} go home', '<a id="x"> geh heim', '<a id="x"> {b} geh heim'),
+        ('so {b} <a id="x"> go home', '<a id="x"> geh heim', '{b} <a id="x"> geh heim'),
+        ("Ask {a} now!", "现在问！", "现在问 {a}！"),
+        ("2 men, 1,500 dogs", "Zwei Männer, 1 500 Hunde", "Zwei Männer, 1 500 Hunde"),
+    ],
+)
+def test_a_dropped_item_is_put_in_by_its_place_in_the_source(source, translation, expected):
+    assert stand_ins.completed(source, translation) == expected
 
 
 def test_a_training_pair_gets_the_same_stand_ins_on_both_sides_for_what_both_have():
@@ -144,12 +166,3 @@ def test_an_address_longer_than_a_piece_and_a_lower_cased_placeholder_come_back_
 def test_no_stand_in_reaches_the_user(translate):
     assert translate("one 318 two", lambda text: f"{garbler(text)} {A}{C}")[0] == "one 318 two"
     assert translate("one", lambda text: f"{C} {text}")[0] == "one"
-
-
-def test_the_try_that_loses_less_is_kept_with_a_warning(translate, capsys):
-    def dropper(text):
-        return re.sub(f"[{STAND_INS}]", "", garbler(text))
-
-    assert translate("one 318 two %s", dropper)[0] == "one 3188 two %s"
-    assert "line 1: the translation lacks a number" in capsys.readouterr().err
-    assert translate("one 318 two", dropper)[0] == "one two"
