@@ -31,9 +31,12 @@ from adv_lm.tokenizers.subwords import WORD_START, Subwords, plain_spaces, tidy
 
 _SHORTEST_SHAPE = 16
 _EXTRA_LENGTH = 10
-_CPU_BATCH, _ACCELERATOR_BATCH = 2560, 40_960  # sentences × beams × source positions, a device
+_CPU_BATCH = 80  # sentences × beams
+_ACCELERATOR_POSITIONS = 40_960  # sentences × beams × source positions, on a device
+_FEW = 32  # sentences, which cost less with twice the padding than in a program of their own
 _CPU_THREADS = 3
 _QUEUE = 16  # batches
+_WIDE = 256  # from here on, a CPU's step is mostly dense layers of a few rows, and not attention
 _CONTINUATION = regex.compile(r"<0x[89AB].>|\p{Mark}")  # a character's later byte, or its accent
 
 Piece = tuple[int, ...]  # the ids that the model translates at once
@@ -52,6 +55,14 @@ class Translation(NamedTuple):
 
     text: str
     score: float
+
+
+class _Queue(NamedTuple):
+    """The sources of one compiled call, longest first."""
+
+    sources: list[Piece]
+    length: int  # with padding
+    rows: int  # searched at once, on each device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,47 +175,46 @@ class Translator:
     def _search(
         self, sources: list[Piece], beams: int, results: int, all_slots: bool = False
     ) -> dict[Piece, Hypotheses]:
-        layout, whole = self._on_devices
-        devices = layout.mesh.size
-        # A step's operations are too small to share between cores, so queues run side by side.
-        threads = _CPU_THREADS if backend.is_cpu() and devices == 1 else 1
+        devices = self._on_devices[0].mesh.size
+        queues = list(_queues(sources, beams, devices))
 
-        def decode(queue: list[Piece], rows: int) -> tuple[Hypotheses, np.ndarray]:
-            length, size = _padded_length(queue[0]), _QUEUE * rows
-            steps = int(self._limit(length))
-            slots = beams * steps if all_slots else _usual_slots(steps, length, beams)
-            # Devices that gather weights from each other must take the same number of steps.
-            any_of = any_on_any_device if layout.shard_state else jnp.any
-            ids = self.subwords.start_id, self.subwords.eos_id
-            search = BeamSearch(rows, beams, results, steps, slots, *ids, any_of)
-            dealt = np.arange(devices * size).reshape(size, devices).T.ravel()  # in turn
-            batch = jax.tree.map(lambda x: x[dealt], self._padded(queue, len(dealt), length))
-            found = _decode(self.models, layout, search, whole, layout.shard(Batch(batch)).rows)
-            return jax.tree.map(lambda x: x[np.argsort(dealt)[: len(queue)]], hosts.fetch(found))
+        def decode(queue: _Queue) -> tuple[Hypotheses, np.ndarray]:
+            return self._search_queue(queue, beams, results, all_slots)
 
-        # The few long sentences go first, so that their shapes compile while others decode.
-        queues, sizes = [], []
-        for length, group in itertools.groupby(sorted(sources, key=len)[::-1], _padded_length):
-            alike, budget = list(group), _CPU_BATCH if backend.is_cpu() else _ACCELERATOR_BATCH
-            rows = max(1, budget // (beams * length))
-            if len(alike) <= devices:  # a lone line does not pay for a full batch
-                rows = 1
-            count = math.ceil(len(alike) / (devices * _QUEUE * rows))
-            queues += [alike[first::count] for first in range(count)]
-            sizes += [rows] * count
-        if threads > 1 and len(queues) > 1:
-            with ThreadPoolExecutor(threads) as pool:
-                decoded = list(pool.map(decode, queues, sizes))
+        if backend.is_cpu() and devices == 1 and len(queues) > 1:
+            # A step's operations are too small to share between cores, so queues run side by side.
+            with ThreadPoolExecutor(_CPU_THREADS) as pool:
+                decoded = list(pool.map(decode, queues))
         else:
-            decoded = list(map(decode, queues, sizes))
+            decoded = list(map(decode, queues))
 
-        found, again = {}, []
+        found: dict[Piece, Hypotheses] = {}
+        again: list[Piece] = []
         for queue, (hypotheses, has_overflowed) in zip(queues, decoded, strict=True):
-            found.update(zip(queue, map(Hypotheses, *hypotheses), strict=True))
-            again += itertools.compress(queue, has_overflowed)
+            found.update(zip(queue.sources, map(Hypotheses, *hypotheses), strict=True))
+            again += itertools.compress(queue.sources, has_overflowed)
         if again:
             found |= self._search(again, beams, results, all_slots=True)
         return found
+
+    def _search_queue(
+        self, queue: _Queue, beams: int, results: int, all_slots: bool
+    ) -> tuple[Hypotheses, np.ndarray]:
+        """Returns each source's results, and whether they are void for lack of slots."""
+        layout, whole = self._on_devices
+        steps = int(self._limit(queue.length))
+        slots = beams * steps if all_slots else _usual_slots(steps, queue.length, beams)
+        # Devices that gather weights from each other must take the same number of steps.
+        any_of = any_on_any_device if layout.shard_state else jnp.any
+        ids = self.subwords.start_id, self.subwords.eos_id
+        search = BeamSearch(queue.rows, beams, results, steps, slots, *ids, any_of)
+
+        size = layout.mesh.size * _QUEUE * queue.rows
+        dealt = np.arange(size).reshape(-1, layout.mesh.size).T.ravel()  # to the devices in turn
+        batch = jax.tree.map(lambda x: x[dealt], self._padded(queue.sources, size, queue.length))
+        found = _decode(self.models, layout, search, whole, layout.shard(Batch(batch)).rows)
+        places = np.argsort(dealt)[: len(queue.sources)]
+        return jax.tree.map(lambda x: x[places], hosts.fetch(found))
 
     def _padded(self, sources: list[Piece], size: int, length: int) -> dict[str, Any]:
         rows = np.arange(len(sources))
@@ -257,6 +267,26 @@ def _best_ranks(scores: dict[int, Any], results: int) -> list[dict[int, int]]:
     return [ranks for _, ranks in best]
 
 
+def _queues(sources: list[Piece], beams: int, devices: int) -> Iterator[_Queue]:
+    """Yields queues of like sources. The few long go first, and compile while others decode."""
+    by_length: dict[int, list[Piece]] = {}
+    for length, group in itertools.groupby(sorted(sources, key=len)[::-1], _padded_length):
+        alike = list(group)
+        if 2 * length in by_length and len(alike) <= _FEW * devices:
+            by_length[2 * length] += alike
+        else:
+            by_length[length] = alike
+    for length, alike in by_length.items():
+        budget = _CPU_BATCH if backend.is_cpu() else _ACCELERATOR_POSITIONS // length
+        most = max(1, budget // beams)
+        rows = 1
+        while len(alike) > 2 * rows * devices and rows < most:  # a few lines pay for no full batch
+            rows = min(4 * rows, most)
+        count = math.ceil(len(alike) / (devices * _QUEUE * rows))
+        for first in range(count):
+            yield _Queue(alike[first::count], length, rows)
+
+
 def _usual_slots(steps: int, length: int, beams: int) -> int:
     """Returns a cache's size that holds the beams of nearly every source of this padded length."""
     slots = min(beams * steps, max(steps, 2 * length) + beams * (1 + beams.bit_length()))
@@ -276,8 +306,18 @@ def warn_of_lines(applies: Sequence[bool], what: str, first_line: int) -> None:
         say(f"Warning, {noun} {', '.join(lines[:5])}{more}: {what}.")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _decode(
+def _decode(models: tuple[Transformer, ...], *arguments: Any) -> tuple[Hypotheses, Array]:
+    is_wide = max(model.spec.width for model in models) >= _WIDE
+    return _compiled_search(is_wide)(models, *arguments)
+
+
+@functools.cache
+def _compiled_search(is_wide: bool) -> Any:
+    options = backend.small_matmul_options() if is_wide else {}
+    return jax.jit(_search_on_devices, static_argnums=(0, 1, 2), compiler_options=options)
+
+
+def _search_on_devices(
     models: tuple[Transformer, ...], layout: Layout, search: BeamSearch, whole: tuple, rows: dict
 ) -> tuple[Hypotheses, Array]:
     def on_device(whole: tuple, rows: dict) -> tuple[Hypotheses, Array]:

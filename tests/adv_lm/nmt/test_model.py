@@ -194,7 +194,7 @@ def plain_beam_search(source, limit, beams, results, specs):
 def test_a_queue_of_sentences_gets_what_plain_beam_search_gives_each(
     beams, results, specs, monkeypatch
 ):
-    monkeypatch.setattr("adv_lm.nmt.translator._CPU_BATCH", 4 * beams * 16)  # four rows
+    monkeypatch.setattr("adv_lm.nmt.translator._CPU_BATCH", 4 * beams)  # four rows
     sources = [[*words, EOS] for n in (1, 2, 3) for words in itertools.product(WRITABLE, repeat=n)]
     limits = [0, 0, 3, 8, 5, 8]  # by the source's length
     tokens, scores = search(sources, limits, beams, results, specs=specs)

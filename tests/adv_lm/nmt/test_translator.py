@@ -105,3 +105,12 @@ def test_a_lone_line_needs_no_full_batch_thread_or_copy_of_the_weights(batches, 
     monkeypatch.setattr(module, "Layout", None)  # which putting the weights on devices begins with
     translator.translate(["two"], KINDS, 1, 1)
     assert len(batches[-1]) == len(module.backend.devices()) * module._QUEUE
+
+
+@pytest.mark.parametrize(("short", "shapes"), [(20, {32, 128}), (300, {16, 32, 128})])
+def test_each_source_is_in_one_queue_and_a_few_short_ones_need_no_shape_of_their_own(short, shapes):
+    given = [(index,) * length for index, length in enumerate([100, 20, 20, *[9] * short])]
+    queues = list(module._queues(given, beams=5, devices=1))
+    assert {queue.length for queue in queues} == shapes
+    assert sorted(source for queue in queues for source in queue.sources) == given
+    assert all(len(queue.sources) <= module._QUEUE * queue.rows for queue in queues)
