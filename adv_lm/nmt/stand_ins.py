@@ -48,7 +48,7 @@ _GROUP = regex.compile(rf"{_CODE} | [\p{{Sc}}#]? {_NUMBER} (?:[:/-]{_NUMBER})*+ 
 _PART = regex.compile(rf"{_CODE} | \d++ (?:[:/-]\d++)*+", _FLAGS)
 _GAP = regex.compile(rf"(?:{_GROUP.pattern})(*SKIP)(*FAIL) | (?=\s|\p{{STerm}}$)", _FLAGS)
 _THOUSANDS_MARK = regex.compile(_THOUSANDS, regex.VERBOSE)
-_STAND_IN = regex.compile(f"[{STAND_INS}]")
+_UP_TO_STAND_IN = regex.compile(f"([^{STAND_INS}]*)([{STAND_INS}]?)")
 _SMALL = {str(number) for number in range(21)}
 # Other languages write other digits for these: 5000万 is 50 million, and 3 pm is 15 Uhr.
 _LARGE_UNIT = regex.compile(r"(?i)\d\s?(?:[百千万萬亿億兆천만억]|lakh|crore|लाख|करोड़|লাখ|কোটি)")
@@ -124,9 +124,20 @@ def masked(text: str, originals: Mapping[str, str]) -> str:
 
 
 def restored(translation: str, originals: Mapping[str, str]) -> str:
-    """Returns a translation with the originals put back, each at its stand-in's first place."""
-    unused = dict(originals)
-    return tidy(_STAND_IN.sub(lambda found: unused.pop(found[0], ""), translation))
+    """Returns a translation with the originals put back, each at its stand-in's first place.
+
+    One that would run into its neighbour, as an address does into a word, is set off by spaces.
+    """
+    unused, text, spans = dict(originals), "", []
+    for words, stand_in in _UP_TO_STAND_IN.findall(translation):
+        original = unused.pop(stand_in, "")
+        text += words + original
+        if original:
+            spans.append((len(text) - len(original), len(text)))
+    for start, end in reversed(spans):
+        if (start, end) not in (part.span() for part in _PART.finditer(text)):
+            text = f"{text[:start]} {text[start:end]} {text[end:]}"
+    return tidy(text)
 
 
 def completed(source: str, translation: str) -> str:

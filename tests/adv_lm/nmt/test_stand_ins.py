@@ -74,6 +74,12 @@ def test_lost_items_get_stand_ins_before_kept_ones_and_rewritten_ones_get_none()
     assert stand_ins.choose_stand_ins("2 men, 5 %s", "Zwei Männer, 5") == {A: "%s", B: "5"}
 
 
+def test_a_restored_item_does_not_run_into_its_neighbour():
+    originals = {A: "a.org/b", B: "30", C: "%s"}
+    assert stand_ins.restored(f"{A}-Seite {B}er ({C})", originals) == "a.org/b -Seite 30er (%s)"
+    assert stand_ins.restored(f"im{A} 1{B} {C}en", originals) == "im a.org/b 1 30 %s en"
+
+
 def test_a_date_is_one_stand_in_and_a_decimal_number_two():
     originals = stand_ins.choose_stand_ins("2021-03-25: $98.6", "")
     assert originals == {A: "2021-03-25", B: "98", C: "6"}
