@@ -25,11 +25,11 @@ from adv_core.task import Task
 from adv_core.training import checked_config
 from adv_lm.language.data.corpora import PUBLISHED
 from adv_lm.nmt.config import batch_rows
+from benchmarks.accelerator.cases import LARGE_LOSS
 from benchmarks.ours import loss_and_gradient
 from benchmarks.workloads import HEAD_TOKENS
 
 LOSSES = {"loss": "ours", "optax_loss": "optax", "large_loss": "ours"}
-LARGE_LOSS = 32_768, 2560, 128_256  # tokens, width and words
 
 # Llama 3 8B's shape, with one row of 4,096 tokens for each device.
 _LLAMA_8B = {

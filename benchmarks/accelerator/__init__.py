@@ -1,0 +1,1 @@
+"""All that there is to measure on a GPU, in 25 minutes."""
