@@ -240,7 +240,7 @@ class Block(nn.Module):
 
         has_cudnn = has_cudnn_attention(spec.dtype, spec.head_size, steps, mask_BTS is not None)
         inputs = query.astype(dtype), key.astype(dtype), value
-        y = attend(*inputs, mask_BTS, dtype, "cudnn" if has_cudnn else "xla")
+        y = attend(*inputs, mask_BTS, spec.dtype, "cudnn" if has_cudnn else "xla")
         return self._dense("output", y.reshape(rows, steps, -1), width), cache
 
     @nn.nowrap

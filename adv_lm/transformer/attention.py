@@ -10,10 +10,11 @@ from typing import Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from adv_core.devices.backend import is_cpu, matmul_precision, without_mask_gradient
+from adv_core.devices.matmul import matmul, operand, product
 from adv_lm.transformer import layers
 
 KeysAndValues = tuple[Array, Array]  # each [B, L, N, H]
@@ -74,8 +75,8 @@ def attend(
     with jax.default_matmul_precision(matmul_precision(dtype).name.lower()):
         if is_cpu() and value.dtype == jnp.float32 and implementation == "xla":
             if key.shape[2] == query_BTNH.shape[2]:
-                return cpu_attention(*inputs, mask_BTL)
-            return _grouped_cpu_attention(*inputs, mask_BTL)
+                return cpu_attention(*inputs, mask_BTL, dtype)
+            return _grouped_cpu_attention(*inputs, mask_BTL, dtype)
         if mask_BTL is None:
             return general(*inputs, is_causal=True)
         with without_mask_gradient():
@@ -83,7 +84,11 @@ def attend(
 
 
 def cpu_attention(
-    query_BTNH: Array, key_BLNH: Array, value_BLNH: Array, mask_BTL: Array | None = None
+    query_BTNH: Array,
+    key_BLNH: Array,
+    value_BLNH: Array,
+    mask_BTL: Array | None = None,
+    dtype: DTypeLike = jnp.float32,
 ) -> Array:
     """`dot_product_attention` with fewer passes over the logits. No mask means causal.
 
@@ -93,7 +98,7 @@ def cpu_attention(
     query, key, value = (x.swapaxes(1, 2) for x in (query_BTNH * size**-0.5, key_BLNH, value_BLNH))
 
     def attend(query: Array, keys: int, mask: Array) -> Array:
-        return _attend_by_head(query, (key[:, :, :keys].mT, value[:, :, :keys]), mask)
+        return _attend_by_head(query, (key[:, :, :keys].mT, value[:, :, :keys]), mask, dtype)
 
     if mask_BTL is not None:
         return attend(query, key.shape[2], mask_BTL[:, None]).swapaxes(1, 2)
@@ -104,16 +109,45 @@ def cpu_attention(
     return jnp.concatenate(outputs, axis=2).swapaxes(1, 2)
 
 
-def _attend_by_head(scaled_query_BNTH: Array, past: Past, mask: Array) -> Array:
-    """Returns [B, N, T, H] attention. The softmax's division is left until after the matmuls."""
+def _attend_by_head(
+    scaled_query_BNTH: Array, past: Past, mask: Array, dtype: DTypeLike = jnp.float32
+) -> Array:
+    """Returns [B, N, T, H] attention."""
     keys_BNHL, values_BNLH = past
-    logits = jnp.where(mask, scaled_query_BNTH @ keys_BNHL, jnp.finfo(keys_BNHL.dtype).min / 2)
-    exp = jnp.exp(logits - lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
-    return exp @ values_BNLH / exp.sum(axis=-1, keepdims=True)
+    logits = matmul(scaled_query_BNTH, keys_BNHL, dtype)
+    logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min / 2)
+    return _softmax_times(logits, values_BNLH, dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _softmax_times(logits_BNTL: Array, values_BNLH: Array, dtype: DTypeLike) -> Array:
+    """softmax(logits) · values. The division is left until after the matmul."""
+    return _softmax_forward(logits_BNTL, values_BNLH, dtype)[0]
+
+
+def _softmax_forward(
+    logits_BNTL: Array, values_BNLH: Array, dtype: DTypeLike
+) -> tuple[Array, tuple]:
+    exp_BNTL = operand(jnp.exp(logits_BNTL - logits_BNTL.max(axis=-1, keepdims=True)), dtype)
+    sum_BNT1 = exp_BNTL.sum(axis=-1, keepdims=True, dtype=logits_BNTL.dtype)
+    y_BNTH = product(exp_BNTL, values_BNLH, dtype) / sum_BNT1
+    return y_BNTH, (exp_BNTL, sum_BNT1, values_BNLH, y_BNTH)
+
+
+def _softmax_backward(dtype: DTypeLike, saved: tuple, d_y_BNTH: Array) -> tuple[Array, Array]:
+    """Both terms of a logit's gradient take the same rounded numbers, so that a row sums to 0."""
+    exp_BNTL, sum_BNT1, values_BNLH, y_BNTH = saved
+    d_BNTH = operand(d_y_BNTH / sum_BNT1, dtype)
+    mean_BNT1 = jnp.sum(d_BNTH * y_BNTH, axis=-1, keepdims=True)
+    d_logits_BNTL = exp_BNTL * (product(d_BNTH, values_BNLH, dtype, over=(1, 1)) - mean_BNT1)
+    return d_logits_BNTL, product(exp_BNTL, d_BNTH, dtype, over=(0, 0))
+
+
+_softmax_times.defvjp(_softmax_forward, _softmax_backward)
 
 
 def _grouped_cpu_attention(
-    query_BTNH: Array, key: Array, value: Array, mask_BTL: Array | None
+    query_BTNH: Array, key: Array, value: Array, mask_BTL: Array | None, dtype: DTypeLike
 ) -> Array:
     """`cpu_attention` with each group's queries end to end, as one head's longer sequence."""
     rows, steps, heads, size = query_BTNH.shape
@@ -122,7 +156,7 @@ def _grouped_cpu_attention(
         mask_BTL = jnp.tri(steps, dtype=bool)[None]
     query = query_BTNH.reshape(rows, steps, groups, group_size, size).transpose(0, 3, 1, 2, 4)
     mask = jnp.tile(mask_BTL, (1, group_size, 1))
-    y = cpu_attention(query.reshape(rows, -1, groups, size), key, value, mask)
+    y = cpu_attention(query.reshape(rows, -1, groups, size), key, value, mask, dtype)
     return y.reshape(query.shape).transpose(0, 2, 3, 1, 4).reshape(query_BTNH.shape)
 
 

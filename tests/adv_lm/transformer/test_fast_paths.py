@@ -54,6 +54,27 @@ def test_grouped_attention_is_the_librarys(is_causal):
     assert_same_function(fast, plain, (2, 40, 6, 32), *[(2, 40, 2, 32)] * 2)
 
 
+@pytest.mark.parametrize("groups", [2, 4])
+def test_a_cpus_attention_in_bfloat16_is_as_near_float32s_as_the_librarys(groups):
+    random = np.random.default_rng(0)
+    shapes = [(2, 130, heads, 32) for heads in (4, groups, groups)]
+    inputs = [1 + random.standard_normal(shape, np.float32) for shape in shapes]
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def results(given, dtype):
+        def function(*inputs):
+            return attend(*(x.astype(given) for x in inputs), None, dtype, "xla").astype(
+                jnp.float32
+            )
+
+        value, backward = jax.vjp(function, *inputs)
+        return value, *backward(np.sin(inputs[0]))
+
+    exact, ours = results(jnp.float32, jnp.float32), results(jnp.float32, jnp.bfloat16)
+    for x, own, librarys in zip(exact, ours, results(jnp.bfloat16, jnp.bfloat16), strict=True):
+        assert 0 < np.linalg.norm(own - x) < 1.1 * np.linalg.norm(librarys - x)
+
+
 @pytest.mark.parametrize(("rows", "groups", "lora"), [(1, 1, None), (2, 2, Lora(16, 2.0))])
 def test_a_llamas_gradient_in_bfloat16_runs_and_is_near_float32s(rows, groups, lora):
     """Whether XLA can run a bfloat16 matmul on a CPU depends on the operations around it."""
