@@ -155,12 +155,14 @@ def log_probabilities(params: Params, features: Features, targets_BT: Array) -> 
     )
 
 
-def next_token_log_probabilities(params: Params, features: Features) -> Array:
-    """[B, T, V] log Σ_k prior_k · softmax(W·h_k + b). It is not fused, so keep B·T small."""
+def next_token_logits(params: Params, features: Features) -> Array:
+    """[B, T, V] logits of Σ_k prior_k · softmax(W·h_k + b). It is not fused: keep B·T small."""
     head = Head.of(params)
     *shape, width = features.hidden.shape
     logits_MV = logits_by_word(head.embedding, features.hidden.reshape(-1, width)).T
     logits_BTKV = logits_MV.reshape(*shape, -1) + (0.0 if head.bias is None else head.bias)
+    if logits_BTKV.shape[2] == 1:
+        return logits_BTKV[:, :, 0]
     log_prior_BTK1 = jax.nn.log_softmax(features.prior_logits)[..., None]
     return jax.nn.logsumexp(log_prior_BTK1 + jax.nn.log_softmax(logits_BTKV), axis=-2)
 

@@ -21,7 +21,7 @@ from adv_core.state import Params
 from adv_lm.language.body import State
 from adv_lm.language.data.text import TextTokenizer
 from adv_lm.language.data.windows import spans
-from adv_lm.language.evaluation import next_token_log_probabilities
+from adv_lm.language.evaluation import next_token_logits
 from adv_lm.language.model import LanguageModel
 from adv_lm.tokenizers.byte_pairs import Ending
 
@@ -51,7 +51,7 @@ class Sampler:
 
     @functools.partial(jax.jit, static_argnums=0)
     def draw(self, log_p_V: Array, gumbel_V: Array) -> Array:
-        """One token's id, from standard Gumbel noise."""
+        """One token's id, from standard Gumbel noise. A constant may be added to log p."""
         log_p_V = jnp.where(np.isin(np.arange(len(log_p_V)), self.banned), -jnp.inf, log_p_V)
         if self.temperature and (self.top_k or self.top_p < 1):
             log_p_K, ids_K = jax.lax.top_k(log_p_V, min(self.top_k or len(log_p_V), len(log_p_V)))
@@ -240,8 +240,10 @@ def _joint_log_probabilities(
         else:
             known_1T = np.array([ids[start:-1]], np.int32)
             state = _state_after(model, params, known_1T, room=max(map(len, contexts)))
-        log_p_1V, state = _next(model, params, state, np.array(ids[-1:], np.int32))
-        return hosts.fetch(log_p_1V)[0], state
+        logits_1V, state = _next(model, params, state, np.array(ids[-1:], np.int32))
+        logits_V = hosts.fetch(logits_1V)[0]
+        shifted_V = logits_V - logits_V.max()
+        return shifted_V - np.log(np.exp(shifted_V).sum()), state
 
     for ids in contexts:
         own = [after(ids[:index])[0][ids[index]] for index in range(shared, len(ids))]
@@ -292,10 +294,10 @@ def _read(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _next(model: LanguageModel, params: Params, state: State, last_B: Array) -> tuple[Array, State]:
-    """Reads one token in each row. Returns [B, V] log p of the next, and the state."""
+    """Reads one token in each row. Returns [B, V] logits of the next, and the state."""
     with float32_matmuls():
         features = model.read(params, last_B[:, None], state)
-        return next_token_log_probabilities(params, features)[:, 0], features.state
+        return next_token_logits(params, features)[:, 0], features.state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
@@ -321,8 +323,8 @@ def _draw(
 
     def step(carry: Any) -> Any:
         index, last_B, tokens_BN, is_done_B, state = carry
-        log_p_BV, state = _next(model, params, state, last_B)
-        drawn_B = jax.vmap(sampler.draw)(log_p_BV, gumbel_BNV[:, index])
+        logits_BV, state = _next(model, params, state, last_B)
+        drawn_B = jax.vmap(sampler.draw)(logits_BV, gumbel_BNV[:, index])
         is_open_B = tokens_BN[:, index] == _TO_DRAW
         last_B = jnp.where(is_open_B, drawn_B, tokens_BN[:, index])
         is_done_B |= is_open_B & jnp.isin(drawn_B, np.array(sampler.stops, np.int32))

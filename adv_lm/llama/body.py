@@ -8,6 +8,8 @@ heads, H width of a head.
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from ml_collections import ConfigDict
 
@@ -27,11 +29,12 @@ from adv_core.errors import UserError
 from adv_core.noise import Noise
 from adv_core.state import LAYER_STACK, Params
 from adv_lm.language.body import Body
-from adv_lm.transformer.attention import attend, within_records, written
+from adv_lm.transformer.attention import Past, attend, attend_to_past, within_records, written
 from adv_lm.transformer.layers import Dense, dropout
 from adv_lm.transformer.rotary import Rotary, rotate
 
 _INITIAL_STD = 0.02
+_CACHE_PARTS = 4
 _PRODUCT = "product"  # marks a dense layer's output, which is dear to compute again
 
 
@@ -39,8 +42,7 @@ class Cache(NamedTuple):
     """The keys and values of the tokens that have been read."""
 
     length: Array  # [B]
-    keys: Array  # [B, L, K, S, H], as the matmuls take them
-    values: Array  # [B, L, K, S, H]
+    past: Past  # keys [B, L, K, H, S] and values [B, L, K, S, H]
 
 
 class Llama(Body):
@@ -106,7 +108,7 @@ class Llama(Body):
         mask_BTS = None
         if cache:
             positions_BT = cache.length[:, None] + positions_BT
-            keys_BS = jnp.arange(cache.keys.shape[3])[None]
+            keys_BS = jnp.arange(cache.past[1].shape[3])[None]
             mask_BTS = keys_BS[:, None] <= positions_BT[..., None]
         elif segments_BT is not None:
             positions_BT, mask_BTS = within_records(segments_BT)
@@ -123,8 +125,8 @@ class Llama(Body):
 
     @nn.nowrap
     def empty_cache(self, rows: int, length: int) -> Cache:
-        shape = rows, self.layers, self.key_value_heads, length, self.head_size
-        return Cache(jnp.zeros(rows, jnp.int32), jnp.zeros(shape), jnp.zeros(shape))
+        values = jnp.zeros((rows, self.layers, self.key_value_heads, length, self.head_size))
+        return Cache(jnp.zeros(rows, jnp.int32), (values.mT, values))
 
     @nn.nowrap
     def activation_bytes(self, length: int) -> int:
@@ -231,12 +233,11 @@ class Block(nn.Module):
             query, key = _rms_norm(spec, "query_norm", query), _rms_norm(spec, "key_norm", key)
         query, key = rotate(query, waves), rotate(key, waves)
         if cache:
+            assert mask_BTS is not None
             slots_BT = cache.length[:, None] + jnp.arange(steps)
-            cache = cache._replace(
-                keys=written(cache.keys, key, slots_BT, layer),
-                values=written(cache.values, value, slots_BT, layer),
-            )
-            key, value = (x[:, layer].swapaxes(1, 2) for x in (cache.keys, cache.values))
+            cache = cache._replace(past=written(cache.past, (key, value), slots_BT, layer))
+            y = _attend_to_layer(query, cache, layer, mask_BTS)
+            return self._dense("output", y.reshape(rows, steps, -1), width), cache
 
         has_cudnn = has_cudnn_attention(spec.dtype, spec.head_size, steps, mask_BTS is not None)
         inputs = query.astype(dtype), key.astype(dtype), value
@@ -250,6 +251,22 @@ class Block(nn.Module):
             std /= (2 * spec.layers) ** 0.5
         dense = Dense(size, spec.dtype, nn.initializers.normal(std), name in spec.biases, name=name)
         return checkpoint_name(dense(x), _PRODUCT)
+
+
+def _attend_to_layer(query_BTNH: Array, cache: Cache, layer: Array, mask_BTS: Array) -> Array:
+    """Returns attention to one layer's cache. A CPU copies that out, so only its parts in use."""
+    keys, values = cache.past
+
+    def over(size: int) -> Array:
+        past = keys[:, layer, :, :, :size], values[:, layer, :, :size]
+        return attend_to_past(query_BTNH, past, mask_BTS[..., :size])
+
+    if not is_cpu():
+        return over(values.shape[3])
+    part = math.ceil(values.shape[3] / _CACHE_PARTS)
+    last = cache.length.max() + query_BTNH.shape[1] - 1
+    branches = [functools.partial(over, part * (1 + index)) for index in range(_CACHE_PARTS)]
+    return lax.switch(last // part, branches)
 
 
 def _rms_norm(spec: Llama, name: str, x: Array) -> Array:

@@ -36,12 +36,24 @@ def as_past(keys_and_values: KeysAndValues) -> Past:
     return keys_BNLH.mT, values_BNLH
 
 
-def written(cache: Array, new_BKNH: Array, slots_BK: Array, *layer: Array) -> Array:
-    """Returns a [B, *layer, N, L, H] cache with new keys or values. A slot past L is dropped."""
-    rows, _, heads, _ = new_BKNH.shape
-    # With an index for each leading axis, XLA does not transpose the cache to write.
-    places = jnp.arange(rows)[:, None, None], *layer, jnp.arange(heads), slots_BK[..., None]
-    return cache.at[places].set(new_BKNH, mode="drop", unique_indices=True)
+def written(past: Past, new: KeysAndValues, slots_BK: Array, *layer: Array) -> Past:
+    """Returns a cache with new keys and values. A stack of caches has its `layer` as second axis.
+
+    A slot past the cache's end is dropped.
+    """
+    rows, every = (jnp.arange(len(slots_BK))[:, None], *layer), slice(None)
+    keys = past[0].at[*rows, every, every, slots_BK].set(new[0], mode="drop", unique_indices=True)
+    values = past[1].at[*rows, every, slots_BK].set(new[1], mode="drop", unique_indices=True)
+    return keys, values
+
+
+def attend_to_past(query_BKNH: Array, past: Past, mask_BKL: Array) -> Array:
+    """Returns [B, K, N, H] attention to a cache, whose heads may each serve a group of queries."""
+    (rows, _, heads, size), groups = query_BKNH.shape, past[0].shape[1]
+    query_BNKH = query_BKNH.swapaxes(1, 2) * size**-0.5
+    mask = jnp.tile(mask_BKL[:, None], (1, 1, heads // groups, 1))
+    y = _attend_by_head(query_BNKH.reshape(rows, groups, -1, size), past, mask)
+    return y.reshape(query_BNKH.shape).swapaxes(1, 2)
 
 
 def within_records(segments_BT: Array) -> tuple[Array, Array]:
@@ -191,20 +203,17 @@ class Attention(nn.Module):
 
     def recall(self, x: Array, past: Past, mask_BKL: Array) -> Array:
         """Attends from x to the part of a cache that the mask allows."""
-        query_BNKH = self._split(self.query(x)).swapaxes(1, 2)
-        y_BNKH = _attend_by_head(query_BNKH * query_BNKH.shape[3] ** -0.5, past, mask_BKL[:, None])
-        return self.output(y_BNKH.swapaxes(1, 2).reshape(x.shape))
+        y_BKNH = attend_to_past(self._split(self.query(x)), past, mask_BKL)
+        return self.output(y_BKNH.reshape(x.shape))
 
     def extend(
         self, x: Array, past: Past, slots_BK: Array, mask_BKL: Array | None
     ) -> tuple[Array, Past]:
         """Writes x's keys and values into a cache's slots, and attends. No mask means causal."""
-        rows_B1, (key, value) = jnp.arange(len(x))[:, None], self.project(x)
-        keys_BNHL = past[0].at[rows_B1, :, :, slots_BK].set(key, unique_indices=True)
-        values_BNLH = past[1].at[rows_B1, :, slots_BK].set(value, unique_indices=True)
+        past = written(past, self.project(x), slots_BK)
         if mask_BKL is None:
-            mask_BKL = jnp.arange(values_BNLH.shape[2]) <= slots_BK[..., None]
-        return self.recall(x, (keys_BNHL, values_BNLH), mask_BKL), (keys_BNHL, values_BNLH)
+            mask_BKL = jnp.arange(past[1].shape[2]) <= slots_BK[..., None]
+        return self.recall(x, past, mask_BKL), past
 
     def _split(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], self.heads, -1)

@@ -98,7 +98,10 @@ def test_sampling_from_the_cache_sees_what_evaluation_sees(prompt_length):
     assert drawn == tokens[-20:]
 
 
-def test_each_prompt_of_a_batch_gets_the_sample_that_it_would_get_alone():
+@pytest.mark.parametrize("can_rewind", [True, False])
+def test_each_prompt_of_a_batch_gets_the_sample_that_it_would_get_alone(can_rewind, monkeypatch):
+    monkeypatch.setattr(Transformer, "can_rewind", can_rewind)
+    monkeypatch.setattr("adv_lm.language.sampling._TOKENS_PER_CALL", 3)
     prompts = [[0, 5, *TEXT[:length].tolist()] for length in (9, 1, 4, 2, 1)]
     randoms = [np.random.default_rng(seed) for seed in range(len(prompts))]
     samples = sample(MODEL, PARAMS, prompts, 12, Sampler(stops=(9,)), randoms)

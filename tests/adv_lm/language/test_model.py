@@ -89,7 +89,7 @@ def test_future_tokens_do_not_change_past_predictions(model):
     changed = np.concatenate([inputs[:, :3], (inputs[:, 3:] + 1) % model.vocab_size], axis=1)
     noisy = jax.jit(model.clone(**NOISY).read)
     before, after = (
-        jax.jit(evaluation.next_token_log_probabilities)(
+        jax.jit(evaluation.next_token_logits)(
             params, noisy(params, tokens, state, None, Noise(KEY, np.arange(ROWS)))
         )
         for tokens in (inputs, changed)
@@ -158,7 +158,7 @@ def test_mos_probabilities_sum_to_one_and_equal_those_that_are_sampled_from():
 
     probabilities = jax.jit(jax.vmap(probability, out_axes=-1))(jnp.arange(MOS.vocab_size))
     assert_close(probabilities.sum(-1), np.ones(inputs.shape))
-    log_p = jax.jit(evaluation.next_token_log_probabilities)(params, features)
+    log_p = jax.jit(evaluation.next_token_logits)(params, features)
     assert_close(np.exp(log_p), probabilities)
 
 

@@ -75,11 +75,12 @@ def test_loss_and_gradients_match_float64(kind, dtype, rematerialise, tolerance,
 
 def test_sampling_from_the_cache_sees_what_the_whole_text_does(example):
     model, params, theirs = example("mistral")
-    tokens, randoms = [1, *TEXT[:7].tolist()], [np.random.default_rng(seed) for seed in (3, 4)]
-    drawn, _ = sample(model, params, [tokens, [1]], 20, Sampler(), randoms)
-    for gumbel in np.random.default_rng(3).gumbel(size=(20, WORDS)):
-        tokens.append(np.argmax(reference.next_token(*theirs, tokens)[-1] + gumbel))
-    assert drawn == tokens[-20:]
+    prompts, randoms = [[1, *TEXT[:7].tolist()], [1]], list(map(np.random.default_rng, range(2)))
+    samples = sample(model, params, prompts, 20, Sampler(), randoms)
+    for seed, (tokens, drawn) in enumerate(zip(prompts, samples, strict=True)):
+        for gumbel in np.random.default_rng(seed).gumbel(size=(20, WORDS)):
+            tokens.append(np.argmax(reference.next_token(*theirs, tokens)[-1] + gumbel))
+        assert drawn == tokens[-20:]
 
 
 def test_records_in_one_window_are_each_read_alone_and_after_the_start_token(example):
