@@ -44,14 +44,6 @@ def assign(vectors_NH: np.ndarray, count: int | None, seed: int) -> np.ndarray:
     return clusters_N
 
 
-def typical_documents(vectors_NH: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
-    """Returns up to `count` of a cluster's rows, no two equal, the nearest to its centre first."""
-    units_NH = unit_rows(vectors_NH[rows])
-    _, firsts = np.unique(units_NH, axis=0, return_index=True)
-    nearness = units_NH[firsts] @ units_NH.mean(axis=0)
-    return rows[firsts[np.argsort(-nearness, kind="stable")[:count]]]
-
-
 def _choose_count(distinct_NH: np.ndarray, seed: int) -> int:
     """Returns the count with the best silhouette (Rousseeuw 1987) on a sample, up to about 2·√N."""
     from sklearn.metrics import pairwise_distances, silhouette_score  # slow to import

@@ -32,12 +32,6 @@ def precision_plot(curves: Mapping[str, Mapping[str, float]]) -> Image:
     return line_plot(lines, x_label, "Precision", xscale="log", ylim=(0, 1.02))
 
 
-def document_map(vectors: np.ndarray, labels: Sequence[str], seed: int) -> Image:
-    """A t-SNE map of at least two documents' directions, with their labels."""
-    rows, points = map_points(vectors, seed)
-    return label_map(points, [labels[row] for row in rows])
-
-
 def map_points(vectors: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows of a sample of the documents, and their [rows, 2] places on a t-SNE map."""
     rows = np.flatnonzero(vectors.any(axis=1))  # a blank document has no direction

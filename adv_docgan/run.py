@@ -95,7 +95,8 @@ class DocumentRun(IndexedRun):
             coherence = topics.coherence(first_words, counts).round(4).tolist()
         found = []
         for unit, share in topics.listed_shares(index.vectors, index.topics).items():
-            rows = topics.typical_documents(index.vectors, index.topics, unit, _TYPICAL_DOCUMENTS)
+            members = np.flatnonzero(index.topics == unit)
+            rows = topics.typical_documents(index.vectors, members, _TYPICAL_DOCUMENTS, unit)
             found.append(
                 {
                     "unit": unit,
@@ -137,7 +138,7 @@ class DocumentRun(IndexedRun):
         groups = [np.flatnonzero(assigned == number) for number in range(assigned.max() + 1)]
         found: list[dict[str, Any]] = []
         for rows, words in zip(groups, self._words_of(groups, bags), strict=True):
-            typical = clusters.typical_documents(vectors, rows, _TYPICAL_DOCUMENTS)
+            typical = topics.typical_documents(vectors, rows, _TYPICAL_DOCUMENTS)
             named = [self.vocabulary[word] for word in words[:top]]
             summary = {"cluster": len(found), "size": len(rows), "words": named}
             found.append({**summary, "documents": [shown.entry(row) for row in typical]})

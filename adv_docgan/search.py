@@ -26,14 +26,6 @@ class Index(NamedTuple):
     is_complete: bool = True  # whether it has every document
 
 
-class Hit(NamedTuple):
-    """A document that a query found."""
-
-    row: int
-    score: float
-    cosine: float
-
-
 def exact_matches(
     queries: Collection, vocabulary: Container[str], collection: Collection
 ) -> Iterator[tuple[np.ndarray, float]]:
@@ -62,14 +54,14 @@ def rank(
     vectors_NH: np.ndarray,
     matches: Iterator[tuple[np.ndarray, float]],
     top: int,
-) -> Iterator[list[Hit]]:
+) -> Iterator[list[tuple[int, float, float]]]:
     """Yields each query's `top` documents by weight·cosine + exact, given its `exact_matches`.
 
-    A zero vector is near nothing.
+    Each is its row, that score and its cosine. A zero vector is near nothing.
 
     >>> vectors = np.array([[1.0, 0.0], [0.0, 0.0], [0.0, 0.0]])
     >>> next(rank(np.array([[2.0, 0.0]]), vectors, iter([(np.array([0, 0, 0.75]), 0.25)]), top=3))
-    [Hit(row=2, score=0.75, cosine=0.0), Hit(row=0, score=0.25, cosine=1.0)]
+    [(2, 0.75, 0.0), (0, 0.25, 1.0)]
     """
     if not len(queries_QH):
         return
@@ -83,4 +75,4 @@ def rank(
         if len(rows) > top:  # only these and their ties need sorting
             rows = rows[rounded_N[rows] >= np.partition(rounded_N[rows], -top)[-top]]
         rows = rows[np.lexsort((-cosines_N[rows], -rounded_N[rows]))[:top]]
-        yield [Hit(int(row), float(scores_N[row]), float(cosines_N[row])) for row in rows]
+        yield [(int(row), float(scores_N[row]), float(cosines_N[row])) for row in rows]

@@ -73,11 +73,11 @@ class DocumentModelling(Task):
         train, valid, test = self._corpus.rows.values()
         if vocabulary_from:
             encoder = stored_encoder(config, vocabulary_from)
-        elif words is None:
-            bag = choose_vocabulary(collection, train, data)
-            encoder = encoder_of(config, bag.fit(collection, train, data.idf_power))
         else:
-            bag = BagOfWords(tuple(words))
+            if words is None:
+                bag = choose_vocabulary(collection, train, data)
+            else:
+                bag = BagOfWords(tuple(words))
             encoder = encoder_of(config, bag.fit(collection, train, data.idf_power))
         bag, bags = encoder.bag, encoder.bag.read(collection)
         for split, rows in self._corpus.rows.items():
@@ -221,8 +221,8 @@ class DocumentModelling(Task):
 
         corpus, queries = self._corpus, self._corpus.queries("test")
         rows = queries if len(queries) > 1 else corpus.database("test")
-        labels, seed = corpus.labels[rows].tolist(), self._config.seed
-        images = {"map.png": plots.document_map(run.corpus_vectors[rows], labels, seed)}
+        mapped, points = plots.map_points(run.corpus_vectors[rows], self._config.seed)
+        images = {"map.png": plots.label_map(points, corpus.labels[rows[mapped]].tolist())}
         if curves:
             images["precision_recall.png"] = plots.precision_plot(curves)
         for name, image in images.items():

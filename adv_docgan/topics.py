@@ -97,13 +97,13 @@ def listed_shares(vectors_NH: np.ndarray, topics_N: np.ndarray) -> dict[int, flo
 
 
 def typical_documents(
-    vectors_NH: np.ndarray, topics_N: np.ndarray, topic: int, count: int
+    vectors_NH: np.ndarray, rows: np.ndarray, count: int, axis: int | None = None
 ) -> np.ndarray:
-    """Returns up to `count` of a topic's rows, no two equal, by their cosine with its axis."""
-    rows = np.flatnonzero(topics_N == topic)
-    _, firsts = np.unique(vectors_NH[rows], axis=0, return_index=True)
-    rows = rows[np.sort(firsts)]
-    return rows[np.argsort(-unit_rows(vectors_NH[rows])[:, topic], kind="stable")[:count]]
+    """Returns up to `count` of the rows, no two equal, nearest to an axis or else their centre."""
+    units_NH = unit_rows(vectors_NH[rows])
+    firsts = np.sort(np.unique(units_NH, axis=0, return_index=True)[1])
+    nearness_N = units_NH @ units_NH.mean(axis=0) if axis is None else units_NH[:, axis]
+    return rows[firsts[np.argsort(-nearness_N[firsts], kind="stable")[:count]]]
 
 
 def word_scores(vectors_NH: np.ndarray, counts_NW: sparse.csr_array) -> np.ndarray:

@@ -110,7 +110,7 @@ class ViewBatches:
         views = _thinned(self._weigh(words), self._dropout[1], _VIEW_TERMS, random)
         slots = views.indptr[:-1, None] + np.arange(_VIEW_LENGTH)
         slots = np.where(slots < views.indptr[1:, None], slots, -1).reshape(len(rows), 2, -1)
-        terms, values = (np.append(x, 0)[slots] for x in (views.indices, views.data))
+        terms, values = (np.pad(x, (0, 1))[slots] for x in (views.indices, views.data))
         return Batch({"terms": terms.astype(np.int32), "values": values.astype(np.float32)})
 
 

@@ -26,7 +26,7 @@ def test_copies_share_a_cluster_and_bound_the_count():
 
 def test_typical_documents_are_central_and_differ():
     vectors = np.array([[9, 9], [1, 0], [1, 1], [1, 1], [1, 2.0]])
-    assert clusters.typical_documents(vectors, np.arange(1, 5), 3).tolist() == [2, 4, 1]
+    assert topics.typical_documents(vectors, np.arange(1, 5), 3).tolist() == [2, 4, 1]
 
 
 def test_a_group_is_named_only_by_plain_words_that_are_particular_to_it():

@@ -254,11 +254,11 @@ def test_labels_are_drawn_as_typed(monkeypatch):
     monkeypatch.setattr(plots, "image_of", lambda f, about: drawn.append(f) or draw(f, about))
     labels = [r"$1 or $\2", "<b>x</b>", "_hidden"]
     # As a formula, the first would raise.
-    plots.document_map(np.random.default_rng(0).normal(size=(12, 3)), labels * 4, 0)
+    plots.label_map(np.random.default_rng(0).normal(size=(12, 2)), labels * 4)
     assert [text.get_text() for text in drawn[0].legends[0].get_texts()] == labels
 
     many = [f"L{number:02}" for number in range(30)]
-    plots.document_map(np.random.default_rng(0).normal(size=(30, 3)), many, 0)
+    plots.label_map(np.random.default_rng(0).normal(size=(30, 2)), many)
     assert drawn[1].legends[0].get_texts()[-1].get_text() == "30.\N{NO-BREAK SPACE}L29"
     assert len(drawn[1].axes[0].texts) == 30
 

@@ -24,7 +24,7 @@ def test_a_topic_has_only_documents_that_use_its_words_and_shows_each_once():
     counts = sparse.csr_array([[0, 1], [1, 0], [1, 0], [1, 1], [0, 1], [1, 1]])
     assigned = topics.assign(vectors, counts, np.array([[0], [1], [0]]))
     assert assigned.tolist() == [-1, 0, 0, 0, 1, -1]
-    assert topics.typical_documents(vectors, assigned, 0, 3).tolist() == [1, 3]
+    assert topics.typical_documents(vectors, np.arange(1, 4), 3, axis=0).tolist() == [1, 3]
     assert topics.listed_shares(vectors, assigned) == pytest.approx({0: 3.6 / 5, 1: 1.4 / 5})
 
 
