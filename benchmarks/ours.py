@@ -54,7 +54,7 @@ def device() -> dict[str, Any]:
 
 def loss_and_gradient(config: ConfigDict, variant: str, chunk_size: int | None = None) -> Any:
     """The output layer alone, jitted: a function of its arrays by name, and of the targets."""
-    dtype = matmul_dtype(config.precision)
+    dtype = matmul_dtype(config.precision, config.model.embedding_size)
     fused = functools.partial(_fused, Adversary.of(config), chunk_size)
     head: Callable[..., Array] = _optax if variant == "optax" else fused
 

@@ -24,7 +24,7 @@ from benchmarks.cases import OURS, Outcome, Round, Side
 Results = dict[str, dict[str, Any]]
 
 _LONGEST_CALL, _LONGEST_ROUND, _SHORTEST_ROUND = 1800, 180, 0.2  # seconds
-_OUT_OF_REACH = 1.3  # times the best peer's cost, past which a peer is neither timed nor compiled
+_TO_GO_ON, _TO_COMPILE = 1.1, 1.3  # the most that a peer may cost, over the best one
 
 _started: list[Round] = []  # in a worker
 
@@ -95,13 +95,13 @@ def take_turns(
     try:
         for name, side in sides.items():
             eager = {key: x for key, x in results.items() if not sides[key].eager}
-            if side.eager and side.eager not in _within_reach(eager):
+            if side.eager and side.eager not in _within(_TO_COMPILE, eager):
                 continue
             running[name] = running.get(name) or Worker(side.environment)
             take_turn(name)
             if OURS not in running:
                 return results
-            for slow in (running.keys() & peers_of(results).keys()) - _within_reach(results):
+            for slow in (running.keys() & peers_of(results).keys()) - _within(_TO_GO_ON, results):
                 running.pop(slow).close()
         began = time.monotonic()
         for count in range(1, rounds[-1]):
@@ -147,9 +147,9 @@ def described(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
-def _within_reach(results: Results) -> set[str]:
+def _within(factor: float, results: Results) -> set[str]:
     costs = {name: cost(side) for name, side in peers_of(results).items()}
-    return {name for name, own in costs.items() if own <= _OUT_OF_REACH * min(costs.values())}
+    return {name for name, own in costs.items() if own <= factor * min(costs.values())}
 
 
 def _begin(environment: Mapping[str, str]) -> int:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from adv_core.config import flatten, load_config, resolve
+from adv_core.config import flatten, load_config
 from adv_core.devices import heap
 from adv_core.loop import Phase
 from adv_core.noise import Noise
@@ -28,18 +28,21 @@ from benchmarks.cases import HEAD_TOKENS, Steps, Workload
 __all__ = ["HEAD_TOKENS", "first_phase", "prepare"]
 
 _POOLED_STEPS = 100  # whose sentences PyTorch may sort by length: about an epoch of Multi30k
+_prepared: dict[str, tuple[Plan, Phase, Any]] = {}  # by config, until our side takes it
 
 heap.compute_in_calling_thread()  # as `train` does, before JAX starts
 
 
 def first_phase(config: ConfigDict) -> tuple[Plan, Phase, Any]:
     """Returns a new run's plan, its first phase, and its weights and model state on the host."""
-    return _first_phase(json.dumps(flatten(config), sort_keys=True))
+    return _prepared.pop(_key(config), None) or _first_phase(checked_config(config))
 
 
-@functools.cache
-def _first_phase(settings: str) -> tuple[Plan, Phase, Any]:
-    config = checked_config(resolve(json.loads(settings)))
+def _key(config: ConfigDict) -> str:
+    return json.dumps(flatten(config), sort_keys=True)
+
+
+def _first_phase(config: ConfigDict) -> tuple[Plan, Phase, Any]:
     plan = make_plan(config, RunFolder("runs/no-such-run"), None)
     phases: list[Phase] = []
     plan.task.recipe(phases.append)
@@ -67,7 +70,8 @@ def prepare(case: Steps, folder: Path, is_tiny: bool) -> Workload:
     if is_tiny and case.kind == "training":
         case = case._replace(steps=2)  # so that the first update shows
 
-    plan, phase, (params, _) = first_phase(config)
+    plan, phase, initial = first_phase(config)
+    _prepared[_key(plan.config)], params = (plan, phase, initial), initial[0]
     if config.task == "translation":
         batches = _sentences(case, phase, is_tiny)
     elif config.task == "documents":
