@@ -1,8 +1,8 @@
 """Compiles training steps for an H100 that is not there, and prints each one's counts as JSON.
 
 A case is a config's name, with any overrides after it (`wmt14_base,micro_batch_size=4096`), or
-`loss` or `optax_loss` for the output layer alone, or `large_loss` for one of 32,768 × 2,560 ×
-128,256, or `llama_8b` or `llama_8b_lora` for Llama 3 8B's shape. docs/performance.md says more.
+`loss`, `optax_loss` or `large_loss` for the output layer alone, or `llama_8b` or `llama_8b_lora`
+for Llama 3 8B's shape. docs/performance.md says what to install.
 """
 
 import argparse
