@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from adv_core.devices.backend import is_cpu
 from adv_core.devices.matmul import matmul
 from adv_core.devices.sharding import sum_over_devices
 
@@ -67,7 +68,16 @@ class Projection(nn.Module):
     def __call__(self, terms_BL: Array, values_BL: Array) -> Array:
         small, shape = nn.initializers.normal(0.01), (self.vocab_size, self.size)
         kernel_VH = self.param("encoder", lambda key: {"kernel": small(key, shape)})["kernel"]
-        return jnp.sum(kernel_VH[terms_BL] * values_BL[..., None], axis=-2)
+        if not is_cpu():
+            return jnp.sum(kernel_VH[terms_BL] * values_BL[..., None], axis=-2)
+
+        # A term of each document at a time, since [B, L, H] would leave a CPU's cache.
+        def add(code_BH: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
+            terms_B, values_B = column
+            return code_BH + kernel_VH[terms_B] * values_B[..., None], None
+
+        columns = jnp.moveaxis(terms_BL, -1, 0), jnp.moveaxis(values_BL, -1, 0)
+        return jax.lax.scan(add, jnp.zeros((*terms_BL.shape[:-1], self.size)), columns)[0]
 
 
 def initial_head(key: Array, size: int, outside: int) -> dict[str, Array]:

@@ -20,11 +20,11 @@ from adv_core.errors import UserError
 # TPUs and recent GPUs round a float32 matmul's operands to bfloat16 or TF32 unless told not to.
 float32_matmuls = functools.partial(jax.default_matmul_precision, "float32")
 
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # where there is AVX-512, XLA takes only 256
 # XLA's default matmul library on a CPU is tuned for large matrices. With a side of 50 to 300, Eigen
 # is faster, so that library is left only the reductions.
-_SMALL_MATMUL_OPTIONS = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
-    "xla_cpu_prefer_vector_width": 512,
+_SMALL_MATMUL_OPTIONS = _CPU_OPTIONS | {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"
 }
 # A loop is one CUDA graph, which the host launches once. XLA takes only a whole list here, with no
 # "+WHILE". Collectives stay out of the graphs, and run beside the matmuls.
@@ -128,7 +128,9 @@ def without_mask_gradient() -> contextlib.AbstractContextManager[Any]:
 
 def step_options() -> dict[str, Any]:
     """`compiler_options` for any training step."""
-    return _usable(_GPU_OPTIONS) if all(map(_is_nvidia, devices())) else {}
+    if all(map(_is_nvidia, devices())):
+        return _usable(_GPU_OPTIONS)
+    return _usable(_CPU_OPTIONS) if is_cpu() else {}
 
 
 def transformer_options() -> dict[str, Any]:

@@ -80,6 +80,7 @@ def _backward(saved: tuple, d_states: State) -> tuple[Array, Array, Array, State
     recurrent_HG, (hidden_TBH, cell_TBH), values_T6BH = saved
     (width, gates), narrow, wide = recurrent_HG.shape, recurrent_HG.dtype, cell_TBH.dtype
     to_hidden = _times(recurrent_HG.T)
+    kept = wide if is_cpu() else narrow  # a CPU is slow to write a slice of half precision
 
     def step(later: State, t: Array) -> tuple[State, Array]:
         (d_gates_BG, d_cell), (_, cell, i, f, g, o) = later, _at(values_T6BH, t)
@@ -92,8 +93,8 @@ def _backward(saved: tuple, d_states: State) -> tuple[Array, Array, Array, State
             d_cell * i * (1 - g**2),
             d_hidden * tanh * o * (1 - o),
         ]
-        d_gates_BG = _one_kernel(jnp.concatenate(d_gates, axis=-1).astype(narrow))
-        return (d_gates_BG, d_cell * f), d_gates_BG
+        d_gates_BG = _one_kernel(jnp.concatenate(d_gates, axis=-1).astype(kept))
+        return (d_gates_BG.astype(narrow), d_cell * f), d_gates_BG
 
     zeros = jnp.zeros((cell_TBH.shape[1], gates), narrow), jnp.zeros_like(cell_TBH[0])
     (first_BG, d_cell_BH), d_gates_TBG = _scan_steps(step, zeros, len(cell_TBH), reverse=True)
@@ -127,7 +128,7 @@ def _at(xs: Array, t: Array) -> Array:
 
 def _one_kernel(values: Any) -> Any:
     """Has these computed together and once. XLA would repeat the work in each of their users."""
-    return lax.optimization_barrier(values)
+    return jax.tree.map(stored, values) if is_cpu() else lax.optimization_barrier(values)
 
 
 def _times(matrix: Array, may_transpose: bool = True) -> Callable[[Array], Array]:
@@ -144,6 +145,6 @@ def _times(matrix: Array, may_transpose: bool = True) -> Callable[[Array], Array
         is_padded = len(x) > _CPU_LANES or x.dtype.itemsize < 4  # one row of bfloat16 is slow
         padding = -len(x) % _CPU_LANES if is_padded else 0
         columns = transposed(jnp.pad(x, [(0, padding), (0, 0)]))
-        return stored(product(left, columns, matrix.dtype)).T[: len(x)]
+        return transposed(product(left, columns, matrix.dtype))[: len(x)]
 
     return times
