@@ -267,6 +267,8 @@ def _state_after(model: LanguageModel, params: Params, tokens_BT: np.ndarray, ro
     if not model.body.can_rewind:  # a call's padding is written to the cache too
         size += _TOKENS_PER_CALL
     state = read(_empty_cache(model, size), tokens_BT[:1, :shared])
+    if len(tokens_BT) == 1:
+        return state
     return read(_repeated(state, len(tokens_BT)), tokens_BT[:, shared:])
 
 

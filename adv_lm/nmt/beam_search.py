@@ -123,7 +123,7 @@ class BeamSearch:
             wanted = jnp.where(is_waiting(first + group), group, self.rows)
             rows, cache = lax.while_loop(
                 lambda batch: self.any_of(batch[0].is_free.sum() < wanted),
-                lambda batch: self._extend(*batch, advance, is_writable_V, penalty),
+                lambda batch: self._extend(batch[0], batch[1], advance, is_writable_V, penalty),
                 batch,
             )
             own = rows.finished, rows.has_overflowed
