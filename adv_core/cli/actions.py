@@ -155,9 +155,7 @@ def _call_method(invocation: Invocation, _: ConfigDict | None) -> Any:
     from adv_core.run import load_run
 
     command, flags, overrides = invocation
-    _keep_compiled_programs(
-        min_seconds=0.0
-    )  # on a short input, small programs are most of the work
+    _keep_compiled_programs(min_seconds=0.0)  # a short input's programs are all small
     step = None
     if STEP in command.flags:  # a task may have a --step of its own
         step = flags.pop("step", None)

@@ -164,10 +164,8 @@ class BeamSearch:
     ) -> tuple[_Rows, Any]:
         """Returns the rows and their cache after one more step."""
         alive, step_B1, limit_B1 = rows.alive, rows.step[:, None], rows.limit[:, None]
-        newest_BK = jnp.take_along_axis(alive.tokens, step_B1[..., None] - 1, 2, mode="clip")[
-            ..., 0
-        ]
-        newest_BK = jnp.where(step_B1 == 0, self.start_id, newest_BK)
+        newest_BK1 = jnp.take_along_axis(alive.tokens, step_B1[..., None] - 1, 2, mode="clip")
+        newest_BK = jnp.where(step_B1 == 0, self.start_id, newest_BK1[..., 0])
         is_unused_BL = ~rows.mask.any(axis=1)
         slots_BK = _first(is_unused_BL, self.beams)
         mask_BKL = rows.mask | (slots_BK[..., None] == jnp.arange(self.slots))
@@ -179,11 +177,8 @@ class BeamSearch:
         going = likeliest(logits_VM, is_writable_V.at[self.eos_id].set(False), going_BK)
         eos_BK = before_BK + logits_VM[self.eos_id].reshape(before_BK.shape)
         own_BK = jnp.broadcast_to(jnp.arange(self.beams), eos_BK.shape)
-        ending = (
-            jnp.where(step_B1 > 0, eos_BK, -jnp.inf),
-            own_BK,
-            jnp.full_like(own_BK, self.eos_id),
-        )
+        eos_BK = jnp.where(step_B1 > 0, eos_BK, -jnp.inf)
+        ending = eos_BK, own_BK, jnp.full_like(own_BK, self.eos_id)
         log_p_BK, parents_BK, words_BK = _best_of_both(ending, going, self.beams, by=0)
         is_new_B1T = step_B1[..., None] == jnp.arange(self.steps)
         tokens_BKT = jnp.where(is_new_B1T, words_BK[..., None], _take(alive.tokens, parents_BK))
