@@ -5,6 +5,7 @@ import dataclasses
 import math
 import signal
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -146,6 +147,7 @@ class Trainer:
         self.cut_short = False  # by `max_steps`
         self._log = MetricsLog(folder.path, self.progress, on_metrics)
         self._phases_begun, self._has_advised = 0, False
+        self._batch_maker = ThreadPoolExecutor(1)
 
     def fit(self, phase: Phase) -> None:
         """Trains the recipe's next phase to its end, or passes over it if that is already done.
@@ -166,6 +168,7 @@ class Trainer:
 
     def close(self) -> None:
         """Finishes the save in flight, and logs the steps since the last line."""
+        self._batch_maker.shutdown()
         with contextlib.closing(self._log):
             self._checkpoints.wait()
             if self.progress.unlogged and self._saved_step == self.progress.step:
@@ -277,15 +280,23 @@ class Trainer:
                         self._log.write(step, phase.unit)
                 display.update(step, goal, loss, counted)  # its steps all arrive at one moment
 
+        def next_batches(start: int) -> list[Batch]:
+            end = min(start + per_dispatch, next_validation, save_after(start), goal)
+            return [phase.batch_at(step) for step in range(start, end)]
+
         any_host, first_step = hosts.ballot(), progress.step
+        upcoming: Future[list[Batch]] | None = None
         self._log.start_clock()
         while progress.step < goal:
             if any_host(bool(interrupted)):
                 interrupted.append(signal.SIGTERM)  # for a host that had no signal of its own
                 break
             start, next_save = progress.step, save_after(progress.step)
-            end = min(start + per_dispatch, next_validation, next_save, goal)
-            state, fetch = dispatch(state, [phase.batch_at(step) for step in range(start, end)])
+            batches = upcoming.result() if upcoming else next_batches(start)
+            end, upcoming = start + len(batches), None
+            if end not in (next_validation, goal):  # on a CPU, this thread computes the step
+                upcoming = self._batch_maker.submit(next_batches, end)
+            state, fetch = dispatch(state, batches)
             progress.step = end
             unread.append((start, fetch))
             # Reports are read a dispatch late, so that the devices never wait for the host.
