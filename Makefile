@@ -67,9 +67,9 @@ test-all: lint test-ci test-newest
 	$(BIN)/pytest $(QUICK) $(MODELS)
 	$(BIN)/pytest -m slow -rP
 
-# For example: make benchmark ARGS="ptb_awd --rounds=9". Nothing else needs PyTorch.
-benchmark: install
-	$(BIN)/pip install --quiet torch==2.13.0
+# For example: make benchmark ARGS="train_ptb_awd --rounds=9". It downloads two small models.
+benchmark: pretrained
+	$(BIN)/pip install --quiet torch==2.13.0 transformers==5.27.1 peft==0.22.0 ctranslate2==4.9.5
 	$(BIN)/python -m benchmarks.pytorch.margin
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -41,7 +41,7 @@ class Command(NamedTuple):
     name: str
     run: str  # of `commands.runs.RUNS`
     input: str  # of `inputs.lines`
-    count: int  # of those
+    size: int  # in lines, or kilobytes
     flags: Mapping[str, Any] = {}
     others: Mapping[str, Side] = {}
     has_peer: bool = True
@@ -163,7 +163,7 @@ def command_sides(case: Command, has_bfloat16: bool) -> dict[str, Side]:
         return sides | {"scikit-learn": Side("commands.scikit", is_peer=True, tolerance=0)}
     tolerances = _TEXTS if case.name in ("translate", "generate") else _NUMBERS
     sides |= _ctranslate2(case, tolerances[0])
-    if case.name != "translate" and (case.count > 1 or case.run == "llama"):
+    if case.name != "translate" and (case.size > 1 or case.run == "llama"):
         sides |= _pytorch("transformers", "pytorch.pretrained", has_bfloat16, tolerances)
     return sides
 
@@ -180,7 +180,7 @@ def _ctranslate2(case: Command, tolerance: float) -> dict[str, Side]:
     """With a batch for each core, and with all cores on one. int8 is another model."""
     side, cores = Side("commands.ctranslate", is_peer=True, tolerance=tolerance), os.cpu_count()
     apart, shared = {"intra_threads": 1, "inter_threads": cores}, {"intra_threads": cores}
-    int8 = (apart if case.count > 1 else shared) | {"compute_type": "int8"}
+    int8 = (apart if case.size > 1 else shared) | {"compute_type": "int8"}
     return {
         "CTranslate2": side._replace(options=apart),
         "CTranslate2, shared cores": side._replace(options=shared),

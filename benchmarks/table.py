@@ -75,8 +75,9 @@ def _cells(modes: Mapping[str, Results]) -> list[str]:
         soonest = min(side["first_seconds"] for side in peers_of(main).values())
         first = f"{soonest / main[OURS]['first_seconds']:.2f}"
     if peers_of(commands) and "error" not in commands[OURS]:
-        command = f"{median(_over(commands, _fastest(commands))):.2f} ({_pace(commands[OURS])})"
-    spread = f"{median(warm):.2f} ({min(warm):.2f}–{max(warm):.2f})"
+        times = f"{_pace(commands[OURS])}, first {commands[OURS]['first_seconds']:.1f}"
+        command = f"{median(_over(commands, _fastest(commands))):.2f} ({times})"
+    spread = f"{_ratio(median(warm))} ({_ratio(min(warm))}–{_ratio(max(warm))})"
     peer = "; ".join([peer.removesuffix(", shared cores"), *faults(modes)])
     return [_pace(main[OURS]), spread, first, command, peer, _also(main)]
 
@@ -101,6 +102,10 @@ def _over(sides: Results, name: str) -> list[float]:
     ours, theirs = sides[OURS], sides[name]
     rounds = zip(ours["seconds"], theirs["seconds"], strict=False)
     return [(b / theirs["work"]) / (a / ours["work"]) for a, b in rounds]
+
+
+def _ratio(x: float) -> str:
+    return f"{x:.2f}" if x >= 0.1 else f"{x:.2g}"
 
 
 def _pace(side: Mapping[str, Any]) -> str:

@@ -62,5 +62,5 @@ class _LanguageModel:
         )
         return [result.sequences_ids[0] for result in results]
 
-    def _tokens(self, ids: list[int]) -> list[str]:
+    def _tokens(self, ids: list[int]) -> list[Any]:
         return [self.tokenizer.id_to_token(one) for one in ids]

@@ -46,9 +46,9 @@ def prepare(case: Command, folder: Path) -> Request:
         shutil.rmtree(export, ignore_errors=True)
         export.mkdir(parents=True)
         write_json(export / "settings.json", _export(adv_core.load_run(workdir), export))
-    path = folder / f"{case.input}_{case.count}.txt"
+    path = folder / f"{case.input}_{case.size}.txt"
     if not path.exists():
-        inputs.write(path, inputs.lines(case.input, case.count))
+        inputs.write(path, inputs.lines(case.input, case.size))
     return Request(case.name, case.flags, str(path), str(workdir), str(export))
 
 
