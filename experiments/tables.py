@@ -84,7 +84,7 @@ def _books() -> str:
 def _collections() -> str:
     def cell(arm: str, study: str, kind: str) -> str:
         lines = [line["nearest"] for line in recorded(study) if line["arm"] == arm]
-        return _mean([line[kind][0] for line in lines if kind in line]) if lines else "not run"
+        return _mean([line[kind][0] for line in lines if kind in line]) if lines else "not measured"
 
     rows = ([name, *(cell(name, *x) for x in _VECTORS.values())] for name in COLLECTIONS)
     return markdown(["collection", *_VECTORS], rows)
