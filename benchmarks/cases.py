@@ -91,6 +91,7 @@ _TEXTS = 0.2, 0.5  # two beam searches stop by different rules, and a near tie c
 _BEAM, _GREEDY = {"beam": 5}, {"temperature": 0.0}
 _DISTILGPT2 = {"model.pretrained": "distilbert/distilgpt2"}
 _FLOAT32 = {"float32": Side("ours", {"changes": {"precision": "float32"}}, tolerance=_NUMBERS[1])}
+_PLAIN = {"no adversary": Side("ours", {"changes": {"adversary.alpha": 0.0}})}
 _EVALUATE = {"`evaluate`": Side("commands.ours", {"name": "evaluate"}, tolerance=_NUMBERS[0])}
 
 CASES: dict[str, Case] = {
@@ -120,7 +121,7 @@ CASES: dict[str, Case] = {
     "train_gpt": Steps("gpt", "paragraphs", 6),
     "train_adm": Steps("adm", "paragraphs", 50),
     "train_ptb_small": Steps("ptb_small", "ptb", 8),
-    "train_ptb_awd": Steps("ptb_awd", "ptb", 1),
+    "train_ptb_awd": Steps("ptb_awd", "ptb", 1, others=_PLAIN),
     "train_news20_adm": Steps("news20_adm", "", 100),
     "loss": Steps("wt2_awd", "", 1, "loss", sizes=(HEAD_TOKENS, 400, 33_278)),
     "dynamic_evaluation": Steps("ptb_awd", "ptb", 20, "dynamic"),
