@@ -205,19 +205,21 @@ def _line_batches(sizes: list[int], max_length: int | None) -> Iterator[tuple[li
     [([1, 3], 16, 32), ([2, 4, 5], 4, 128), ([0], 1, 512)]
     """
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
-    for bound, alike in itertools.groupby(by_size, lambda index: _power_of_two(sizes[index])):
+    bounds = [max(_MIN_LENGTH, power_of_two(size)) for size in sizes]
+    for bound, alike in itertools.groupby(by_size, bounds.__getitem__):
         length = min(bound, max_length or _MIN_LENGTH)
         most_rows = max(1, _TOKENS_PER_BATCH // max(length, _MIN_LENGTH))
         while indices := list(itertools.islice(alike, most_rows)):
             if bound <= _TOKENS_PER_BATCH:
                 yield indices, most_rows, length
             else:
-                rows = min(most_rows, _power_of_two(len(indices), least=1))
+                rows = min(most_rows, power_of_two(len(indices)))
                 yield indices, rows, length if max_length else _TOKENS_PER_BATCH // rows
 
 
-def _power_of_two(size: int, least: int = _MIN_LENGTH) -> int:
-    return max(least, 1 << (size - 1).bit_length())
+def power_of_two(size: int) -> int:
+    """Returns the least one that holds `size`, so that few shapes are compiled."""
+    return 1 << (size - 1).bit_length()
 
 
 def at_real_tokens(values: Any, batch: Window) -> Any:

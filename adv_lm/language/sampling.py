@@ -21,13 +21,15 @@ from adv_core.state import Params
 from adv_lm.language.body import State
 from adv_lm.language.data.text import TextTokenizer
 from adv_lm.language.data.windows import spans
-from adv_lm.language.evaluation import next_token_logits
+from adv_lm.language.evaluation import next_token_logits, power_of_two
 from adv_lm.language.model import LanguageModel
 from adv_lm.tokenizers.byte_pairs import Ending
 
 _TOKENS_PER_CALL = 32
 MAX_ROWS = 16
 _MIN_ROOM = 64  # in a cache
+_MAX_ROOM = 1 << 14  # in a batch's cache, unless one row needs more
+_LIKE_LENGTH = 256  # tokens, by which a batch's prompts may differ
 _TO_DRAW = -1  # in place of a token
 
 
@@ -106,11 +108,8 @@ def sample(
     A prompt begins with the token that a text is read after. Those of like length share a batch.
     """
     params = model.body.for_many_calls(params)
-    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    rows = min(MAX_ROWS, 1 << (len(prompts) - 1).bit_length())
     samples: dict[int, list[int]] = {}
-    for first in range(0, len(order), rows):
-        batch = order[first : first + rows]
+    for batch, rows in _batches(list(map(len, prompts)), length, model.max_length):
         # A row that only fills the batch repeats the first prompt, and has nothing to draw.
         tokens_BT = np.zeros((rows, len(prompts[batch[-1]]) + length), np.int32)
         tokens_BT[:, : len(prompts[batch[0]])] = prompts[batch[0]]
@@ -121,6 +120,23 @@ def sample(
             drawn = tokens_BT[row, len(prompts[index]) :][:length].tolist()
             samples[index] = list(itertools.takewhile(lambda x: x not in sampler.stops, drawn))
     return [samples[index] for index in range(len(prompts))]
+
+
+def _batches(sizes: list[int], length: int, window: int | None) -> Iterator[tuple[list[int], int]]:
+    """Yields the indices of prompts of like size, shortest first, with their batch's rows.
+
+    Every row pays for the longest, in time and in its cache. A body with no window has no cache.
+
+    >>> list(_batches([9, 5000, 3, 5001, 7, 5002], length=20, window=8192))
+    [([2, 4, 0], 4), ([1, 3], 2), ([5], 2)]
+    """
+    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+    for _, group in itertools.groupby(by_size, lambda index: sizes[index] // _LIKE_LENGTH):
+        alike = list(group)
+        room = power_of_two(min(sizes[alike[-1]] + length, window or 1))
+        rows = min(MAX_ROWS, power_of_two(len(alike)), max(1, _MAX_ROOM // room))
+        for first in range(0, len(alike), rows):
+            yield alike[first : first + rows], rows
 
 
 def _fill_in(

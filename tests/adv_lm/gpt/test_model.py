@@ -8,7 +8,7 @@ from adv_core.state import Batch, ModelState
 from adv_lm.adversary import Adversary
 from adv_lm.gpt.body import Transformer
 from adv_lm.hub.gpt2 import GPT2
-from adv_lm.language import checks, dynamic, evaluation
+from adv_lm.language import checks, dynamic, evaluation, sampling
 from adv_lm.language.data.text import Stream
 from adv_lm.language.evaluation import evaluate
 from adv_lm.language.model import LanguageModel
@@ -112,6 +112,21 @@ def test_each_prompt_of_a_batch_gets_the_sample_that_it_would_get_alone(can_rewi
         new = [*tokens[-12:], 9]
         assert drawn == new[: new.index(9)]
     assert min(map(len, samples)) < max(map(len, samples))
+
+
+def test_short_prompts_do_not_pay_for_a_long_one(monkeypatch):
+    fill_in, shapes = sampling._fill_in, []
+
+    def counted(model, params, tokens_BT, *rest):
+        shapes.append(tokens_BT.shape)
+        fill_in(model, params, tokens_BT, *rest)
+
+    monkeypatch.setattr(sampling, "_fill_in", counted)
+    prompts, greedy = [[0, *np.tile(TEXT, 40).tolist()], [0, 5]], Sampler(temperature=0)
+    randoms = [np.random.default_rng(0)]
+    samples = sample(MODEL, PARAMS, prompts, 4, greedy, 2 * randoms)
+    assert shapes == [(1, 6), (1, 925)]
+    assert samples == [sample(MODEL, PARAMS, [one], 4, greedy, randoms)[0] for one in prompts]
 
 
 def test_a_body_with_a_window_but_no_cache_is_refused():
