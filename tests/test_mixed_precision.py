@@ -36,12 +36,6 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def dense_layers_as_on_an_accelerator(monkeypatch):
-    """A CPU's keep their results in float32, and so round less."""
-    monkeypatch.setattr(layers, "is_cpu", lambda: False)
-
-
 def first_phase(config, data_dir):
     task, phases = find_task(config.task)(config, data_dir, None), []
     task.recipe(phases.append)
@@ -92,10 +86,16 @@ def test_every_gradient_in_mixed_precision_is_near_float32s(case, real_data, mon
     # Batch normalisation undoes these biases, so their true gradient is 0.
     for layer in range(2):
         exact.pop(f"generator/layer_{layer}/bias", None)
-    ours, bounds = errors(), dict.fromkeys(exact, BOUND)
-    print(case, *(f"{k} {ours[k]:.2%}" for k in sorted(ours, key=ours.get)[::-1][:5]), sep="\n  ")
+    found, bounds = {"this device": errors()}, dict.fromkeys(exact, BOUND)
+    if config.task == "translation":  # a CPU's dense layers keep their results in float32
+        monkeypatch.setattr(layers, "is_cpu", lambda: False)
+        found["as on an accelerator"] = errors()
+    for where, ours in found.items():
+        worst = sorted(ours, key=ours.get)[::-1][:5]
+        print(f"{case}, {where}", *(f"{k} {ours[k]:.2%}" for k in worst), sep="\n  ")
     if config.task == "translation":
         # Any rounding flips some ReLUs, so the layer before them is held to what Flax's gets.
         monkeypatch.setattr(layers, "Dense", flax_dense)
         bounds |= {k: max(BOUND, 1.1 * x) for k, x in errors().items() if "expand" in k}
-    assert {k: x for k, x in ours.items() if not x < bounds[k]} == {}
+    for ours in found.values():
+        assert {k: x for k, x in ours.items() if not x < bounds[k]} == {}

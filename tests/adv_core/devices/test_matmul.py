@@ -9,6 +9,7 @@ from adv_core.config import find_task, flatten, resolve
 from adv_core.devices import backend
 from adv_core.devices.matmul import matmul
 from adv_core.migrations import migrate_settings
+from adv_core.state import TrainState
 from tests.models import config_of, write_data
 
 
@@ -71,3 +72,35 @@ def test_auto_takes_a_cpus_bfloat16_only_for_a_new_run_that_is_wide_enough(
 
     assert dtype(64) == jnp.bfloat16
     assert dtype(32) == dtype(64, format_version=2) == dtype(64, has_bfloat16=False) == jnp.float32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "devices", "keys"),
+    [
+        ("lm", 1, {"batch_size": 1, "model.experts": 2, "adversary.input_epsilon": 0.1}),
+        ("lm", 2, {"sampled_softmax.share": 1.0, "sampled_softmax.words": 8, "shard_state": True}),
+        ("gpt", 2, {"model.tied": False, "micro_batch_size": 1, "shard_state": True}),
+        ("gpt", 1, {"model.body": "llama", "model.key_value_heads": 1, "lora.rank": 1}),
+        ("nmt", 2, {"r_drop": 1.0, "rematerialise": True, "adversary.input_epsilon": 0.1}),
+    ],
+)
+def test_a_step_in_bfloat16_runs_and_is_near_float32s(model, devices, keys, tmp_path, use_devices):
+    """Whether XLA can run a bfloat16 matmul on a CPU depends on the operations around it."""
+    use_devices(devices)
+    sizes = {"lm": {"model.layer_sizes": (64,)}, "gpt": {}, "nmt": {}}[model]
+    sizes["model.width" if model == "nmt" else "model.embedding_size"] = 64
+    path = write_data(model, tmp_path)
+
+    def loss(precision):
+        config, phases, key = config_of(model, path, precision=precision), [], jax.random.key(0)
+        config.update_from_flattened_dict(sizes | keys)
+        task = find_task(config.task)(config, None, None)
+        task.recipe(phases.append)
+        state = TrainState.create(key, *jax.jit(task.initial)(key), phases[0].objectives)
+        state = phases[0].layout(config).place(state)
+        (report,) = phases[0].compile(config)(state, [phases[0].batch_at(0)])[1]()
+        assert report.finite
+        return report.metrics["loss"][0]
+
+    assert loss("bfloat16") == pytest.approx(loss("float32"), rel=5e-3)
