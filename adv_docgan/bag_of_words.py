@@ -122,13 +122,18 @@ class BagOfWords:
     def read(self, collection: Collection) -> Bags:
         """A collection's documents. Its words that the vocabulary has keep the vocabulary's ids."""
         own, _, _ = self._ids
-        words = [*self.words, *(word for word in collection.words if word not in own)]
-        spelling = self.spell(words)
+        others = [word for word in collection.words if word not in own]
+        spelling = self._spell(others)
         known = np.flatnonzero(np.diff(spelling.indptr))
-        counts = _select(collection, [words[index] for index in known])
-        return Bags(counts, spelling[known], collection.vectors)
+        counts = _select(collection, [*self.words, *(others[index] for index in known)])
+        return Bags(counts, sparse.vstack([self.spelling, spelling[known]]), collection.vectors)
 
-    def spell(self, words: Sequence[str]) -> sparse.csr_array:
+    @functools.cached_property
+    def spelling(self) -> sparse.csr_array:
+        """[W, V] how often each of the vocabulary's words has each term."""
+        return self._spell(self.words)
+
+    def _spell(self, words: Sequence[str]) -> sparse.csr_array:
         """[W, V] how often each word has each term."""
         word_ids, ngram_ids, hash_ids = self._ids
         size = len(self.ngrams[0]) if self.ngrams else 0

@@ -132,7 +132,7 @@ class IndexedRun(Run):
         """Each word's row of the encoder, plus its n-grams' rows by their relative weights."""
         bag, kernel = self.encoder.bag, self.encoder_params["model"]["encoder"]["kernel"]
         size = len(bag.words)
-        ngrams = bag.spell(bag.words)[:, size:] @ (bag.weights[:, None] * kernel)[size:]
+        ngrams = bag.spelling[:, size:] @ (bag.weights[:, None] * kernel)[size:]
         return np.float32(kernel[:size] + ngrams / bag.weights[:size, None])
 
     def _read_dataset(self) -> Collection:
