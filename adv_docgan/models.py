@@ -77,7 +77,7 @@ class Projection(nn.Module):
             return code_BH + kernel_VH[terms_B] * values_B[..., None], None
 
         columns = jnp.moveaxis(terms_BL, -1, 0), jnp.moveaxis(values_BL, -1, 0)
-        return jax.lax.scan(add, jnp.zeros((*terms_BL.shape[:-1], self.size)), columns)[0]
+        return jax.lax.scan(add, jnp.zeros((*values_BL.shape[:-1], self.size)), columns)[0]
 
 
 def initial_head(key: Array, size: int, outside: int) -> dict[str, Array]:
