@@ -124,15 +124,16 @@ class Layout:
 
         return lifted
 
-    def apply(self, function: Callable[[Any], Any], weights: Any) -> Any:
-        """`function(weights)`. Sharded weights reach it as slices, and each device computes it all.
+    def apply(self, function: Callable[..., Any], weights: Any, *whole: Any) -> Any:
+        """`function(weights, *whole)`, all on each device. Sharded weights reach it as slices.
 
         Left to the compiler, a function of many tokens would gather every layer at its start.
+        Pass its other arrays as `whole`: JAX cannot write into one that a function closes over.
         """
         if not self.shard_state:
-            return function(weights)
-        sharded = self._on_each_device(function, (self.specs(weights),), _WHOLE)
-        return sharded(self._as_slices(weights))
+            return function(weights, *whole)
+        given = self.specs(weights), *[_WHOLE] * len(whole)
+        return self._on_each_device(function, given, _WHOLE)(self._as_slices(weights), *whole)
 
     def sum_over_rows(self, function: RowFunction, sum_specs: Any = _WHOLE) -> RowFunction:
         """Lifts a function of some rows to a sharded batch. Sums cross devices once, at the end.

@@ -51,7 +51,7 @@ class Store:
     skipped: int = 0
 
     @classmethod
-    def of(cls, sequences: Sequence[Sequence[int]], dtype: DTypeLike = np.int32) -> Self:
+    def of(cls, sequences: Sequence[Piece], dtype: DTypeLike = np.int32) -> Self:
         """Returns a store in memory."""
         values = np.fromiter(itertools.chain.from_iterable(sequences), dtype)
         return cls(values, np.cumsum([len(one) for one in sequences], dtype=np.int64))

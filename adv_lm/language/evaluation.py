@@ -239,9 +239,9 @@ def _measure_window(
     state: State,
     tokens: Array,
 ) -> tuple[Array, State]:
-    def measured(params: Params) -> tuple[Array, State]:
+    def measured(params: Params, state: State, tokens: Array) -> tuple[Array, State]:
         features = model.read(params, tokens[:, :-1], state)
         return measure(params, features, tokens[:, 1:]), features.state
 
     with float32_matmuls():
-        return layout.apply(measured, params)
+        return layout.apply(measured, params, state, tokens)

@@ -307,7 +307,7 @@ def _read(
     model: LanguageModel, layout: Layout, params: Params, state: State, tokens_BN: Array, count: int
 ) -> State:
     with float32_matmuls():
-        return layout.apply(lambda own: model.read(own, tokens_BN, state, count).state, params)
+        return layout.apply(lambda *x: model.read(*x).state, params, tokens_BN, state, count)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from adv_core import UserError
+from adv_core.devices.sharding import Layout, is_sharded
 from adv_core.state import Batch, ModelState
 from adv_lm.adversary import Adversary
 from adv_lm.gpt.body import Transformer
@@ -112,6 +113,15 @@ def test_each_prompt_of_a_batch_gets_the_sample_that_it_would_get_alone(can_rewi
         new = [*tokens[-12:], 9]
         assert drawn == new[: new.index(9)]
     assert min(map(len, samples)) < max(map(len, samples))
+
+
+def test_sharded_weights_give_the_same_samples(use_devices):
+    use_devices(2)
+    sharded, prompts = Layout(shard_state=True).place(PARAMS), [[0, 5, 3], [0, 4, 2, 7]]
+    assert is_sharded(sharded)
+    greedy, randoms = Sampler(temperature=0), 2 * [np.random.default_rng(0)]
+    expected = sample(MODEL, PARAMS, prompts, 4, greedy, randoms)
+    assert sample(MODEL, sharded, prompts, 4, greedy, randoms) == expected
 
 
 def test_short_prompts_do_not_pay_for_a_long_one(monkeypatch):
