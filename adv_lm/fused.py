@@ -25,6 +25,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
@@ -263,7 +264,9 @@ def logit_matmul_vjp(
         return d_hidden_RD, matmul("rv,rd->vd", d_logits_RV, scaled_RD) * unit
     # Only a flat array behind a barrier makes XLA transpose the elements, and not just the axes.
     scaled_DR = lax.optimization_barrier(scaled_RD.T.ravel()).reshape(scaled_RD.shape[::-1])
-    return d_hidden_RD, matmul("dr,rv->dv", scaled_DR, d_logits_RV) * unit
+    # With a free layout, the caller's transpose would be folded in, and fail at run time.
+    d_own_DV = with_layout_constraint(matmul("dr,rv->dv", scaled_DR, d_logits_RV), Layout((0, 1)))
+    return d_hidden_RD, d_own_DV * unit
 
 
 def summing_layout(x: Array, dtype: DTypeLike) -> Array:
