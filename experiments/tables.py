@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.table import markdown
+from benchmarks.table import markdown, ratios
 from experiments.arms import COLLECTIONS
 from experiments.run import RESULTS, recorded, recorded_curves
 
@@ -44,18 +44,6 @@ _NEWS20 = {  # the study, the arm, and the split or baseline
     "Its autoencoder alone": ("documents", "dae", "test"),
 }
 _FRACTIONS = ("0.0002", "0.01", "0.2")
-_BENCHMARK_CASES = {
-    "ptb_small": "One-layer LSTM",
-    "ptb_awd": "`ptb_awd`",
-    "ptb_mos": "`ptb_mos`",
-    "wt2_mos": "`wt2_mos`",
-    "gpt": "`gpt`",
-    "multi30k_tiny": "Small translator",
-    "news20_adm": "`news20_adm`",
-    "sampling": "Sampling from `gpt`",
-    "dynamic": "Dynamic evaluation",
-    "loss": "Fused loss",
-}
 
 
 def refreshed(page: str) -> str:
@@ -118,16 +106,7 @@ def _news20() -> str:
 
 
 def _speeds() -> str:
-    cases = json.loads((RESULTS / "benchmark.json").read_bytes())["cases"]
-    rows = []
-    for case, name in _BENCHMARK_CASES.items():
-        sides = cases[case]["sides"]
-        ours = sides["ours"]["rates"]
-        theirs = max(sides["eager"]["rates"], sides["compiled"]["rates"], key=statistics.median)
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
-        rows.append([name, f"{statistics.median(ours):,.0f}", ratio])
-    return markdown(["case", "per second", "over PyTorch"], rows)
+    return ratios(json.loads((RESULTS / "benchmark.json").read_bytes()))
 
 
 def _mean(precisions: Sequence[float]) -> str:
