@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from adv_core.devices import hosts
+from adv_core.devices import hosts, threads
 from adv_core.devices.backend import float32_matmuls
 from adv_core.devices.sharding import Layout
 from adv_core.devices.slices import as_taken_by
@@ -41,12 +41,14 @@ class Score(NamedTuple):
 
 def mean_loss(loss: Loss, params: Params, state: ModelState, batches: Iterable[Batch]) -> Score:
     """Scores the batches in order, and carries the model's state from each to the next."""
-    layout, sums = Layout.of(params), []
+    layout = Layout.of(params)
     params, state = layout.place(params), hosts.put(state, layout.replicated)
-    for batch in batches:
+
+    def step(state: ModelState, batch: Batch) -> tuple[tuple[float, float], ModelState]:
         (total, count), state = _score_batch(loss, layout, params, state, layout.shard(batch))
-        sums.append((float(total), float(count)))  # far smaller than two arrays
-    return Score.of(sums)
+        return (float(total), float(count)), state  # far smaller than two arrays
+
+    return Score.of(threads.scan(step, state, batches))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

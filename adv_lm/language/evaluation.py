@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from adv_core.devices import threads
 from adv_core.devices.backend import float32_matmuls
 from adv_core.devices.sharding import Layout
 from adv_core.ensemble import log_mean
@@ -89,17 +91,14 @@ class StaticModel(NamedTuple):
     def measure(self, stream: Stream, max_batches: int | None, measure: Measure) -> Iterator[Any]:
         """Applies `measure` at every token: `at_real_tokens` of each batch."""
         windows = batches_of(self.model, stream, self.columns, max_batches)
-        return itertools.starmap(at_real_tokens, self.measure_windows(windows, measure))
+        layout = Layout.of(self.params)
 
-    def measure_windows(
-        self, windows: Iterable[Window], measure: Measure
-    ) -> Iterator[tuple[Any, Window]]:
-        """Yields `measure` of each window, with the window. Each passes its state to the next."""
-        state, layout = self.model.initial_state(self.columns), Layout.of(self.params)
-        for window in windows:
-            tokens = np.concatenate([window["inputs"][:, :1], window["targets"]], axis=1)
+        def step(state: State, window: Window) -> tuple[Any, State]:
+            tokens = _tokens(window)
             values, state = _measure_window(self.model, measure, layout, self.params, state, tokens)
-            yield values, window
+            return at_real_tokens(values, window), state
+
+        return threads.scan(step, self.model.initial_state(self.columns), windows)
 
 
 def evaluate_together(members: Sequence[Any], stream: Stream, max_batches: int | None) -> Score:
@@ -180,19 +179,37 @@ def measure_lines(
     """
     if start_id is not None:
         lines = [np.insert(line, 0, start_id) for line in lines]
-    lookup = np.arange(model.vocab_size, dtype=np.int32)
+    layout = Layout.of(params)
+
+    def step(state: State, part: _LineWindow) -> tuple[dict[int, np.ndarray], State]:
+        tokens, is_real_BT = _tokens(part.window), part.window["weights"] > 0
+        state = model.initial_state(len(tokens)) if part.is_first else state
+        values, state = _measure_window(model, measure, layout, params, state, tokens)
+        own = map(operator.getitem, np.asarray(values), is_real_BT)
+        return dict(zip(part.lines, own, strict=False)), state
+
     pieces: list[list[np.ndarray]] = [[] for _ in lines]
+    for by_line in threads.scan(step, model.initial_state(1), _line_windows(model, lines)):
+        for index, values in by_line.items():
+            pieces[index].append(values)
+    return [np.concatenate(own) for own in pieces]
+
+
+class _LineWindow(NamedTuple):
+    window: Window
+    lines: list[int]  # the index of each row's, except for padding at the end
+    is_first: bool
+
+
+def _line_windows(model: LanguageModel, lines: Sequence[np.ndarray]) -> Iterator[_LineWindow]:
+    lookup = np.arange(model.vocab_size, dtype=np.int32)
     for indices, rows, length in _line_batches([len(x) - 1 for x in lines], model.max_length):
         padding = [np.zeros(1, np.int32)] * (rows - len(indices))
         batch = Store.of([*(lines[index] for index in indices), *padding])
         stream = Stream(batch.values, lookup)
         overlap = model.overlap if length == model.max_length else 0
         windows = sliding_windows(stream, batch.starts + 1, batch.ends, length, overlap)
-        for values, window in StaticModel(model, params, rows).measure_windows(windows, measure):
-            values_BT, is_real_BT = np.asarray(values), window["weights"] > 0
-            for row, index in enumerate(indices):
-                pieces[index].append(values_BT[row, is_real_BT[row]])
-    return [np.concatenate(own) for own in pieces]
+        yield from (_LineWindow(one, indices, not place) for place, one in enumerate(windows))
 
 
 def _line_batches(sizes: list[int], max_length: int | None) -> Iterator[tuple[list[int], int, int]]:
@@ -220,6 +237,11 @@ def _line_batches(sizes: list[int], max_length: int | None) -> Iterator[tuple[li
 def power_of_two(size: int) -> int:
     """Returns the least one that holds `size`, so that few shapes are compiled."""
     return 1 << (size - 1).bit_length()
+
+
+def _tokens(window: Window) -> np.ndarray:
+    """[B, T + 1] a window's first input, and then its targets."""
+    return np.concatenate([window["inputs"][:, :1], window["targets"]], axis=1)
 
 
 def at_real_tokens(values: Any, batch: Window) -> Any:

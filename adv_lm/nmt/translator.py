@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ import numpy as np
 import regex
 from jax import Array
 
-from adv_core.devices import backend, hosts
+from adv_core.devices import backend, hosts, threads
 from adv_core.devices.backend import float32_matmuls
 from adv_core.devices.sharding import Layout, any_on_any_device
 from adv_core.display import say
@@ -34,7 +33,6 @@ _EXTRA_LENGTH = 10
 _CPU_BATCH = 80  # sentences × beams
 _ACCELERATOR_POSITIONS = 40_960  # sentences × beams × source positions, on a device
 _FEW = 32  # sentences, which cost less with twice the padding than in a program of their own
-_CPU_THREADS = 3
 _QUEUE = 16  # batches
 _WIDE = 256  # from here on, a CPU's step is mostly dense layers of a few rows, and not attention
 _CONTINUATION = regex.compile(r"<0x[89AB].>|\p{Mark}")  # a character's later byte, or its accent
@@ -181,13 +179,7 @@ class Translator:
         def decode(queue: _Queue) -> tuple[Hypotheses, np.ndarray]:
             return self._search_queue(queue, beams, results, all_slots)
 
-        if backend.is_cpu() and devices == 1 and len(queues) > 1:
-            # A step's operations are too small to share between cores, so queues run side by side.
-            with ThreadPoolExecutor(_CPU_THREADS) as pool:
-                decoded = list(pool.map(decode, queues))
-        else:
-            decoded = list(map(decode, queues))
-
+        decoded = threads.side_by_side(decode, queues)
         found: dict[Piece, Hypotheses] = {}
         again: list[Piece] = []
         for queue, (hypotheses, has_overflowed) in zip(queues, decoded, strict=True):
@@ -282,7 +274,8 @@ def _queues(sources: list[Piece], beams: int, devices: int) -> Iterator[_Queue]:
         rows = 1
         while len(alike) > 2 * rows * devices and rows < most:  # a few lines pay for no full batch
             rows = min(4 * rows, most)
-        count = math.ceil(len(alike) / (devices * _QUEUE * rows))
+        batches = math.ceil(len(alike) / (devices * rows))
+        count = max(math.ceil(batches / _QUEUE), min(batches, threads.lanes()))
         for first in range(count):
             yield _Queue(alike[first::count], length, rows)
 

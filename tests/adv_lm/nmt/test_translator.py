@@ -101,7 +101,7 @@ def test_warnings_count_from_the_first_line(batches, capsys):
 def test_a_lone_line_needs_no_full_batch_thread_or_copy_of_the_weights(batches, monkeypatch):
     translator = copier()
     translator.translate(["one"], KINDS, 1, 1)
-    monkeypatch.setattr(module, "ThreadPoolExecutor", None)
+    monkeypatch.setattr(module.threads, "ThreadPoolExecutor", None)
     monkeypatch.setattr(module, "Layout", None)  # which putting the weights on devices begins with
     translator.translate(["two"], KINDS, 1, 1)
     assert len(batches[-1]) == len(module.backend.devices()) * module._QUEUE
