@@ -9,7 +9,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -125,7 +125,8 @@ class BagOfWords:
         others = [word for word in collection.words if word not in own]
         spelling = self._spell(others)
         known = np.flatnonzero(np.diff(spelling.indptr))
-        counts = _select(collection, [*self.words, *(others[index] for index in known)])
+        new = {others[index]: len(self.words) + place for place, index in enumerate(known)}
+        counts = _select(collection, own | new, len(self.words) + len(new))
         return Bags(counts, sparse.vstack([self.spelling, spelling[known]]), collection.vectors)
 
     @functools.cached_property
@@ -228,10 +229,9 @@ def _english(words: Iterable[str]) -> set[str]:
     return {word for word in words if len(word) > 1 and word[0].isalpha()} - ENGLISH_STOP_WORDS
 
 
-def _select(collection: Collection, words: Sequence[str]) -> sparse.csr_array:
-    ids = {word: index for index, word in enumerate(words)}
+def _select(collection: Collection, ids: Mapping[str, int], size: int) -> sparse.csr_array:
     pairs = [(column, ids[word]) for column, word in enumerate(collection.words) if word in ids]
     rows, columns = np.array(pairs, np.int32).reshape(-1, 2).T
-    shape = len(collection.words), len(words)
+    shape = len(collection.words), size
     selection = sparse.csr_array((np.ones(len(pairs), np.int32), (rows, columns)), shape=shape)
     return (collection.counts @ selection).sorted_indices()

@@ -37,16 +37,19 @@ def exact_matches(
       [N] the share of a query's weight that each document has among those words, and the share
       that lies in the other words.
     """
-    asked = {word: index for index, word in enumerate(queries.words)}
-    ids = {word: index for index, word in enumerate(collection.words) if word in asked}
-    has_WN = collection.counts[:, list(ids.values())].astype(bool).T.tocsr()
-    idf_W = np.log((1 + len(collection)) / has_WN.sum(axis=1))
-    is_lacking_W = np.array([word not in vocabulary for word in ids], bool)
-    asks_QW = queries.counts[:, [asked[word] for word in ids]]
+    asked = [word for word in queries.words if word in collection.columns]
+    has_NW = collection.counts[:, [collection.columns[word] for word in asked]].tocsc()
+    documents = np.split(has_NW.indices, has_NW.indptr[1:-1])  # of each word
+    idf_W = np.log((1 + len(collection)) / np.diff(has_NW.indptr))
+    is_lacking_W = np.array([word not in vocabulary for word in asked], bool)
+    asks_QW = queries.counts[:, [queries.columns[word] for word in asked]]
     for words in np.split(asks_QW.indices, asks_QW.indptr[1:])[:-1]:
         lacking = words[is_lacking_W[words]]
         shares = idf_W[lacking] / idf_W[words].sum()
-        yield shares @ has_WN[lacking], 1 - shares.sum()
+        exact_N = np.zeros(len(collection))
+        for word, share in zip(lacking, shares, strict=True):
+            exact_N[documents[word]] += share
+        yield exact_N, 1 - shares.sum()
 
 
 def rank(

@@ -51,6 +51,11 @@ class Collection:
     ids: list[str]
     vectors: np.ndarray | None = None  # [N, E] at length 1, or zero for a document without one
 
+    @functools.cached_property
+    def columns(self) -> dict[str, int]:
+        """Each word's column of `counts`."""
+        return {word: column for column, word in enumerate(self.words)}
+
     @classmethod
     def from_documents(
         cls, documents: Iterable[Document], word_rule: str, fold_unicode: bool = True
