@@ -31,8 +31,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
 # Rows of logits held at once. Fewer rows starve the matmuls; more leave a CPU's cache.
-_CPU_CHUNK_ROWS = 256
-_WIDE = 512  # a CPU repacks the embedding for each chunk, and a wide one costs more than the logits
+_CPU_CHUNK_ROWS = 512
 _ACCELERATOR_CHUNK_ROWS = 2048
 _VOCABULARY_TILE = 128
 _MAX_UNROLLED_CHUNKS = 2
@@ -320,9 +319,8 @@ def scan_chunks(
     chunk_size: int | None,
 ) -> tuple[Any, Any]:
     """`lax.scan` over equal chunks of the leading axis, the last one padded with zeros."""
-    tokens, experts, width = shape_NKD
-    cpu_rows = _CPU_CHUNK_ROWS * (2 if width >= _WIDE else 1)
-    rows = cpu_rows if _is_cpu() else _ACCELERATOR_CHUNK_ROWS
+    tokens, experts, _ = shape_NKD
+    rows = _CPU_CHUNK_ROWS if _is_cpu() else _ACCELERATOR_CHUNK_ROWS
     chunks = max(1, math.ceil(tokens / (chunk_size or max(1, rows // experts))))
     size = max(1, math.ceil(tokens / chunks))
 

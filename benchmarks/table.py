@@ -94,7 +94,8 @@ def _also(sides: Results) -> str:
 
 
 def _fastest(sides: Results) -> str:
-    return min(peers_of(sides), key=lambda name: cost(sides[name]))
+    """The peer that we lead least. Rounds are paired, since a machine's speed drifts."""
+    return min(peers_of(sides), key=lambda name: median(_over(sides, name)))
 
 
 def _over(sides: Results, name: str) -> list[float]:

@@ -274,8 +274,9 @@ def _queues(sources: list[Piece], beams: int, devices: int) -> Iterator[_Queue]:
         rows = 1
         while len(alike) > 2 * rows * devices and rows < most:  # a few lines pay for no full batch
             rows = min(4 * rows, most)
-        batches = math.ceil(len(alike) / (devices * rows))
-        count = max(math.ceil(batches / _QUEUE), min(batches, threads.lanes()))
+        # Each queue ends with a batch that is partly empty, so a core is given at least two.
+        batches = len(alike) / (devices * rows)
+        count = max(math.ceil(batches / _QUEUE), min(int(batches / 2), threads.lanes()))
         for first in range(count):
             yield _Queue(alike[first::count], length, rows)
 
