@@ -11,7 +11,9 @@ import jax
 
 from adv_core.devices import backend
 
-Item, Result, State = TypeVar("Item"), TypeVar("Result"), TypeVar("State")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+State = TypeVar("State")
 
 _MAX_LANES = 3  # each needs its own working memory
 

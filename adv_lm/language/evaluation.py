@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -185,8 +184,8 @@ def measure_lines(
         tokens, is_real_BT = _tokens(part.window), part.window["weights"] > 0
         state = model.initial_state(len(tokens)) if part.is_first else state
         values, state = _measure_window(model, measure, layout, params, state, tokens)
-        own = map(operator.getitem, np.asarray(values), is_real_BT)
-        return dict(zip(part.lines, own, strict=False)), state
+        rows = zip(part.lines, np.asarray(values), is_real_BT, strict=False)
+        return {index: own_T[is_real_T] for index, own_T, is_real_T in rows}, state
 
     pieces: list[list[np.ndarray]] = [[] for _ in lines]
     for by_line in threads.scan(step, model.initial_state(1), _line_windows(model, lines)):
