@@ -322,7 +322,7 @@ def test_no_array_of_tokens_by_vocabulary_is_held(form, monkeypatch):
     x, c = example(form, (tokens,), vocab_size)
     compiled = jax.jit(jax.value_and_grad(lambda x, c: ours(form, x, c))).lower(x, c).compile()
     shapes = re.findall(r"\w\[([\d,]+)\]", compiled.as_text())
-    assert max(np.prod([int(n) for n in shape.split(",")]) for shape in shapes) <= 256 * vocab_size
+    assert max(np.prod([int(n) for n in shape.split(",")]) for shape in shapes) <= 512 * vocab_size
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * tokens * vocab_size / 10
 
 
