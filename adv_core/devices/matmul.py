@@ -72,7 +72,9 @@ def stored(x: Array) -> Array:
     """
     if not backend.is_cpu():
         return x
-    return with_layout_constraint(jnp.asarray(x), Layout(tuple(range(x.ndim))))
+    # If a constraint or its gradient is an output of a `jit`, JAX 0.10 misreads the other outputs'
+    # layouts. The copies prevent that, and compile to nothing.
+    return jnp.array(with_layout_constraint(jnp.array(x), Layout(tuple(range(x.ndim)))))
 
 
 def transposed(matrix: Array) -> Array:

@@ -54,6 +54,17 @@ def test_a_cpu_runs_all_three_products_in_bfloat16(sizes, is_transposed):
     assert types == ["bf16"] * 3
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_gradient_that_leaves_a_jit_does_not_scramble_the_other_outputs(dtype):
+    x, kernel = np.arange(600.0).reshape(20, 30), np.ones((30, 2))
+
+    @jax.jit
+    def gradient_and_transpose(x, kernel):
+        return jax.grad(lambda kernel: matmul(x, kernel, dtype).sum())(kernel), (2 * x).T
+
+    np.testing.assert_array_equal(gradient_and_transpose(x, kernel)[1] + 1, 2 * x.T + 1)
+
+
 @pytest.mark.parametrize(("model", "key"), [("gpt", "embedding_size"), ("nmt", "width")])
 def test_auto_takes_a_cpus_bfloat16_only_for_a_new_run_that_is_wide_enough(
     model, key, tmp_path, monkeypatch
