@@ -104,14 +104,29 @@ def matmul(subscripts: str, left: Array, right: Array) -> Array:
 
     Float32 operands follow `jax.default_matmul_precision`, which half ones have no use for.
     """
-    is_half = jnp.result_type(left, right).itemsize < 4
-    return jnp.einsum(
+    dtype = jnp.result_type(left, right)
+    product = jnp.einsum(
         subscripts,
-        left,
-        right,
-        precision=lax.Precision.DEFAULT if is_half else None,
+        _row_major(left, dtype),
+        _row_major(right, dtype),
+        precision=lax.Precision.DEFAULT if dtype.itemsize < 4 else None,
         preferred_element_type=jnp.result_type(left, right, jnp.float32),
     )
+    return _row_major(product, dtype)
+
+
+def _row_major(x: Array, dtype: DTypeLike) -> Array:
+    """An operand or the result of a matmul in `dtype`, shielded from the transposes around it.
+
+    XLA first picks a CPU's bfloat16 kernel, and then folds those into the matmul. The kernel takes
+    no transposed left operand, so the program would fail as it runs.
+    """
+    if not _is_cpu_bfloat16(dtype):
+        return x
+    # JAX misreads arrays if a constraint is a `jit`'s output, or has a later axis under `vmap`.
+    # The reshapes prevent both, in the gradient too.
+    stack = jnp.asarray(x).reshape(1, *x.shape)
+    return with_layout_constraint(stack, Layout(tuple(range(stack.ndim)))).reshape(x.shape)
 
 
 def keep_only(keep: Array, x: Array) -> Array:
@@ -259,22 +274,20 @@ def logit_matmul_vjp(
     """
     d_hidden_RD = scale_R[:, None] * matmul("rv,vd->rd", d_logits_RV, operand_VD)
     scaled_RD, unit = narrow(scale_R[:, None] * hidden_RD, operand_VD.dtype)
-    if not _sums_transposed(operand_VD.dtype):
+    if not _is_cpu_bfloat16(operand_VD.dtype):
         return d_hidden_RD, matmul("rv,rd->vd", d_logits_RV, scaled_RD) * unit
-    # Only a flat array behind a barrier makes XLA transpose the elements, and not just the axes.
-    scaled_DR = lax.optimization_barrier(scaled_RD.T.ravel()).reshape(scaled_RD.shape[::-1])
-    # With a free layout, the caller's transpose would be folded in, and fail at run time.
-    d_own_DV = with_layout_constraint(matmul("dr,rv->dv", scaled_DR, d_logits_RV), Layout((0, 1)))
-    return d_hidden_RD, d_own_DV * unit
+    return d_hidden_RD, matmul("dr,rv->dv", scaled_RD.T, d_logits_RV) * unit
 
 
 def summing_layout(x: Array, dtype: DTypeLike) -> Array:
-    """A [V, D] array in the layout in which the embedding's gradient is summed, or back again."""
-    return x.T if _sums_transposed(dtype) else x
+    """A [V, D] array in the layout in which the embedding's gradient is summed, or back again.
+
+    A CPU has no bfloat16 matmul of a transposed left operand, and logits are slow to turn.
+    """
+    return x.T if _is_cpu_bfloat16(dtype) else x
 
 
-def _sums_transposed(dtype: DTypeLike) -> bool:
-    """A CPU has no bfloat16 matmul of a transposed left operand, and logits are slow to turn."""
+def _is_cpu_bfloat16(dtype: DTypeLike) -> bool:
     return _is_cpu() and dtype == jnp.bfloat16
 
 

@@ -143,6 +143,21 @@ def test_bfloat16_gradients_hold_under_vmap_of_transposed_inputs(mapped, monkeyp
     assert_close(jax.tree.map(lambda v: v[1], both), expected, 2e-2)
 
 
+@pytest.mark.parametrize("form", ["definition", "softmax"])
+def test_bfloat16_gradients_hold_through_a_vmap_over_the_columns_of_hidden(form):
+    """XLA would fold that transpose into a matmul, which a CPU then fails to run."""
+    x, c = example(form, (70,), vocab_size=131, width=66, scale=0.3)
+    x = jax.tree.map(lambda v: v.astype(jnp.bfloat16), x)
+
+    def total(x):
+        losses = jax.vmap(lambda h, c: each(form, x | {"hidden": h}, c), (1, 0))(x["hidden"], c)
+        return losses @ c["weights"]
+
+    gradient = jax.jit(jax.grad(total))(x | {"hidden": x["hidden"].T})
+    _, expected = our_value_and_gradient("definition", jax.tree.map(np.float32, x), c)
+    assert_close(gradient | {"hidden": gradient["hidden"].T}, expected, 2e-2)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_the_adversary_does_nothing_at_zero_hidden(form):
     x, c = example(form)
