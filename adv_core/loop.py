@@ -41,7 +41,8 @@ class Phase:
       name: what the display calls it.
       unit: what the first objective counts, such as "tokens".
       objectives: what each step minimises, in order.
-      batch_at: the global batch for a step, counted from 0 over all phases.
+      batch_at: the global batch for a step, counted from 0 over all phases. Another thread may
+        call it, while the steps before are running.
       next_check: the first step count after the given one at which to validate.
       validate: scores weights on validation data.
       last_step: the step count at which the phase ends, as far as can be told now.
