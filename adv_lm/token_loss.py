@@ -17,6 +17,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from ml_collections import ConfigDict
 
+from adv_core.devices.backend import is_cpu
 from adv_core.errors import UserError, place_in
 from adv_lm import losses
 from adv_lm.registry import find_loss
@@ -40,7 +41,7 @@ class Tokens:
       weights: [B, T], 0 for padding.
       counts: [V] how often each id is a target in the training data; set for a user's loss.
       step: the number of steps before this one.
-      dtype: the type of the matmuls' operands.
+      softmax_dtype: the type of the operands of the matmuls in `cross_entropy`.
       label_smoothing: the config's.
       chunk_size: the fused loss's.
     """
@@ -53,9 +54,14 @@ class Tokens:
     weights: Array
     counts: Array | None = None
     step: Array | None = None
-    dtype: DTypeLike = jnp.float32
+    softmax_dtype: DTypeLike = jnp.float32
     label_smoothing: float = 0.0
     chunk_size: int | None = None
+
+    @property
+    def dtype(self) -> DTypeLike:
+        """The type for a user's own matmuls. On a CPU, some in bfloat16 fail as they run."""
+        return jnp.float32 if is_cpu() else self.softmax_dtype
 
     def cross_entropy(self, epsilon: ArrayLike = 0.0, margin: ArrayLike = 0.0) -> Array:
         """[B, T] the model's fused loss under a radius and a margin, which get no gradient.
@@ -74,7 +80,7 @@ class Tokens:
     def _fused(
         self, softmax: _Loss, mixture: _Loss, epsilon: ArrayLike, margin: ArrayLike
     ) -> Array:
-        hidden, embedding = self.hidden.astype(self.dtype), self.embedding.astype(self.dtype)
+        hidden, embedding = (x.astype(self.softmax_dtype) for x in (self.hidden, self.embedding))
         options = {"margin": margin, "bias": self.bias, "chunk_size": self.chunk_size}
         if self.prior_logits is None:
             options["label_smoothing"] = self.label_smoothing

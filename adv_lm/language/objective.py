@@ -83,7 +83,7 @@ class TrainingLoss:
             targets=targets,
             weights=weights,
             step=batch.step,
-            dtype=self.model.dtype,
+            softmax_dtype=self.model.dtype,
             chunk_size=self.chunk_size,
         )
         negatives = batch.shared.get("negatives")

@@ -110,7 +110,7 @@ class SampledTokens(Tokens):
             self._for_experts(epsilon),
             self.negatives,
             self.bias,
-            self.dtype,
+            self.softmax_dtype,
             self._for_experts(margin),
         )
 

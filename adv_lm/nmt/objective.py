@@ -71,7 +71,7 @@ class TranslationLoss:
             targets=target.tokens,
             weights=target.weights,
             step=batch.step,
-            dtype=self.model.spec.dtype,
+            softmax_dtype=self.model.spec.dtype,
             label_smoothing=self.label_smoothing,
             chunk_size=self.chunk_size,
         )
@@ -91,8 +91,8 @@ class TranslationLoss:
         adversary = cast(Adversary, self.token_loss)
         radii = [adversary.radius(x.hidden, x.embedding, x.targets) for x in (first, second)]
         total = r_drop_loss_sum(
-            jnp.stack([first.hidden, second.hidden], axis=-2).astype(first.dtype),
-            first.embedding.astype(first.dtype),
+            jnp.stack([first.hidden, second.hidden], axis=-2).astype(first.softmax_dtype),
+            first.embedding.astype(first.softmax_dtype),
             first.targets,
             jnp.stack(radii, axis=-1),
             first.weights,

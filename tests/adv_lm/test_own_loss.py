@@ -100,6 +100,23 @@ def test_a_loss_by_frequency_matches_the_formula_and_padding_adds_nothing(
     assert metrics == {"count": 900 + 40 + 7 + 1 + 3, "when": 5 * 5}
 
 
+def test_a_loss_may_multiply_in_any_form_in_the_type_that_it_is_given():
+    """A CPU fails to run this matmul in bfloat16."""
+    hidden, embedding = np.ones((1, 80, 64), np.float32), np.ones((64, 64), np.float32)
+    fields = {"bias": None, "targets": np.ones((1, 80), int), "weights": np.ones((1, 80))}
+
+    def by_column(tokens):
+        operands = tokens.hidden[0].astype(tokens.dtype), tokens.embedding.astype(tokens.dtype)
+        columns = jnp.matmul(*operands, preferred_element_type=jnp.float32).T
+        return (columns**2).sum(axis=0, keepdims=True)
+
+    def total(hidden, embedding):
+        tokens = Tokens(hidden=hidden, embedding=embedding, softmax_dtype=jnp.bfloat16, **fields)
+        return own(by_column)(tokens)[0]
+
+    assert jax.jit(total)(hidden, embedding) == 80 * 64**3
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
