@@ -123,10 +123,13 @@ def _row_major(x: Array, dtype: DTypeLike) -> Array:
     """
     if not _is_cpu_bfloat16(dtype):
         return x
-    # JAX misreads arrays if a constraint is a `jit`'s output, or has a later axis under `vmap`.
-    # The reshapes prevent both, in the gradient too.
-    stack = jnp.asarray(x).reshape(1, *x.shape)
-    return with_layout_constraint(stack, Layout(tuple(range(stack.ndim)))).reshape(x.shape)
+
+    # JAX misreads arrays if a constraint or its gradient is an output of a `jit`, or is under a
+    # `vmap` over a later axis. A reshape on each side prevents both, and compiles to nothing.
+    def reshaped(x: Array) -> Array:
+        return jnp.asarray(x).reshape(1, *x.shape).reshape(x.shape)
+
+    return reshaped(with_layout_constraint(reshaped(x), Layout(tuple(range(x.ndim)))))
 
 
 def keep_only(keep: Array, x: Array) -> Array:
