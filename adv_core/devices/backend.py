@@ -96,6 +96,11 @@ def matmul_precision(dtype: DTypeLike) -> lax.Precision:
     return lax.Precision.DEFAULT if jnp.dtype(dtype).itemsize < 4 else lax.Precision.HIGHEST
 
 
+def power_of_two(size: int) -> int:
+    """Returns the least one that holds `size`, so that few shapes are compiled."""
+    return 1 << (size - 1).bit_length()
+
+
 def aligned(size: int) -> int:
     """The size to pad a matrix's side to. An accelerator would otherwise pad it at every use."""
     return size if is_cpu() else size + -size % _TILE

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from adv_core.devices import threads
-from adv_core.devices.backend import float32_matmuls
+from adv_core.devices.backend import float32_matmuls, power_of_two
 from adv_core.devices.sharding import Layout
 from adv_core.ensemble import log_mean
 from adv_core.evaluation import Score, mean_loss
@@ -231,11 +231,6 @@ def _line_batches(sizes: list[int], max_length: int | None) -> Iterator[tuple[li
             else:
                 rows = min(most_rows, power_of_two(len(indices)))
                 yield indices, rows, length if max_length else _TOKENS_PER_BATCH // rows
-
-
-def power_of_two(size: int) -> int:
-    """Returns the least one that holds `size`, so that few shapes are compiled."""
-    return 1 << (size - 1).bit_length()
 
 
 def _tokens(window: Window) -> np.ndarray:

@@ -15,13 +15,13 @@ import numpy as np
 from jax import Array
 
 from adv_core.devices import hosts
-from adv_core.devices.backend import float32_matmuls, is_cpu
+from adv_core.devices.backend import float32_matmuls, is_cpu, power_of_two
 from adv_core.devices.sharding import Layout
 from adv_core.state import Params
 from adv_lm.language.body import State
 from adv_lm.language.data.text import TextTokenizer
 from adv_lm.language.data.windows import spans
-from adv_lm.language.evaluation import next_token_logits, power_of_two
+from adv_lm.language.evaluation import next_token_logits
 from adv_lm.language.model import LanguageModel
 from adv_lm.tokenizers.byte_pairs import Ending
 

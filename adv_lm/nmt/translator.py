@@ -288,7 +288,7 @@ def _usual_slots(steps: int, length: int, beams: int) -> int:
 
 
 def _padded_length(ids: Sequence[int]) -> int:
-    return max(_SHORTEST_SHAPE, 1 << (len(ids) - 1).bit_length())
+    return max(_SHORTEST_SHAPE, backend.power_of_two(len(ids)))
 
 
 def warn_of_lines(applies: Sequence[bool], what: str, first_line: int) -> None:
