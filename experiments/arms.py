@@ -27,6 +27,8 @@ COLLECTIONS = {
     "10kgnad": "data.path=runs/texts/10kgnad.csv",
 }
 
+SIZES = (20_000, 200_000)  # documents
+
 _SHAKESPEARE = (
     "data.path=runs/texts/shakespeare data.subwords=1000 model.embedding_size=256 "
     "model.layer_sizes=256 batch_size=32 optimizer.learning_rate=0.008 epochs=28 "
@@ -76,6 +78,11 @@ def _glover(config: str, texts: str, seeds: int = 3) -> Arm:
     return Arm(config, changes, seeds)
 
 
+def _lines(size: int) -> Arm:
+    changes = f"data.path=runs/texts/lines_{size}.jsonl model.encoder=runs/texts/static_minilm"
+    return Arm("adm_encoder", f"{changes} figures=False", seeds=1)
+
+
 def _book(config: str, language: str, changes: str = "") -> Arm:
     return Arm(config, f"data.path=runs/texts/{language}.txt {changes}".strip(), 1, bzip2=True)
 
@@ -122,6 +129,7 @@ STUDIES = {
         "best": Arm("news20_best", baselines=True),
     },
     "encoder": {name: Arm("adm_encoder", data, rivals=True) for name, data in COLLECTIONS.items()},
+    "sizes": {str(size): _lines(size) for size in SIZES},  # see sizes.py
     "translation": {
         "baseline": Arm("multi30k_tiny", _PLAIN_MULTI30K),
         "short": Arm("multi30k_tiny", "steps=6000", seeds=2),
