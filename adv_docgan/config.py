@@ -126,6 +126,7 @@ KEYS = Keys(
         "adversary.negatives": Key("generator", one_of("generator", "none", "shuffled", "random")),
         "adversary.margin": Key(None, NOT_NEGATIVE, float, ignored_if=_has_no_adversary),
         "adversary.pull_away": Key(0.0, NOT_NEGATIVE, ignored_if=_has_no_adversary),
+        "adversary.learned_scale": Key(False, inherited=True, ignored_if=_has_no_adversary),
         "optimizer.name": Key("adam", one_of("adam", "sgd")),
         "optimizer.learning_rate": Key(1e-4, POSITIVE),
         "optimizer.beta1": Key(0.5, RATE),
@@ -149,7 +150,7 @@ def use_weighted_model(config: ConfigDict) -> None:
     """A denoising autoencoder of term weights, with a linear, centred code."""
     config.data.weighting = "tfidf"
     config.model.update(leak=1.0, corruption=0.7, shared_mask=False, centre=True)
-    config.adversary.negatives = "none"
+    config.adversary.update(negatives="none", learned_scale=True)
     config.optimizer.update(learning_rate=2e-3, beta1=0.9, schedule="linear")
     config.steps = 5000
 

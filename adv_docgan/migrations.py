@@ -32,7 +32,7 @@ STEPS = {
             "head.neighbours": None,
             "head.steps": None,
         },
-        kept={"data.fold_unicode": False},
+        kept={"data.fold_unicode": False, "adversary.learned_scale": True},
     ),
 }
 

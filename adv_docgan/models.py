@@ -100,13 +100,14 @@ class Generator(nn.Module):
     """z → 300 → 300, each with batch normalisation and ReLU → [B, V] logits.
 
     It runs only in training, so it keeps no running statistics. Its batch statistics are over the
-    real rows, and in the step (`sharded`) over those of all devices. Only the output layer
-    multiplies in `dtype`.
+    real rows, and in the step (`sharded`) over those of all devices. Glover's normalisation learns
+    a shift, but no scale. Only the output layer multiplies in `dtype`.
     """
 
     vocab_size: int
     sharded: bool = False
     dtype: DTypeLike = jnp.float32
+    learned_scale: bool = False
 
     @nn.compact
     def __call__(self, x: Array, is_real_B: Array) -> Array:
@@ -115,7 +116,8 @@ class Generator(nn.Module):
             x = _dense(size, jnp.float32, name=f"layer_{index}")(x)
             x -= batch_mean(x, is_real_B, self.sharded)
             x *= jax.lax.rsqrt(batch_mean(x**2, is_real_B, self.sharded) + _NORM_EPSILON)
-            x *= self.param(f"scale_{index}", nn.initializers.ones, (size,))
+            if self.learned_scale:
+                x *= self.param(f"scale_{index}", nn.initializers.ones, (size,))
             x = jax.nn.relu(x + self.param(f"shift_{index}", nn.initializers.zeros, (size,)))
         return _dense(self.vocab_size, self.dtype, name="output")(x)
 

@@ -86,9 +86,10 @@ def _docnade(config: ConfigDict, encoder: Any, bags: Bags) -> Fields:
 def _autoencoder(config: ConfigDict, encoder: Any, bags: Bags) -> Fields:
     dtype, margin = matmul_dtype(config.precision), config.adversary.margin
     model = encoder.model.clone(dtype=dtype)
+    generator = Generator(model.vocab_size, learned_scale=config.adversary.learned_scale)
     game = Game(
         autoencoder=model,
-        generator=Generator(model.vocab_size, sharded=True, dtype=dtype),
+        generator=generator.clone(sharded=True, dtype=dtype),
         negatives=config.adversary.negatives,
         weighted=config.data.weighting == "tfidf",
         margin=_MARGIN_PER_WORD * model.vocab_size if margin is None else margin,

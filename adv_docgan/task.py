@@ -131,8 +131,8 @@ class DocumentModelling(Task):
         params = {"model": model.init(model_key, *model.example())["params"]}
         if config.adversary.negatives == "generator":
             noise, is_real = jnp.zeros((1, NOISE_SIZE)), jnp.ones(1, bool)
-            variables = Generator(model.vocab_size).init(other_key, noise, is_real)
-            params["generator"] = variables["params"]
+            generator = Generator(model.vocab_size, learned_scale=config.adversary.learned_scale)
+            params["generator"] = generator.init(other_key, noise, is_real)["params"]
         if is_joined(config):
             params |= encoder.initial(other_key, self._training, config.head.encoder_share)
         return params, ModelState()

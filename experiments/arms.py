@@ -73,9 +73,9 @@ def _nmt(changes: str) -> Arm:
     return Arm("nmt", f"data.source=en {changes}", seeds=1, real_text=True)
 
 
-def _glover(config: str, texts: str, seeds: int = 3) -> Arm:
+def _glover(config: str, texts: str) -> Arm:
     changes = f"data.name= data.path=runs/texts/glover_{texts} data.hold_out=rows figures=False"
-    return Arm(config, changes, seeds)
+    return Arm(config, changes, seeds=1)
 
 
 def _lines(size: int) -> Arm:
@@ -108,15 +108,16 @@ STUDIES = {
     },
     "documents": {
         "adm": _news20("adm")._replace(baselines=True),
-        "adm_ae": _news20("adm_ae"),
+        "adm_scaled": _news20("adm", "adversary.learned_scale=True"),
+        "adm_ae": _news20("adm_ae", "adversary.learned_scale=True"),
         "dae": _news20("dae"),
         "docnade": _news20("docnade", seeds=1),
         "docnade_tree": _news20("docnade_tree"),
         "weighted": _news20("best:autoencoder"),
     },
     "glover": {  # `python -m experiments.glover` writes its texts
-        "docnade_tree_bodies": _glover("news20_docnade_tree", "bodies", seeds=1),
-        "dae_bodies": _glover("news20_dae", "bodies", seeds=1),
+        "docnade_tree_bodies": _glover("news20_docnade_tree", "bodies"),
+        "dae_bodies": _glover("news20_dae", "bodies"),
         "code": _glover("experiments/glover.py", "posts"),
         "code_bodies": _glover("experiments/glover.py", "bodies"),
     },

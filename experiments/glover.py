@@ -4,13 +4,12 @@
     python -m experiments.glover
 
 That writes his tokens of the whole posts, and of their bodies alone, to runs/texts. As a config,
-this file trains his model: it replaces three parts of ours, for the rest of the process.
+this file trains his model: it replaces two parts of ours, for the rest of the process.
 """
 
 import functools
 import json
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import flax.linen as nn
@@ -21,11 +20,6 @@ from adv_core import load_config
 from adv_core.data.corpora import locate
 from adv_docgan import models
 from adv_docgan.data import batches, corpora
-
-
-def param_but_scales(module: nn.Module, name: str, *arguments: Any) -> Any:
-    """`Module.param`, but batch normalisation learns no scale, as by default in TF-Slim."""
-    return 1.0 if name.startswith("scale_") else nn.Module.param(module, name, *arguments)
 
 
 class FixedOrder:
@@ -43,7 +37,6 @@ def get_config(variant: str = "") -> ConfigDict:
     untruncated = nn.initializers.variance_scaling(2, "fan_in", "normal")
     dense = functools.partial(models._dense, kernel_init=untruncated)
     mock.patch.object(models, "_dense", dense).start()  # unlike `=`, it fails on a stale name
-    mock.patch.object(models.Generator, "param", param_but_scales).start()
     mock.patch.object(batches, "Shuffled", FixedOrder).start()
     return load_config(f"news20_adm:{variant}")
 

@@ -17,14 +17,13 @@ class Generator(nn.Module):
     def __init__(self, params: dict[str, Any]) -> None:
         super().__init__()
         self.layers = nn.ModuleList(linear(params[f"layer_{i}"]) for i in range(2))
-        self.scales = nn.ParameterList(params[f"scale_{i}"] for i in range(2))
         self.shifts = nn.ParameterList(params[f"shift_{i}"] for i in range(2))
         self.output = linear(params["output"])
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, V] documents, from [B, 50] noise."""
-        for layer, scale, shift in zip(self.layers, self.scales, self.shifts, strict=True):
-            x = F.relu(F.batch_norm(layer(x), None, None, scale, shift, training=True, eps=1e-3))
+        for layer, shift in zip(self.layers, self.shifts, strict=True):
+            x = F.relu(F.batch_norm(layer(x), None, None, bias=shift, training=True, eps=1e-3))
         return torch.sigmoid(self.output(x))
 
 

@@ -49,26 +49,29 @@ def generated(weights, x):
     for i in range(2):
         x = x @ weights[f"layer_{i}"]["kernel"] + weights[f"layer_{i}"]["bias"]
         x = (x - x.mean(axis=0)) / np.sqrt(((x - x.mean(axis=0)) ** 2).mean(axis=0) + 1e-3)
-        x = x * weights[f"scale_{i}"] + weights[f"shift_{i}"]
+        x = x * weights.get(f"scale_{i}", 1) + weights[f"shift_{i}"]
         x = np.where(x.real > 0, x, 0)
     return 1 / (1 + np.exp(-x @ weights["output"]["kernel"] - weights["output"]["bias"]))
 
 
 @pytest.mark.parametrize(
-    ("margin", "pull_away", "devices"), [(100.0, 0, 1), (0.0, 9, 1), (100.0, 9, 8)]
+    ("margin", "pull_away", "devices", "scaled"),
+    [(100.0, 0, 1, False), (0.0, 9, 1, True), (100.0, 9, 8, False)],
 )
 def test_one_step_is_glovers_and_each_player_leaves_the_other_untouched(
-    margin, pull_away, devices, monkeypatch, use_devices
+    margin, pull_away, devices, scaled, monkeypatch, use_devices
 ):
     use_devices(devices)
     monkeypatch.setattr(models, "_GENERATOR_LAYERS", (3, 3))
     autoencoder = models.Autoencoder(WORDS, 2, 0.2)
     settings = "generator", False, margin, 0.4, True, pull_away
-    game = Game(autoencoder, models.Generator(WORDS, True), *settings)
+    network = models.Generator(WORDS, learned_scale=scaled)
+    game = Game(autoencoder, network.clone(sharded=True), *settings)
     params = {
         "model": filled(autoencoder, BAGS),
-        "generator": filled(models.Generator(WORDS), np.zeros((ROWS, 50)), np.ones(ROWS, bool)),
+        "generator": filled(network, np.zeros((ROWS, 50)), np.ones(ROWS, bool)),
     }
+    assert ("scale_0" in params["generator"]) == scaled
     players = [
         Objective(game.discriminator_loss, optax.sgd(0.1), ("model",)),
         Objective(game.generator_loss, optax.sgd(0.1), ("generator",), "generator_loss"),
