@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from adv_docgan.report import PRECISION
 from benchmarks.table import markdown, ratios
 from experiments.arms import COLLECTIONS
 from experiments.run import RESULTS, recorded, recorded_curves
@@ -40,10 +41,20 @@ _NEWS20 = {  # the study, the arm, and the split or baseline
     "Weighted autoencoder": ("documents", "weighted", "test"),
     "DocNADE, with a tree": ("documents", "docnade_tree", "test"),
     "Glover's GAN": ("documents", "adm", "test"),
-    "The GAN without corruption": ("documents", "adm_ae", "test"),
+    "The GAN without corruption, with a learned scale": ("documents", "adm_ae", "test"),
     "Its autoencoder alone": ("documents", "dae", "test"),
 }
 _FRACTIONS = ("0.0002", "0.01", "0.2")
+_GLOVERS_OWN = {  # read from his plot, and measured with his model's code
+    "His paper": ("1", PRECISION["adm"]),
+    "His code": ("3", ".543 .527 .502 .459 .387 .260 .136"),
+}
+_GLOVER = {  # the study and the arm
+    "`news20_adm`": ("documents", "adm"),
+    "With `adversary.learned_scale`": ("documents", "adm_scaled"),
+    "With his tokens, order and initial weights": ("glover", "code"),
+    "The same, on the posts' bodies alone": ("glover", "code_bodies"),
+}
 
 
 def refreshed(page: str) -> str:
@@ -52,6 +63,7 @@ def refreshed(page: str) -> str:
         "books": _books,
         "collections": _collections,
         "encoder": _encoder,
+        "glover": _glover,
         "news20": _news20,
         "speeds": _speeds,
     }
@@ -72,7 +84,7 @@ def _books() -> str:
 def _collections() -> str:
     def cell(arm: str, study: str, kind: str) -> str:
         lines = [line["nearest"] for line in recorded(study) if line["arm"] == arm]
-        return _mean([line[kind][0] for line in lines if kind in line]) if lines else "not measured"
+        return _mean([line[kind][0] for line in lines if kind in line])
 
     rows = ([name, *(cell(name, *x) for x in _VECTORS.values())] for name in COLLECTIONS)
     return markdown(["collection", *_VECTORS], rows)
@@ -82,8 +94,6 @@ def _encoder() -> str:
     rows = []
     for name in COLLECTIONS:
         lines = [line for line in recorded("encoder") if line["arm"] == name]
-        if not lines:
-            continue
         scores = {
             kind: np.array([[*line["nearest"][kind], line["k_means"][kind]] for line in lines])
             for kind in ("ours", *_TREATMENTS)
@@ -103,6 +113,15 @@ def _news20() -> str:
         means = (_mean([curve[fraction] for curve in curves]) for fraction in _FRACTIONS)
         rows.append([name, *means])
     return markdown(["model", *_FRACTIONS], rows)
+
+
+def _glover() -> str:
+    rows = [[name, runs, *curve.split()] for name, (runs, curve) in _GLOVERS_OWN.items()]
+    for name, source in _GLOVER.items():
+        curves = recorded_curves(*source, "test")
+        means = (_mean([curve[fraction] for curve in curves]) for fraction in curves[0])
+        rows.append([name, str(len(curves)), *means])
+    return markdown(["test precision", "runs", *curves[0]], rows)
 
 
 def _speeds() -> str:
