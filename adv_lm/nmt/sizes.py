@@ -30,7 +30,7 @@ SAMPLE: Settings = {
 
 class _Size(NamedTuple):
     megabytes: float  # the most text, on both sides, that this size is for
-    subwords: int
+    subwords: int  # with the third that capitals may take
     layers: int
     width: int
     batch_size: int
@@ -41,7 +41,7 @@ class _Size(NamedTuple):
 _SIZES = (
     _Size(0.3, 1200, 2, 128, 1024, 0.3, 0.5),
     _Size(2, 3000, 3, 128, 2048, 0.2, 0.5),
-    _Size(15, 6000, 4, 128, 2048, 0.1, 0.4),
+    _Size(15, 9000, 4, 128, 2048, 0.1, 0.4),
     _Size(150, 16_000, 4, 256, 4096, 0.1, 0.2),
     _Size(math.inf, 48_000, 6, 512, 16_384, 0.1, 0.1),
 )
