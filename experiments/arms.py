@@ -98,6 +98,7 @@ STUDIES = {
         "wide": _wide_ptb(),
         "light": _wide_ptb("dropout.input=0.3 dropout.recurrent=0.25 dropout.output=0.25"),
         "decay": _wide_ptb("optimizer.weight_decay=0.15"),
+        "slow_decay": _wide_ptb("optimizer.learning_rate=0.004 optimizer.weight_decay=0.6"),
     },
     "books": {
         **{name: _book("lm", name) for name in ("english", "french", "russian", "chinese")},
