@@ -147,6 +147,9 @@ STUDIES = {
         "varied": _nmt(_RAW_MULTI30K, seeds=3),
         "plain": _nmt(f"{_RAW_MULTI30K} data.varied=0", seeds=3)._replace(real_text=False),
         "varied_6000": _nmt(f"{_RAW_MULTI30K} data.subwords=6000"),
+        "less_varied_6000": _nmt(f"{_RAW_MULTI30K} data.varied=0.2 data.subwords=6000")._replace(
+            real_text=False, blind=True
+        ),
         "plain_6000": _nmt(f"{_RAW_MULTI30K} data.varied=0 data.subwords=6000", seeds=2),
         "tico19": _nmt("data.target=fr data.path=runs/texts/all.en-fr.tmx"),
     },
