@@ -38,7 +38,8 @@ _SHAKESPEARE = (
 
 _PLAIN_MULTI30K = "steps=6000 r_drop=0 dropout=0.2 optimizer.name=adamw data.subwords=10000"
 
-_RAW_MULTI30K = "data.target=de data.name=multi30k_raw"
+_RAW_MULTI30K = "data.source=en data.target=de data.name=multi30k_raw"
+_TICO19 = "data.source=en data.target=fr data.path=runs/texts/all.en-fr.tmx"
 _SHUFFLED = "data.path=runs/texts/shuffled data.source=en data.target=de"  # see misaligned.py
 _BRIEF_MULTI30K = (
     "data.lowercase=False evaluation.tokenizer=auto data.subwords=4000 model.layers=2 steps=1200 "
@@ -68,10 +69,6 @@ def _first_epochs(config: str, epochs: int) -> Arm:
 
 def _news20(model: str, changes: str = "", seeds: int = 3) -> Arm:
     return Arm(f"news20_{model}", f"data.hold_out=rows {changes}".strip(), seeds)
-
-
-def _nmt(changes: str, seeds: int = 1) -> Arm:
-    return Arm("nmt", f"data.source=en {changes}", seeds, real_text=True)
 
 
 def _glover(config: str, texts: str) -> Arm:
@@ -144,13 +141,15 @@ STUDIES = {
         "member": Arm("multi30k_tiny", "checkpoint_every=200"),
     },
     "real_text": {
-        "varied": _nmt(_RAW_MULTI30K, seeds=3),
-        "plain": _nmt(f"{_RAW_MULTI30K} data.varied=0", seeds=3)._replace(real_text=False),
-        "varied_6000": _nmt(f"{_RAW_MULTI30K} data.subwords=6000"),
-        "less_varied_6000": _nmt(f"{_RAW_MULTI30K} data.varied=0.2 data.subwords=6000")._replace(
-            real_text=False, blind=True
+        "varied": Arm("nmt", _RAW_MULTI30K, real_text=True),
+        "plain": Arm("nmt", f"{_RAW_MULTI30K} data.varied=0"),
+        "varied_6000": Arm("nmt", f"{_RAW_MULTI30K} data.subwords=6000", seeds=1, real_text=True),
+        "less_varied_6000": Arm(
+            "nmt", f"{_RAW_MULTI30K} data.varied=0.2 data.subwords=6000", seeds=1, blind=True
         ),
-        "plain_6000": _nmt(f"{_RAW_MULTI30K} data.varied=0 data.subwords=6000", seeds=2),
-        "tico19": _nmt("data.target=fr data.path=runs/texts/all.en-fr.tmx"),
+        "plain_6000": Arm(
+            "nmt", f"{_RAW_MULTI30K} data.varied=0 data.subwords=6000", seeds=2, real_text=True
+        ),
+        "tico19": Arm("nmt", _TICO19, seeds=1, real_text=True),
     },
 }
