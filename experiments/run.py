@@ -23,7 +23,7 @@ from experiments import real_text, rivals
 from experiments.arms import STUDIES, Arm
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
-_ADVTEXT = [sys.executable, "-m", "launch.main"]
+ADVTEXT = [sys.executable, "-m", "launch.main"]
 
 
 def recorded(study: str) -> list[dict[str, Any]]:
@@ -52,7 +52,7 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
     if arm.config.startswith(("news20", "adm")) and seed:
         changes["figures"] = "False"
     flags = [f"--config.{key}={text}" for key, text in changes.items()]
-    command = [*_ADVTEXT, f"--config={arm.config}", *flags, f"--workdir={workdir}"]
+    command = [*ADVTEXT, f"--config={arm.config}", *flags, f"--workdir={workdir}"]
     is_resumed = workdir.exists()
     start = time.monotonic()
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
@@ -64,7 +64,7 @@ def measure(arm: Arm, seed: int, workdir: Path) -> dict[str, Any]:
         line["gib"] = round(usage.ru_maxrss / 2**20, 2)
     results = json.loads((workdir / "results.json").read_bytes())
     if arm.baselines and seed == 0:
-        command = [*_ADVTEXT, "evaluate", "--baselines", f"--workdir={workdir}"]
+        command = [*ADVTEXT, "evaluate", "--baselines", f"--workdir={workdir}"]
         scores = json.loads(subprocess.check_output(command))
         results |= {key: scores[key] for key in ("tfidf_precision", "lsa_precision")}
     with ProcessPoolExecutor(1) as pool:  # memory held here would count in later runs' peaks

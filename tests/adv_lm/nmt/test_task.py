@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import subprocess
 
 import jax
@@ -129,3 +130,12 @@ def test_published_configs_take_steps_at_full_size(name, real_data, tmp_path, mo
     print(name, run.parameters, losses)
     assert round(run.parameters / 1e6, 1) == MILLIONS[name]
     assert losses[1] < losses[0] < math.log(config.data.subwords) + 2
+
+
+def test_a_finished_run_is_scored_again_with_other_decoding(tiny, translator, tmp_path):
+    workdir = shutil.copytree(translator.workdir, tmp_path / "run")
+    lines = logged(workdir)
+    run = train(tiny(decoding__beam=1), workdir)
+    assert logged(workdir) == lines
+    assert run.results["valid_chrf"] == translator.evaluate(split="valid", beam=1)["chrf"]
+    assert run.results["valid_chrf"] != translator.results["valid_chrf"]

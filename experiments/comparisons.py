@@ -1,0 +1,61 @@
+"""The `compare` commands behind docs/adversary.md. Each adds a line to its record.
+
+    python -m experiments.comparisons margin
+
+A comparison that is already recorded is skipped, and one that was stopped resumes.
+"""
+
+import argparse
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from adv_core.analysis.comparison import read_comparison
+from experiments.run import ADVTEXT, record, recorded
+
+STUDY = "adversary"
+
+_SMALL = "--config=experiments/small_translator.py"
+_SCORES = ("bleu", "chrf", "exact_match", "perplexity")  # what the record keeps
+
+COMPARISONS = {
+    "margin": (
+        f"{_SMALL} --tune=adversary.margin=0.5,1.5,3 --tune=label_smoothing=0,0.1,0.2 "
+        "--tune=dropout=0.05,0.15 --tune=decoding.length_power=1,1.5 --seeds=5"
+    ),
+}
+
+
+def summary(comparison: dict[str, Any]) -> dict[str, Any]:
+    """The seeds, each trial's validation score, and each arm's main figures."""
+    trials = comparison["search"]["trials"] if comparison["search"] else {}
+    return {
+        "seeds": comparison["seeds"],
+        "search": {setting: trial["score"] for setting, trial in trials.items()},
+        "arms": {
+            setting: {key: x for key, x in arm["figures"].items() if key.endswith(_SCORES)}
+            for setting, arm in comparison["arms"].items()
+        },
+    }
+
+
+def main() -> None:
+    """Runs and records each comparison that is not recorded yet."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=COMPARISONS)
+    parser.add_argument("--machine", default=platform.machine(), help="the hardware to record")
+    options = parser.parse_args()
+    for name in options.names:
+        if any(line["name"] == name for line in recorded(STUDY)):
+            continue
+        flags, workdir = COMPARISONS[name], Path("runs", STUDY, name)
+        subprocess.run([*ADVTEXT, "compare", *flags.split(), f"--workdir={workdir}"], check=True)
+        comparison = read_comparison(workdir)
+        assert comparison is not None
+        about = {"name": name, "machine": options.machine, "flags": flags}
+        record(STUDY, about | summary(comparison))
+
+
+if __name__ == "__main__":
+    main()
