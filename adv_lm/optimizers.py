@@ -20,14 +20,19 @@ def build_optimizer(
     decays_vectors: bool = True,
     clip_norm: float | None = None,
 ) -> optax.GradientTransformation:
-    """Any clipping, then "sgd", "adamw", or "muon" on the hidden matrices with AdamW on the rest.
+    """Any clipping, then "sgd", "adam", "adamw", or "muon" with AdamW where Muon does not apply.
 
-    `b2` and `decays_vectors` are AdamW's. Stored checkpoints fix how the links are nested.
+    "sgd" and "adam" add the decay to the gradient. Adam then scales it up where gradients are
+    small, which holds back rare words' vectors. `b2` and `decays_vectors` are for either Adam.
+    Stored checkpoints fix how the links are nested.
     """
     links = [] if clip_norm is None else [optax.clip_by_global_norm(clip_norm)]
     if name == "sgd":
         return optax.chain(*links, optax.add_decayed_weights(weight_decay), optax.sgd(schedule))
     mask = None if decays_vectors else _matrices
+    if name == "adam":
+        decay = optax.add_decayed_weights(weight_decay, mask)
+        return optax.chain(*links, decay, optax.adam(schedule, b2=b2))
     update = optax.adamw(schedule, b2=b2, weight_decay=weight_decay, mask=mask)
     if name == "muon":
         update = optax.partition({"muon": muon(schedule, weight_decay), "adamw": update}, _labels)

@@ -139,7 +139,7 @@ KEYS = Keys(
         "penalty.activation": Key(2.0, NOT_NEGATIVE),
         "penalty.temporal": Key(1.0, NOT_NEGATIVE),
         "adversary.input_noise": Key(0.15, NOT_NEGATIVE),
-        "optimizer.name": Key("sgd", one_of("sgd", "adamw", "muon")),
+        "optimizer.name": Key("sgd", one_of("sgd", "adam", "adamw", "muon")),
         "optimizer.learning_rate": Key(30.0, POSITIVE),
         "optimizer.schedule": Key("constant", one_of("constant", "linear", "cosine")),
         "optimizer.warmup_steps": Key(0, NOT_NEGATIVE),

@@ -36,6 +36,24 @@ def test_muon_orthogonalises_the_hidden_matrices_and_leaves_the_rest_to_adamw():
     assert_close(updates, expected, 1e-3)
 
 
+def test_adam_adds_the_decay_of_matrices_to_the_clipped_gradient():
+    random, rate, decay, b2 = np.random.default_rng(0), 0.01, 0.003, 0.99
+    shapes = {"embedding": (90, 64), "bias": (64,)}
+    params = {name: np.float32(random.normal(size=shape)) for name, shape in shapes.items()}
+    optimizer = build_optimizer("adam", lambda _: rate, decay, b2, False, clip_norm=0.5)
+    state, first, second = optimizer.init(params), {}, {}
+    for step in (1, 2, 3):
+        gradients = {name: np.float32(random.normal(size=x.shape)) for name, x in params.items()}
+        updates, state = optimizer.update(gradients, state, params)
+        norm = np.sqrt(sum(np.sum(x**2) for x in gradients.values()))
+        for name, weights in params.items():
+            g = 0.5 * gradients[name] / norm + (decay * weights if name == "embedding" else 0)
+            first[name] = 0.9 * first.get(name, 0) + 0.1 * g
+            second[name] = b2 * second.get(name, 0) + (1 - b2) * g**2
+            spread = np.sqrt(second[name] / (1 - b2**step)) + 1e-8
+            assert_close(updates[name], -rate * first[name] / (1 - 0.9**step) / spread, 1e-3)
+
+
 def test_muon_has_the_updates_and_the_state_of_optax_which_takes_each_matrix_apart(monkeypatch):
     monkeypatch.setattr(muon, "_STACK_SIZE", 2 * 16 * 16)  # so that one shape fills two stacks
     random, shapes = np.random.default_rng(0), [(16, 16)] * 3 + [(40, 8), (40, 8), (2, 8, 40)]
