@@ -17,12 +17,22 @@ from experiments.run import ADVTEXT, record, recorded
 STUDY = "adversary"
 
 _SMALL = "--config=experiments/small_translator.py"
-_SCORES = ("bleu", "chrf", "exact_match", "perplexity")  # what the record keeps
+_RECORDED = ("bleu", "chrf", "exact_match", "perplexity", "precision.0.0002")
+
+_PLAIN_KEYS = "--tune=label_smoothing=0,0.1,0.2 --tune=decoding.length_power=1,1.5"
+_VIEWS = "--config=experiments/contrastive.py --config.figures=False"
 
 COMPARISONS = {
-    "margin": (
-        f"{_SMALL} --tune=adversary.margin=0.5,1.5,3 --tune=label_smoothing=0,0.1,0.2 "
-        "--tune=dropout=0.05,0.15 --tune=decoding.length_power=1,1.5 --seeds=5"
+    "dropout": (  # which chose the config's, for the plain arm
+        f"{_SMALL} --vary=decoding.length_power=1,1.5 --vary=dropout=0,0.05,0.15 "
+        "--vary=label_smoothing=0,0.1 --seeds=1"
+    ),
+    "margin": f"{_SMALL} --tune=adversary.margin=0.5,1.5,3 {_PLAIN_KEYS} --seeds=5",
+    "contrastive": (
+        f"{_VIEWS} --config.data.path=runs/texts/banking77 --config.data.label_column=category "
+        "--vary=views.adversary=none,margin,input --tune=views.margin=1,3 "
+        "--tune=views.epsilon=0.1,0.3 --tune=model.temperature=0.15,0.4 "
+        "--tune=model.word_dropout=0.15,0.3 --seeds=5"
     ),
 }
 
@@ -34,7 +44,7 @@ def summary(comparison: dict[str, Any]) -> dict[str, Any]:
         "seeds": comparison["seeds"],
         "search": {setting: trial["score"] for setting, trial in trials.items()},
         "arms": {
-            setting: {key: x for key, x in arm["figures"].items() if key.endswith(_SCORES)}
+            setting: {key: x for key, x in arm["figures"].items() if key.endswith(_RECORDED)}
             for setting, arm in comparison["arms"].items()
         },
     }

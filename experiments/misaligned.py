@@ -28,9 +28,9 @@ def multi30k(split: str) -> np.ndarray:
     return np.array(list(load_pairs(data, None).read(split)), object)
 
 
-def shuffled(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the pairs after a fifth of them have passed their targets on, and which those are."""
-    chosen = np.random.default_rng(0).permutation(len(pairs))[: len(pairs) // 5]
+def shuffled(pairs: np.ndarray, share: float = 0.2) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the pairs after a share of them have passed their targets on, and which those are."""
+    chosen = np.random.default_rng(0).permutation(len(pairs))[: round(share * len(pairs))]
     pairs = pairs.copy()
     pairs[chosen, 1] = pairs[np.roll(chosen, 1), 1]
     return pairs, np.isin(np.arange(len(pairs)), chosen)
@@ -50,8 +50,12 @@ def main() -> None:
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("--write", type=Path, help="a folder for the corpus")
     action.add_argument("--workdir", help="the translator that scores")
+    parser.add_argument("--share", type=float, default=0.2, help="of the pairs that are wrong")
+    parser.add_argument("--copied", action="store_true", help="their targets copy their sources")
     options = parser.parse_args()
-    pairs, is_wrong = shuffled(multi30k("train"))
+    pairs, is_wrong = shuffled(multi30k("train"), options.share)
+    if options.copied:
+        pairs[is_wrong, 1] = pairs[is_wrong, 0]
     if options.write:
         options.write.mkdir(parents=True, exist_ok=True)
         for split in SPLITS:
