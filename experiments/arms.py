@@ -53,10 +53,23 @@ _WIDE_PTB = (
     "dropout.output=0.4 dynamic.enabled=False cache.enabled=False evaluation.test_columns=10 "
     "checkpoint_every=300"
 )
+_ADAM_PTB = "optimizer.name=adam batch_size=40 optimizer.weight_decay=3e-6"
+_NARROW_PTB = (
+    "model.embedding_size=400 model.layer_sizes=400 epochs=8 dropout.input=0.35 "
+    "dropout.recurrent=0.3 dropout.output=0.3 optimizer.learning_rate=0.005"
+)
 
 
 def _wide_ptb(changes: str = "") -> Arm:
     return Arm("ptb_small", f"{_WIDE_PTB} {changes}".strip(), seeds=1, blind=True)
+
+
+def _adam_ptb(changes: str) -> Arm:
+    return _wide_ptb(f"{_ADAM_PTB} {changes}")
+
+
+def _narrow_ptb(changes: str = "") -> Arm:
+    return _adam_ptb(f"{_NARROW_PTB} {changes}")
 
 
 def _first_epochs(config: str, epochs: int) -> Arm:
@@ -91,11 +104,22 @@ STUDIES = {
         "ptb_awd_again": _first_epochs("ptb_awd", 1)._replace(first_seed=1),
         "ptb_mos": _first_epochs("ptb_mos", 1),
     },
-    "ptb_medium_search": {  # 10.3M parameters
+    "ptb_medium_search": {  # 10.3M parameters, or 5.3M if narrow
         "wide": _wide_ptb(),
-        "light": _wide_ptb("dropout.input=0.3 dropout.recurrent=0.25 dropout.output=0.25"),
         "decay": _wide_ptb("optimizer.weight_decay=0.15"),
         "slow_decay": _wide_ptb("optimizer.learning_rate=0.004 optimizer.weight_decay=0.6"),
+        "long": _adam_ptb(
+            "epochs=30 optimizer.learning_rate=0.004 optimizer.warmup_steps=100 dropout.input=0.5 "
+            "dropout.recurrent=0.45 dropout.output=0.5 sampled_softmax.share=0.95"
+        ),
+        "narrow_muon": _wide_ptb(
+            f"{_NARROW_PTB} optimizer.learning_rate=0.008 optimizer.weight_decay=0.15"
+        ),
+        "narrow": _narrow_ptb(),
+        "narrow_slow": _narrow_ptb("optimizer.learning_rate=0.0025"),
+        "narrow_light": _narrow_ptb("optimizer.weight_decay=1e-6"),
+        "narrow_fast": _narrow_ptb("optimizer.weight_decay=1e-6 optimizer.learning_rate=0.012"),
+        "narrow_sample": _narrow_ptb("optimizer.weight_decay=1e-6 sampled_softmax.words=4096"),
     },
     "books": {
         **{name: _book("lm", name) for name in ("english", "french", "russian", "chinese")},
