@@ -28,7 +28,7 @@ def multi30k(split: str) -> np.ndarray:
     return np.array(list(load_pairs(data, None).read(split)), object)
 
 
-def shuffled(pairs: np.ndarray, share: float = 0.2) -> tuple[np.ndarray, np.ndarray]:
+def shuffled(pairs: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
     """Returns the pairs after a share of them have passed their targets on, and which those are."""
     chosen = np.random.default_rng(0).permutation(len(pairs))[: round(share * len(pairs))]
     pairs = pairs.copy()

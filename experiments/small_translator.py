@@ -6,7 +6,7 @@ import adv_core
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = adv_core.load_config(f"multi30k_tiny:{variant}" if variant else "multi30k_tiny")
+    config = adv_core.load_config(f"multi30k_tiny:{variant}")
     config.data.subwords = 2000
     config.model.layers = 2
     config.update(steps=2400, validate_every=600, averaged_checks=0, dropout=0.05, r_drop=0.0)
