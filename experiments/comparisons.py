@@ -19,15 +19,22 @@ STUDY = "adversary"
 _SMALL = "--config=experiments/small_translator.py"
 _RECORDED = ("bleu", "chrf", "exact_match", "perplexity", "precision.0.0002")
 
-_PLAIN_KEYS = "--tune=label_smoothing=0,0.1,0.2 --tune=decoding.length_power=1,1.5"
+_POWERS = "decoding.length_power=1,1.5"
+_PLAIN_KEYS = f"--tune=label_smoothing=0,0.1,0.2 --tune={_POWERS}"
+_CONFIRMED = f"--vary=adversary.margin=0,3 --tune=label_smoothing=0,0.1 --tune={_POWERS} --seeds=5"
+_NOISY = f"{_SMALL} --config.evaluation.tokenizer=13a"
 _VIEWS = "--config=experiments/contrastive.py --config.figures=False"
 
 COMPARISONS = {
     "dropout": (  # which chose the config's, for the plain arm
-        f"{_SMALL} --vary=decoding.length_power=1,1.5 --vary=dropout=0,0.05,0.15 "
+        f"{_SMALL} --vary={_POWERS} --vary=dropout=0,0.05,0.15 "
         "--vary=label_smoothing=0,0.1 --seeds=1"
     ),
     "margin": f"{_SMALL} --tune=adversary.margin=0.5,1.5,3 {_PLAIN_KEYS} --seeds=5",
+    "input": f"{_SMALL} --vary=adversary.input_epsilon=0,1,4 --vary={_POWERS} --seeds=1",
+    "reverse": f"{_SMALL} --config.data.source=de --config.data.target=en {_CONFIRMED}",
+    "misaligned": f"{_NOISY} --config.data.path=runs/texts/misaligned {_CONFIRMED}",
+    "copied": f"{_NOISY} --config.data.path=runs/texts/copied {_CONFIRMED}",
     "contrastive": (
         f"{_VIEWS} --config.data.path=runs/texts/banking77 --config.data.label_column=category "
         "--vary=views.adversary=none,margin,input --tune=views.margin=1,3 "

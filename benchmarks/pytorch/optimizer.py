@@ -28,7 +28,8 @@ def make_update(model: nn.Module, config: Any) -> Callable[[float], None]:
             for rank, own in ((2, decay), (1, decay if translates else 0.0))
         ]
         betas = 0.9, 0.98 if translates else 0.99
-        optimizers.append(torch.optim.AdamW(groups, betas=betas, fused=True))
+        adam = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
+        optimizers.append(adam(groups, betas=betas, fused=True))
     steps, warmup = 0, settings.warmup_steps + (0 if translates else 1)
 
     def update(rate_scale: float) -> None:

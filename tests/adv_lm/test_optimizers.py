@@ -45,8 +45,9 @@ def test_adam_adds_the_decay_of_matrices_to_the_clipped_gradient():
     for step in (1, 2, 3):
         gradients = {name: np.float32(random.normal(size=x.shape)) for name, x in params.items()}
         updates, state = optimizer.update(gradients, state, params)
+        gradients, wide_params = jax.tree.map(np.float64, (gradients, params))
         norm = np.sqrt(sum(np.sum(x**2) for x in gradients.values()))
-        for name, weights in params.items():
+        for name, weights in wide_params.items():
             g = 0.5 * gradients[name] / norm + (decay * weights if name == "embedding" else 0)
             first[name] = 0.9 * first.get(name, 0) + 0.1 * g
             second[name] = b2 * second.get(name, 0) + (1 - b2) * g**2
