@@ -85,12 +85,9 @@ class Tokens:
         if self.prior_logits is None:
             options["label_smoothing"] = self.label_smoothing
             return softmax(hidden, embedding, self.targets, epsilon, **options)
-        epsilon = self._for_experts(epsilon)
+        if 0 < jnp.ndim(epsilon) <= self.targets.ndim:  # one radius for all of a token's experts
+            epsilon = jnp.expand_dims(epsilon, -1)
         return mixture(hidden, self.prior_logits, embedding, self.targets, epsilon, **options)
-
-    def _for_experts(self, x: ArrayLike) -> ArrayLike:
-        """A radius or a margin, with an axis for the experts unless it is a scalar."""
-        return jnp.expand_dims(x, -1) if 0 < jnp.ndim(x) <= self.targets.ndim else x
 
 
 class TokenLoss(Protocol):

@@ -23,7 +23,10 @@ _POWERS = "decoding.length_power=1,1.5"
 _PLAIN_KEYS = f"--tune=label_smoothing=0,0.1,0.2 --tune={_POWERS}"
 _CONFIRMED = f"--vary=adversary.margin=0,3 --tune=label_smoothing=0,0.1 --tune={_POWERS} --seeds=5"
 _NOISY = f"{_SMALL} --config.evaluation.tokenizer=13a"
-_VIEWS = "--config=experiments/contrastive.py --config.figures=False"
+_VIEWS = (
+    "--config=experiments/contrastive.py --config.figures=False "
+    "--config.data.path=runs/texts/banking77 --config.data.label_column=category"
+)
 
 COMPARISONS = {
     "dropout": (  # which chose the config's, for the plain arm
@@ -36,10 +39,13 @@ COMPARISONS = {
     "misaligned": f"{_NOISY} --config.data.path=runs/texts/misaligned {_CONFIRMED}",
     "copied": f"{_NOISY} --config.data.path=runs/texts/copied {_CONFIRMED}",
     "contrastive": (
-        f"{_VIEWS} --config.data.path=runs/texts/banking77 --config.data.label_column=category "
-        "--vary=views.adversary=none,margin,input --tune=views.margin=1,3 "
+        f"{_VIEWS} --vary=views.adversary=none,margin,input --tune=views.margin=1,3 "
         "--tune=views.epsilon=0.1,0.3 --tune=model.temperature=0.15,0.4 "
         "--tune=model.word_dropout=0.15,0.3 --seeds=5"
+    ),
+    "contrastive_alike": (  # above, the arms chose different word dropout
+        f"{_VIEWS} --vary=views.adversary=none,input --config.model.temperature=0.4 "
+        "--config.model.word_dropout=0.3 --config.seed=1 --seeds=5"
     ),
 }
 

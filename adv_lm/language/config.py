@@ -54,8 +54,17 @@ def _has_no_adapters(config: ConfigDict) -> bool:
     return not config.lora.rank
 
 
+def _is_mixture(config: ConfigDict) -> bool:
+    return config.model.experts > 1
+
+
+def samples_softmax(config: ConfigDict) -> bool:
+    """Whether training begins with the sampled softmax, which a mixture would learn to cheat."""
+    return config.sampled_softmax.share > 0 and not _is_mixture(config)
+
+
 def _plans_by_length(config: ConfigDict) -> bool:
-    return config.optimizer.schedule != "constant" or config.sampled_softmax.share > 0
+    return config.optimizer.schedule != "constant" or samples_softmax(config)
 
 
 def _has_steps(config: ConfigDict) -> bool:
@@ -145,9 +154,9 @@ KEYS = Keys(
         "optimizer.warmup_steps": Key(0, NOT_NEGATIVE),
         "optimizer.clip_norm": Key(0.25, POSITIVE),
         "optimizer.weight_decay": Key(1.2e-6, NOT_NEGATIVE),
-        "sampled_softmax.share": Key(0.0, between(0, 1)),
+        "sampled_softmax.share": Key(0.0, between(0, 1), ignored_if=_is_mixture),
         "sampled_softmax.words": Key(
-            1024, at_least(2), ignored_if=lambda config: not config.sampled_softmax.share
+            1024, at_least(2), ignored_if=lambda config: not samples_softmax(config)
         ),
         "averaging.start": Key("epoch", one_of("epoch", "nonmonotone", "never")),
         "averaging.epoch": Key(200, NOT_NEGATIVE),

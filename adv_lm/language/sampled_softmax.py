@@ -5,7 +5,10 @@
 The sum is over the sampled words j other than the target, and π_j is the chance that word j is in
 the sample. So the estimate has no bias, and is exact when the sample is the whole vocabulary.
 
-Shape key: K experts, D width, V vocabulary, S sampled words.
+It is not for a mixture. An expert learns to favour many rare words, each of which wins whenever the
+sample lacks the others, and the other experts bear the steps on which it does not.
+
+Shape key: D width, V vocabulary, S sampled words.
 """
 
 import dataclasses
@@ -54,7 +57,6 @@ def draw(chances_V: np.ndarray, random: np.random.Generator) -> Negatives:
 
 def sampled_cross_entropy(
     hidden: Array,
-    prior_logits: Array,
     embedding: Array,
     targets: Array,
     epsilon: ArrayLike,
@@ -63,55 +65,48 @@ def sampled_cross_entropy(
     dtype: DTypeLike = jnp.float32,
     margin: ArrayLike = 0.0,
 ) -> Array:
-    """`losses.adversarial_mos_cross_entropy`, with each expert's normaliser estimated.
+    """`losses.adversarial_cross_entropy`, with its normaliser estimated.
 
     Args:
-      hidden: [..., K, D] the experts' context vectors, in float32.
-      prior_logits: [..., K] the experts' weights, before their softmax.
+      hidden: [..., D] context vectors, in float32.
       embedding: [V, D] output vectors, in float32.
       targets: [...] word ids.
-      epsilon: the radius, a scalar or [..., K].
+      epsilon: the radius, a scalar or [...].
       negatives: the sample.
       bias: [V] output bias.
       dtype: the type of the matmul's operands.
-      margin: the nats taken off each expert's logit of the target, a scalar or [..., K].
+      margin: the nats taken off the target's logit, a scalar or [...].
 
     Returns:
       [...] losses, unreduced.
     """
     bias = jnp.zeros(len(embedding)) if bias is None else bias
-    moved = embedding[targets][..., None, :] + worst_case_perturbation(hidden, epsilon)
-    target_logit = jnp.sum(moved * hidden, axis=-1) + bias[targets][..., None]
+    moved = embedding[targets] + worst_case_perturbation(hidden, epsilon)
+    target_logit = jnp.sum(moved * hidden, axis=-1) + bias[targets]
     target_logit -= jax.lax.stop_gradient(margin)
 
     logits = matmul(hidden, embedding[negatives.ids].T, dtype)
     logits += bias[negatives.ids] - negatives.log_chances
-    is_other = (negatives.ids != targets[..., None])[..., None, :]
-    others = jax.nn.logsumexp(logits, axis=-1, where=is_other)
-    log_p = jax.nn.log_sigmoid(target_logit - others)
-    return -jax.nn.logsumexp(jax.nn.log_softmax(prior_logits) + log_p, axis=-1)
+    others = jax.nn.logsumexp(logits, axis=-1, where=negatives.ids != targets[..., None])
+    return -jax.nn.log_sigmoid(target_logit - others)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SampledTokens(Tokens):
-    """Tokens whose cross-entropy has an estimated normaliser."""
+    """Tokens of a single softmax, whose cross-entropy has an estimated normaliser."""
 
     negatives: Negatives
 
     def cross_entropy(self, epsilon: ArrayLike = 0.0, margin: ArrayLike = 0.0) -> Array:
-        hidden, prior_logits = self.hidden, self.prior_logits
-        if prior_logits is None:  # a mixture of one
-            hidden, prior_logits = hidden[..., None, :], jnp.zeros((*self.targets.shape, 1))
         return sampled_cross_entropy(
-            hidden,
-            prior_logits,
+            self.hidden,
             self.embedding,
             self.targets,
-            self._for_experts(epsilon),
+            epsilon,
             self.negatives,
             self.bias,
             self.softmax_dtype,
-            self._for_experts(margin),
+            margin,
         )
 
     def cross_entropy_sum(self, epsilon: ArrayLike = 0.0, margin: ArrayLike = 0.0) -> Array:

@@ -28,7 +28,7 @@ from adv_lm.hub.tokenizer_files import Extras
 from adv_lm.language import checks, dynamic, sampled_softmax
 from adv_lm.language.body import Dropout
 from adv_lm.language.chatting import ANSWER_SCORES, ChatModel
-from adv_lm.language.config import KEYS, TRANSFORMERS, check_config, default_config
+from adv_lm.language.config import KEYS, TRANSFORMERS, check_config, default_config, samples_softmax
 from adv_lm.language.data.chat_corpus import ChatCorpus
 from adv_lm.language.data.sources import load_text
 from adv_lm.language.data.text import Text, TextTokenizer, load_tokenizer
@@ -168,7 +168,7 @@ class LanguageModelling(SoftmaxTask):
         decays = config.optimizer.schedule != "constant"
         decay_steps = self._timetable.last_step(Progress()) if decays else None
         phase = self._phase("train", model, config.optimizer.learning_rate, decay_steps)
-        if config.sampled_softmax.share and config.sampled_softmax.words < model.vocab_size:
+        if samples_softmax(config) and config.sampled_softmax.words < model.vocab_size:
             phase = self._with_sampled_softmax(phase)
         fit(phase)
 

@@ -64,7 +64,7 @@ def example(experts):
 
 @pytest.mark.parametrize(
     ("experts", "smoothing", "sampled"),
-    [(1, 0.1, False), (3, 0, False), (1, 0, True), (3, 0, True)],
+    [(1, 0.1, False), (3, 0, False), (1, 0, True)],
 )
 def test_a_loss_by_frequency_matches_the_formula_and_padding_adds_nothing(
     experts, smoothing, sampled

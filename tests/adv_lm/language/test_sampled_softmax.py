@@ -18,28 +18,25 @@ def zipf(vocab_size):
     return np.random.default_rng(0).permutation(50_000 // np.arange(1, vocab_size + 1))
 
 
-def head(tokens, experts, width, vocab_size):
+def head(tokens, width, vocab_size):
     random = np.random.default_rng(1)
-    shapes = (tokens, experts, width), (tokens, experts), (vocab_size, width), (vocab_size,)
+    shapes = (tokens, width), (vocab_size, width), (vocab_size,)
     arrays = [np.float32(random.normal(scale=width**-0.25, size=shape)) for shape in shapes]
     return arrays, random.integers(vocab_size, size=tokens)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "margin"))
 def ours(arrays, targets, negatives, dtype=jnp.float32, margin=0.0):
-    return sampled_cross_entropy(*arrays[:3], targets, 0.1, negatives, arrays[3], dtype, margin)
+    return sampled_cross_entropy(*arrays[:2], targets, 0.1, negatives, arrays[2], dtype, margin)
 
 
 def by_definition(arrays, targets, negatives, margin=0.0):
     """The full softmax, with a bias that weighs the sampled words and all but removes the rest."""
-    hidden, prior_logits, embedding, bias = arrays
+    hidden, embedding, bias = arrays
     shift = np.full((len(targets), len(bias)), -1e4)
     shift[:, negatives.ids] = -negatives.log_chances
     shift[np.arange(len(targets)), targets] = -margin
-    biases = (bias + shift)[:, None]
-    log_p = reference.perturbed_log_softmax(hidden, embedding, targets[:, None], 0.1, biases)
-    log_p = log_p[np.arange(len(targets)), :, targets]
-    return -reference.log_sum_exp(reference.log_softmax(prior_logits) + log_p)[:, 0]
+    return reference.cross_entropy(hidden, embedding, targets, 0.1, bias + shift)
 
 
 @given(st.lists(st.integers(0, 10**9), min_size=2, max_size=300), st.data())
@@ -63,9 +60,8 @@ def test_each_word_is_drawn_at_its_chance_so_the_normaliser_has_no_bias():
     assert weights.mean() == pytest.approx(1, abs=5e-3)
 
 
-@pytest.mark.parametrize("experts", [1, 3])
-def test_the_loss_is_its_definitions_at_a_real_size(experts):
-    arrays, targets = head(200, experts, 256, 10_000)
+def test_the_loss_is_its_definitions_at_a_real_size():
+    arrays, targets = head(200, 256, 10_000)
     negatives = draw(inclusion_chances(zipf(10_000), 1024), np.random.default_rng(0))
     assert 0 < np.isin(targets, negatives.ids).sum() < 200
     expected = by_definition(reference.float64(arrays), targets, negatives)
@@ -74,7 +70,7 @@ def test_the_loss_is_its_definitions_at_a_real_size(experts):
 
 
 def test_a_margin_is_a_constant_off_the_targets_logit():
-    arrays, targets = head(9, 2, 4, 12)
+    arrays, targets = head(9, 4, 12)
     negatives = draw(inclusion_chances(zipf(12), 5), np.random.default_rng(0))
     found = jax.jit(jax.grad(lambda x: ours(x, targets, negatives, margin=1.5).sum()))(arrays)
     wanted = reference.gradient(lambda x: by_definition(x, targets, negatives, 1.5).sum(), arrays)
@@ -83,11 +79,11 @@ def test_a_margin_is_a_constant_off_the_targets_logit():
 
 @pytest.mark.parametrize("size", [5, 12])
 def test_the_gradients_are_its_definitions_and_a_whole_sample_is_the_full_softmax(size):
-    arrays, targets = head(9, 2, 4, 12)
+    arrays, targets = head(9, 4, 12)
     negatives = draw(inclusion_chances(zipf(12), size), np.random.default_rng(0))
     expected = reference.gradient(lambda x: by_definition(x, targets, negatives).sum(), arrays)
     assert_close(jax.jit(jax.grad(lambda x: ours(x, targets, negatives).sum()))(arrays), expected)
-    full = reference.mos_cross_entropy(*arrays[:3], targets, 0.1, arrays[3])
+    full = reference.cross_entropy(*arrays[:2], targets, 0.1, arrays[2])
     assert np.allclose(ours(arrays, targets, negatives), full, atol=1e-5) == (size == 12)
 
 
@@ -100,6 +96,12 @@ def test_only_the_first_share_of_the_epochs_is_sampled(share, words, epochs, tin
     steps = range(task.windows.first_step(100))
     sampled = [step for step in steps if "negatives" in phase.batch_at(step).shared]
     assert sampled == list(range(task.windows.first_step(epochs)))
+
+
+def test_a_mixture_trains_with_the_full_softmax(tiny):
+    config = tiny(model__experts=2, sampled_softmax__share=1.0, sampled_softmax__words=8)
+    _, (phase,) = phases_of(config)
+    assert "negatives" not in phase.batch_at(0).shared
 
 
 def test_a_share_of_under_one_epoch_samples_that_share_of_the_steps(tiny):
