@@ -57,6 +57,8 @@ LANGUAGE_MODEL = {
             "lora.rank": 0,
             "lora.scale": 2.0,
             "lora.targets": "",
+            "optimizer.embedding_factor": 1.0,
+            "optimizer.embedding_l2": 0.0,
             "data.layout": "auto",
         },
         kept={

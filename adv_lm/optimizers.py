@@ -19,12 +19,13 @@ def build_optimizer(
     b2: float,
     decays_vectors: bool = True,
     clip_norm: float | None = None,
+    beside_muon: optax.GradientTransformation | None = None,
 ) -> optax.GradientTransformation:
     """Any clipping, then "sgd", "adam", "adamw", or "muon" with AdamW where Muon does not apply.
 
     "sgd" and "adam" add the decay to the gradient. Adam then scales it up where gradients are
     small, which holds back rare words' vectors. `b2` and `decays_vectors` are for either Adam.
-    Stored checkpoints fix how the links are nested.
+    Any `beside_muon` takes the place of Muon's AdamW. Stored checkpoints fix how links are nested.
     """
     links = [] if clip_norm is None else [optax.clip_by_global_norm(clip_norm)]
     if name == "sgd":
@@ -35,7 +36,8 @@ def build_optimizer(
         return optax.chain(*links, decay, optax.adam(schedule, b2=b2))
     update = optax.adamw(schedule, b2=b2, weight_decay=weight_decay, mask=mask)
     if name == "muon":
-        update = optax.partition({"muon": muon(schedule, weight_decay), "adamw": update}, _labels)
+        parts = {"muon": muon(schedule, weight_decay), "adamw": beside_muon or update}
+        update = optax.partition(parts, _labels)
     return optax.chain(*links, update) if links else update
 
 

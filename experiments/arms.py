@@ -54,6 +54,10 @@ _WIDE_PTB = (
     "checkpoint_every=300"
 )
 _ADAM_PTB = "optimizer.name=adam batch_size=40 optimizer.weight_decay=3e-6"
+_TWO_RATES = (
+    "optimizer.learning_rate=0.008 optimizer.weight_decay=0.15 optimizer.embedding_factor=2.5 "
+    "optimizer.embedding_l2=3e-6"
+)
 _NARROW_PTB = (
     "model.embedding_size=400 model.layer_sizes=400 epochs=8 dropout.input=0.35 "
     "dropout.recurrent=0.3 dropout.output=0.3 optimizer.learning_rate=0.005"
@@ -70,6 +74,10 @@ def _adam_ptb(changes: str) -> Arm:
 
 def _narrow_ptb(changes: str = "") -> Arm:
     return _adam_ptb(f"{_NARROW_PTB} {changes}")
+
+
+def _two_rates(changes: str) -> Arm:
+    return _wide_ptb(f"{_NARROW_PTB} {_TWO_RATES} {changes}")
 
 
 def _first_epochs(config: str, epochs: int) -> Arm:
@@ -120,6 +128,20 @@ STUDIES = {
         "narrow_light": _narrow_ptb("optimizer.weight_decay=1e-6"),
         "narrow_fast": _narrow_ptb("optimizer.weight_decay=1e-6 optimizer.learning_rate=0.012"),
         "narrow_sample": _narrow_ptb("optimizer.weight_decay=1e-6 sampled_softmax.words=4096"),
+        "two_rates_fast": _two_rates("optimizer.learning_rate=0.016 optimizer.weight_decay=0.075"),
+        "two_rates_decay": _two_rates("optimizer.weight_decay=0.4"),
+        "two_rates_deep": _two_rates(
+            "model.layer_sizes=640,400 dropout.hidden=0.15 optimizer.learning_rate=0.006 "
+            "optimizer.embedding_factor=3"
+        ),
+        "two_rates_wide": _two_rates(
+            "model.layer_sizes=672 model.embedding_size=672 dropout.input=0.45 dropout.output=0.4 "
+            "optimizer.learning_rate=0.006"
+        ),
+    },
+    "ptb_medium": {
+        "plain": Arm("ptb_medium", "adversary.alpha=0 adversary.input_noise=0", seeds=2),
+        "adversarial": Arm("ptb_medium", "adversary.alpha=0.005 adversary.input_noise=0.15", 2),
     },
     "books": {
         **{name: _book("lm", name) for name in ("english", "french", "russian", "chinese")},

@@ -21,8 +21,8 @@ _RECORDED = ("bleu", "chrf", "exact_match", "perplexity", "precision.0.0002")
 
 _POWERS = "decoding.length_power=1,1.5"
 _PLAIN_KEYS = f"--tune=label_smoothing=0,0.1,0.2 --tune={_POWERS}"
-_CONFIRMED = f"--vary=adversary.margin=0,3 --tune=label_smoothing=0,0.1 --tune={_POWERS} --seeds=5"
-_NOISY = f"{_SMALL} --config.evaluation.tokenizer=13a"
+_TUNED = f"{_SMALL} --tune=label_smoothing=0,0.1 --tune={_POWERS} --seeds=5"
+_NOISY = f"{_TUNED} --tune=adversary.margin=1.5,3 --config.evaluation.tokenizer=13a"
 _VIEWS = (
     "--config=experiments/contrastive.py --config.figures=False "
     "--config.data.path=runs/texts/banking77 --config.data.label_column=category"
@@ -34,10 +34,13 @@ COMPARISONS = {
         "--vary=label_smoothing=0,0.1 --seeds=1"
     ),
     "margin": f"{_SMALL} --tune=adversary.margin=0.5,1.5,3 {_PLAIN_KEYS} --seeds=5",
+    "margin_alike": f"{_SMALL} --vary=adversary.margin=0,1.5,3 --config.seed=1 --seeds=5",
     "input": f"{_SMALL} --vary=adversary.input_epsilon=0,1,4 --vary={_POWERS} --seeds=1",
-    "reverse": f"{_SMALL} --config.data.source=de --config.data.target=en {_CONFIRMED}",
-    "misaligned": f"{_NOISY} --config.data.path=runs/texts/misaligned {_CONFIRMED}",
-    "copied": f"{_NOISY} --config.data.path=runs/texts/copied {_CONFIRMED}",
+    "reverse": (
+        f"{_TUNED} --vary=adversary.margin=0,1.5,3 --config.data.source=de --config.data.target=en"
+    ),
+    "misaligned": f"{_NOISY} --config.data.path=runs/texts/misaligned",
+    "copied": f"{_NOISY} --config.data.path=runs/texts/copied",
     "contrastive": (
         f"{_VIEWS} --vary=views.adversary=none,margin,input --tune=views.margin=1,3 "
         "--tune=views.epsilon=0.1,0.3 --tune=model.temperature=0.15,0.4 "

@@ -54,6 +54,10 @@ def _has_no_adapters(config: ConfigDict) -> bool:
     return not config.lora.rank
 
 
+def _is_not_muon(config: ConfigDict) -> bool:
+    return config.optimizer.name != "muon"
+
+
 def _is_mixture(config: ConfigDict) -> bool:
     return config.model.experts > 1
 
@@ -154,6 +158,8 @@ KEYS = Keys(
         "optimizer.warmup_steps": Key(0, NOT_NEGATIVE),
         "optimizer.clip_norm": Key(0.25, POSITIVE),
         "optimizer.weight_decay": Key(1.2e-6, NOT_NEGATIVE),
+        "optimizer.embedding_factor": Key(1.0, POSITIVE, ignored_if=_is_not_muon),
+        "optimizer.embedding_l2": Key(0.0, NOT_NEGATIVE, ignored_if=_is_not_muon),
         "sampled_softmax.share": Key(0.0, between(0, 1), ignored_if=_is_mixture),
         "sampled_softmax.words": Key(
             1024, at_least(2), ignored_if=lambda config: not samples_softmax(config)

@@ -4,6 +4,7 @@ Shape key: B batch, T time, K experts, D embedding, H hidden, V vocabulary.
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -110,11 +111,18 @@ def make_optimizer(
             decay = jnp.sin(jnp.pi / 2 * decay) ** 2  # (1 + cos)/2, which would lose digits near 0
         return learning_rate * warm * decay
 
-    return build_optimizer(
+    def embedding_schedule(step: Array) -> Array:
+        return settings.embedding_factor * schedule(step)
+
+    build = functools.partial(build_optimizer, b2=0.99, decays_vectors=False)
+    if settings.embedding_l2:
+        beside_muon = build("adam", embedding_schedule, settings.embedding_l2)
+    else:
+        beside_muon = build("adamw", embedding_schedule, settings.weight_decay)
+    return build(
         settings.name,
         schedule,
         settings.weight_decay,
-        b2=0.99,
-        decays_vectors=False,
         clip_norm=settings.clip_norm,
+        beside_muon=beside_muon,
     )

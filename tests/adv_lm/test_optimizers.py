@@ -3,9 +3,10 @@ import numpy as np
 import optax
 import pytest
 
-from adv_core import train
+from adv_core import load_config, train
 from adv_core.state import LAYER_STACK
 from adv_lm import muon
+from adv_lm.language.objective import make_optimizer
 from adv_lm.optimizers import build_optimizer
 from tests.models import config_of, write_data
 from tests.support import assert_close, assert_same_run, logged
@@ -53,6 +54,28 @@ def test_adam_adds_the_decay_of_matrices_to_the_clipped_gradient():
             second[name] = b2 * second.get(name, 0) + (1 - b2) * g**2
             spread = np.sqrt(second[name] / (1 - b2**step)) + 1e-8
             assert_close(updates[name], -rate * first[name] / (1 - 0.9**step) / spread, 1e-3)
+
+
+@pytest.mark.parametrize("l2", [0.0, 0.5])
+def test_beside_muon_the_embedding_has_its_own_rate_and_any_l2_replaces_its_decay(l2):
+    random, shapes = np.random.default_rng(0), {"embedding": (90, 8), "bias": (8,), "w": (8, 32)}
+    params, gradients = (
+        {name: np.float32(random.normal(size=shape)) for name, shape in shapes.items()}
+        for _ in range(2)
+    )
+    settings = load_config("ptb_small").optimizer
+    settings.update(warmup_steps=0, clip_norm=1e3, weight_decay=0.1)
+
+    def first_updates():
+        optimizer = make_optimizer(settings, 0.01, None)
+        return optimizer.update(gradients, optimizer.init(params), params)[0]
+
+    alike = first_updates()
+    settings.update(embedding_factor=3.0, embedding_l2=l2)
+    weights, gradient = np.float64(params["embedding"]), np.float64(gradients["embedding"])
+    step = np.sign(gradient + l2 * weights) if l2 else np.sign(gradient) + 0.1 * weights
+    expected = {"embedding": -0.03 * step, "bias": 3 * alike["bias"], "w": alike["w"]}
+    assert_close(first_updates(), expected, 1e-4)
 
 
 def test_muon_has_the_updates_and_the_state_of_optax_which_takes_each_matrix_apart(monkeypatch):

@@ -51,7 +51,7 @@ def test_published_configs_have_the_published_parameter_counts(name):
 
 
 @pytest.mark.parametrize("variant", ["", "tiny", "baseline", "tiny,baseline"])
-@pytest.mark.parametrize("name", ["lm", "gpt", "gpt2", "ptb_small", *PUBLISHED])
+@pytest.mark.parametrize("name", ["lm", "gpt", "gpt2", "ptb_small", "ptb_medium", *PUBLISHED])
 def test_every_variant_is_valid_and_has_the_adversary_where_it_should(name, variant):
     config = load_config(f"{shipped_configs()[name]}:{variant}")
     LanguageModelling.check_config(config)
