@@ -126,17 +126,18 @@ def test_the_manuals_new_task_learns_alike_on_eight_devices_and_has_its_commands
     corpus, tmp_path, monkeypatch, use_devices, capsys
 ):
     page, installed = ROOT / "docs" / "tasks.md", tmp_path / "bigrams-1.dist-info"
-    for name, code in zip(["bigrams", "bigrams_commands"], blocks(page, "python"), strict=True):
-        (tmp_path / f"{name}.py").write_text(code)
-    groups = tomllib.loads(*blocks(page, "toml"))["project"]["entry-points"]
+    example = shutil.copytree(ROOT / "examples" / "bigrams", tmp_path / "examples" / "bigrams")
+    groups = tomllib.loads((example / "pyproject.toml").read_text())["project"]["entry-points"]
     installed.mkdir()
     (installed / "entry_points.txt").write_text(
         "".join(f"[{group}]\nbigrams = {entries['bigrams']}\n" for group, entries in groups.items())
     )
     shutil.copy(corpus, tmp_path / "my.txt")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(example)
     monkeypatch.chdir(tmp_path)
-    train, report, follow = (shlex.split(line)[1:] for line in blocks(page, "sh")[0].splitlines())
+    _, *commands = blocks(page, "sh")[0].splitlines()  # the first installs it
+    train, report, follow = (shlex.split(line)[1:] for line in commands)
     main(train)
     main(report)
     capsys.readouterr()
