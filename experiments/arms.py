@@ -60,7 +60,7 @@ _TWO_RATES = (
 )
 _NARROW_PTB = (
     "model.embedding_size=400 model.layer_sizes=400 epochs=8 dropout.input=0.35 "
-    "dropout.recurrent=0.3 dropout.output=0.3 optimizer.learning_rate=0.005"
+    "dropout.recurrent=0.3 dropout.output=0.3"
 )
 
 
@@ -73,7 +73,7 @@ def _adam_ptb(changes: str) -> Arm:
 
 
 def _narrow_ptb(changes: str = "") -> Arm:
-    return _adam_ptb(f"{_NARROW_PTB} {changes}")
+    return _adam_ptb(f"{_NARROW_PTB} optimizer.learning_rate=0.005 {changes}")
 
 
 def _two_rates(changes: str) -> Arm:
@@ -183,7 +183,6 @@ STUDIES = {
     },
     "shipping": {
         "brief": Arm("multi30k_tiny", f"{_SHUFFLED} {_BRIEF_MULTI30K}", seeds=1),
-        "shuffled": Arm("nmt", _SHUFFLED, seeds=1),
         "member": Arm("multi30k_tiny", "checkpoint_every=200"),
     },
     "real_text": {

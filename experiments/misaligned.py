@@ -1,8 +1,8 @@
 """How many misaligned pairs a translator's `score` finds, when a fifth of Multi30k is shuffled.
 
     python -m experiments.misaligned --write=runs/texts/shuffled
-    python -m experiments.run shipping shuffled
-    python -m experiments.misaligned --workdir=runs/shipping/shuffled-0
+    python -m experiments.run shipping brief
+    python -m experiments.misaligned --workdir=runs/shipping/brief-0
 
 The translator trains on the shuffled pairs that it then scores. The first 2,000 set the threshold,
 as if a user had read them, and the figures are for the rest.

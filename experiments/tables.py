@@ -51,9 +51,7 @@ _GLOVERS_OWN = {  # read from his plot, and measured with his model's code
 }
 _GLOVER = {  # the study and the arm
     "`news20_adm`": ("documents", "adm"),
-    "With `adversary.learned_scale`": ("documents", "adm_scaled"),
     "With his tokens, order and initial weights": ("glover", "code"),
-    "The same, on the posts' bodies alone": ("glover", "code_bodies"),
 }
 
 
@@ -101,9 +99,8 @@ def _encoder() -> str:
         best = np.max([scores[kind].mean(axis=0) for kind in _TREATMENTS], axis=0)
         pairs = zip(scores["ours"].T, best, strict=True)
         cells = [f"{_mean(ours)} / {_mean([theirs])}" for ours, theirs in pairs]
-        share = f"{lines[0]['encoder_share']:.2f}".removeprefix("0")
-        rows.append([name, str(len(lines)), share, *cells])
-    return markdown(["collection", "seeds", "share", "at 1", "at 10", "k-means"], rows)
+        rows.append([name, *cells])
+    return markdown(["collection", "at 1", "at 10", "k-means"], rows)
 
 
 def _news20() -> str:

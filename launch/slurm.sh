@@ -7,6 +7,7 @@
 # The same option on sbatch's command line overrides a default below. --mem excludes --mem-per-cpu
 # and --mem-per-gpu: to use those, put SBATCH_MEM_PER_NODE=0 before sbatch. In place of
 # --cpus-per-gpu, which excludes --cpus-per-task, give the product as --cpus-per-task.
+# ADVTEXT_PYTHON and ADVTEXT_PORT replace the interpreter and the port.
 #
 #SBATCH --job-name=advtext
 #SBATCH --ntasks-per-node=1

@@ -2,6 +2,8 @@
 
 This is fully sharded data parallelism (Rajbhandari et al. 2020, stage 3). The gradient of a gather
 is a reduce-scatter, so a weight's gradient is summed and sliced as soon as it is known.
+Only sampling leaves this to the compiler, since for a single token it is cheaper to divide the
+matmul than to gather.
 """
 
 import functools

@@ -1,7 +1,20 @@
 """Runs the stages on a GPU, and gathers what they find in one JSON file.
 
 A stage that fails or runs out of time keeps what it has measured, and the next one starts. With no
-names, the stages that have passed are left out. The corpora are read from $ADVTEXT_DATA.
+names, the stages that have passed are left out.
+
+  tests      the losses, the step and resuming, in float32 and mixed precision
+  attention  cuDNN's attention beside XLA's, on Multi30k
+  steps      ptb_awd, wt2_mos and wmt14_base beside eager PyTorch
+  loss       the large loss beside PyTorch, and in other chunks
+  layer      an LSTM layer of 768 beside cuDNN's
+  choices    CUDA graphs, unrolling, split-K, Triton and cuBLASLt, one at a time
+  compiled   wmt14_base beside compiled PyTorch
+  training   ptb_awd in the time that is left, with its curve
+
+It needs no network or install if $ADVTEXT_DATA has ptb, wikitext-2 and multi30k. Beside JAX, Flax,
+PyTorch and pytest, bring ml-collections, platformdirs, backports.zstd, tensorboardX, yasbd-lib and
+retrie.
 """
 
 # Only the standard library is imported here, so that a missing package is reported like any fault.
@@ -163,6 +176,7 @@ def _check_for_gpu(environment: dict[str, str]) -> None:
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
     names = list(stages(Path(), is_tiny=False))
     parser = argparse.ArgumentParser("python -m benchmarks.accelerator", description=__doc__)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(names)}")
     add("--tiny", action="store_true", help="a rehearsal on toy models, for a CPU")
