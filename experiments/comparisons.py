@@ -2,7 +2,11 @@
 
     python -m experiments.comparisons margin
 
-A comparison that is already recorded is skipped, and one that was stopped resumes.
+A comparison that is already recorded is skipped, and one that was stopped resumes. Two read
+Multi30k with wrong pairs, from these commands:
+
+    python -m experiments.misaligned --write=runs/texts/misaligned --share=0.4
+    python -m experiments.misaligned --write=runs/texts/copied --share=0.3 --copied
 """
 
 import argparse

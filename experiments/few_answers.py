@@ -6,11 +6,14 @@ It reads `runs/texts/e2e` and `runs/texts/banking77`, each with a `train.csv` an
 writes `few_e2e` and `few_banking77` beside them. No validation prompt is in the training sample.
 """
 
-import csv
 import json
 import random
 from pathlib import Path
 from typing import NamedTuple
+
+from adv_core import load_config
+from adv_core.data.columns import Columns
+from adv_core.data.records import read_records
 
 _TEXTS = Path("runs", "texts")
 _ANSWERS = {"train": 2, "valid": 4, "test": 4}  # the most that a prompt keeps
@@ -32,11 +35,11 @@ SAMPLES = {"e2e": Sample("mr", "ref", 200, 150), "banking77": Sample("text", "ca
 
 def shuffled_examples(path: Path, sample: Sample) -> list[Example]:
     """A table's distinct prompts with their answers, both in a random but fixed order."""
-    with path.open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
+    columns = Columns([(sample.prompt_column, sample.response_column)])
+    rows = [record.values for record in read_records(path, columns, load_config("llama").data)]
     answers: dict[str, list[str]] = {}
-    for row in random.Random(0).sample(rows, len(rows)):
-        answers.setdefault(row[sample.prompt_column], []).append(row[sample.response_column])
+    for prompt, answer in random.Random(0).sample(rows, len(rows)):
+        answers.setdefault(prompt, []).append(answer)
     return random.Random(1).sample(list(answers.items()), len(answers))
 
 
