@@ -127,21 +127,18 @@ def check_one_radius(config: ConfigDict) -> None:
         )
 
 
-def radius_switch(config: ConfigDict) -> str:
+def radius_switch(config: ConfigDict, best: str) -> str:
     """The config's adversary off and on, as `--vary` takes it. The input noise stays.
 
     That is its registered loss, or else its adversary on the input, or else its radius. A config
-    with none gets the radius that did best on its kind of model in docs/adversary.md.
+    with none gets `best`, the switch that did best on its kind of model in docs/adversary.md.
     """
     if has_own_loss(config):
         return f"loss.name={PLAIN},{config.loss.name}"
     if config.adversary.input_epsilon:
         return f"adversary.input_epsilon=0,{config.adversary.input_epsilon}"
     keys = _radius_keys(config)
-    if keys:
-        return f"{keys[0]}=0,{config[keys[0]]}"
-    is_gpt = config.model.get("body") in ("transformer", "llama")
-    return "adversary.margin=0,0.05" if is_gpt else "adversary.alpha=0,0.005"
+    return f"{keys[0]}=0,{config[keys[0]]}" if keys else best
 
 
 def _radius_keys(config: ConfigDict) -> list[str]:

@@ -26,7 +26,7 @@ from adv_core.run import Run
 from adv_core.task import Task
 from adv_core.workdir.metrics import read_log
 from adv_lm.adversary import DROP, SHARE, Adversary
-from adv_lm.adversary_config import has_own_loss, radius_switch
+from adv_lm.adversary_config import has_own_loss
 from adv_lm.diversity import dominates, nearest_neighbor_distances
 from adv_lm.head import Head
 from adv_lm.input_adversary import RISE
@@ -50,7 +50,6 @@ class SoftmaxTask(Task):
     tokenizer: Tokenizer
     token_loss: TokenLoss
     _config: ConfigDict
-    adversary_switch = staticmethod(radius_switch)
     adversary_strengths = (
         "adversary.alpha",
         "adversary.epsilon",

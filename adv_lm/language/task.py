@@ -23,6 +23,7 @@ from adv_core.state import Batch, ModelState, Objective, Params
 from adv_core.workdir.folder import RunFolder
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
+from adv_lm.adversary_config import radius_switch
 from adv_lm.hub.source import INDEX, WEIGHTS, Pretrained
 from adv_lm.hub.tokenizer_files import Extras
 from adv_lm.language import checks, dynamic, sampled_softmax
@@ -114,6 +115,12 @@ class LanguageModelling(SoftmaxTask):
         if config.init_from and any((parent / name).is_file() for name in (WEIGHTS, INDEX)):
             raise UserError("init_from holds a `transformers` model. Give it as model.pretrained.")
         find_body(config.model.body).check_config(config)
+
+    @staticmethod
+    def adversary_switch(config: ConfigDict) -> str:
+        if config.model.body in TRANSFORMERS:
+            return radius_switch(config, best="adversary.margin=0,0.05")
+        return radius_switch(config, best="adversary.alpha=0,0.005")
 
     @staticmethod
     def starting_settings(config: ConfigDict) -> dict[str, Any]:

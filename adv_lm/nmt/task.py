@@ -20,6 +20,7 @@ from adv_core.progress import Progress, is_out_of_patience, next_multiple
 from adv_core.state import ModelState, Objective, Params
 from adv_lm import migrations
 from adv_lm.adversary import Adversary
+from adv_lm.adversary_config import radius_switch
 from adv_lm.data.rows import Rows, TrainingBatches, indices
 from adv_lm.nmt import sizes, teacher_forcing
 from adv_lm.nmt.capitals import learn_with_twins, ordinary_twins, tie_twins
@@ -104,6 +105,10 @@ class Translation(SoftmaxTask):
         if any(choices):
             self.summary += f"\nChosen for this corpus: {', '.join(filter(None, choices))}."
         self._choose_loss((batch_rows(config), data.max_length), config.model.width)
+
+    @staticmethod
+    def adversary_switch(config: ConfigDict) -> str:
+        return radius_switch(config, best="adversary.margin=0,1.5")
 
     @staticmethod
     def check_devices(config: ConfigDict) -> None:

@@ -55,7 +55,8 @@ def test_arms_are_every_combination_and_a_list_is_one_value():
         ("lm", {"alpha": 0.0, "epsilon": 0.02}, "adversary.epsilon=0,0.02"),
         ("lm:baseline", {}, "adversary.alpha=0,0.005"),
         ("gpt2", {}, "adversary.margin=0,0.05"),
-        ("nmt", {}, "adversary.alpha=0,0.005"),
+        ("nmt", {}, "adversary.margin=0,1.5"),
+        ("iwslt14_base", {}, "adversary.alpha=0,0.005"),
         ("adm", {}, "adversary.negatives=none,generator"),
     ],
 )
