@@ -55,7 +55,7 @@ def test_published_configs_have_the_published_parameter_counts(name):
 def test_every_variant_is_valid_and_has_the_adversary_where_it_should(name, variant):
     config = load_config(f"{shipped_configs()[name]}:{variant}")
     LanguageModelling.check_config(config)
-    is_plain = "baseline" in variant or name == "gpt2"
+    is_plain = "baseline" in variant or name in ("gpt2", "ptb_medium")
     assert (config.adversary.alpha + config.adversary.margin == 0) == is_plain
     assert (config.adversary.input_noise == 0) == (is_plain or name in ("lm", "gpt", "ptb_small"))
 
