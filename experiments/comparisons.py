@@ -3,10 +3,11 @@
     python -m experiments.comparisons margin
 
 A comparison that is already recorded is skipped, and one that was stopped resumes. Two read
-Multi30k with wrong pairs, from these commands:
+Multi30k with wrong pairs, and SmolLM2's read samples of E2E and Banking77, from these commands:
 
     python -m experiments.misaligned --write=runs/texts/misaligned --share=0.4
     python -m experiments.misaligned --write=runs/texts/copied --share=0.3 --copied
+    python -m experiments.few_answers
 """
 
 import argparse
@@ -31,6 +32,9 @@ _VIEWS = (
     "--config=experiments/contrastive.py --config.figures=False "
     "--config.data.path=runs/texts/banking77 --config.data.label_column=category"
 )
+_BANKING = "--config=llama --config.data.path=runs/texts/few_banking77 --metric=exact_match"
+_E2E = "--config=llama --config.data.path=runs/texts/few_e2e --metric=bleu"
+_LORA_KEYS = "--vary=optimizer.learning_rate=0.001,0.003 --vary=dropout.hidden=0,0.1 --seeds=1"
 
 COMPARISONS = {
     "dropout": (  # which chose the config's, for the plain arm
@@ -45,6 +49,8 @@ COMPARISONS = {
     ),
     "misaligned": f"{_NOISY} --config.data.path=runs/texts/misaligned",
     "copied": f"{_NOISY} --config.data.path=runs/texts/copied",
+    "banking_plain": f"{_BANKING} {_LORA_KEYS}",
+    "e2e_plain": f"{_E2E} {_LORA_KEYS}",
     "contrastive": (
         f"{_VIEWS} --vary=views.adversary=none,margin,input --tune=views.margin=1,3 "
         "--tune=views.epsilon=0.1,0.3 --tune=model.temperature=0.15,0.4 "
