@@ -9,10 +9,10 @@ import pytest
 from adv_core import UserError, load_config, train
 from adv_core.analysis.report import write_report
 from adv_core.analysis.reporter import find_reporter
-from adv_core.config import with_overrides
+from adv_core.config import find_task, with_overrides
 from adv_core.training import checked_config
 from adv_lm.adversary import Adversary
-from adv_lm.adversary_config import check_one_radius, radius_switch, switch_off_adversary
+from adv_lm.adversary_config import check_one_radius, switch_off_adversary
 from adv_lm.language.objective import TrainingLoss
 from adv_lm.language.sampled_softmax import Negatives
 from adv_lm.nmt.task import Translation
@@ -79,7 +79,7 @@ def test_no_radius_is_ignored_and_compare_switches_the_one_that_is_set(name):
         config = load_config(name)
         switch_off_adversary(config)
         config.adversary[first] = 0.25
-        assert radius_switch(config) == f"adversary.{first}=0,0.25"
+        assert find_task(config.task).adversary_switch(config) == f"adversary.{first}=0,0.25"
         assert getattr(Adversary.of(config), first) == 0.25
         config.adversary[second] = 0.5
         with pytest.raises(UserError, match=rf"adversary\.{second}=0\.5"):

@@ -15,10 +15,9 @@ from ml_collections import ConfigDict
 
 from adv_core import UserError, load_config, load_run, train
 from adv_core.cli import main
-from adv_core.config import flatten, with_overrides
+from adv_core.config import find_task, flatten, with_overrides
 from adv_core.plan import checked_config
 from adv_lm import language, nmt, registry
-from adv_lm.adversary_config import radius_switch
 from adv_lm.language.sampled_softmax import Negatives, SampledTokens
 from adv_lm.nmt.task import Translation
 from adv_lm.registry import loss_hash, register_loss
@@ -169,7 +168,7 @@ def test_a_default_radius_gives_way_to_a_loss_also_in_a_copy(make):
         config = checked_config(with_overrides(config, {"loss.name": "plain"}))
         assert config.adversary.alpha == config.adversary.margin == 0
         assert config.adversary.input_noise == before["adversary.input_noise"]
-        assert radius_switch(config) == "loss.name=cross_entropy,plain"
+        assert find_task(config.task).adversary_switch(config) == "loss.name=cross_entropy,plain"
     assert flatten(original) == before
 
 
