@@ -34,7 +34,7 @@ _VIEWS = (
 )
 _BANKING = "--config=llama --config.data.path=runs/texts/few_banking77 --metric=exact_match"
 _E2E = "--config=llama --config.data.path=runs/texts/few_e2e --metric=bleu"
-_LORA_KEYS = "--vary=optimizer.learning_rate=0.001,0.003 --vary=dropout.hidden=0,0.1 --seeds=1"
+_RATE = "optimizer.learning_rate"
 
 COMPARISONS = {
     "dropout": (  # which chose the config's, for the plain arm
@@ -49,8 +49,9 @@ COMPARISONS = {
     ),
     "misaligned": f"{_NOISY} --config.data.path=runs/texts/misaligned",
     "copied": f"{_NOISY} --config.data.path=runs/texts/copied",
-    "banking_plain": f"{_BANKING} {_LORA_KEYS}",
-    "e2e_plain": f"{_E2E} {_LORA_KEYS}",
+    "banking_plain": f"{_BANKING} --vary={_RATE}=0.001,0.003 --vary=dropout.hidden=0,0.1 --seeds=1",
+    "banking_rate": f"{_BANKING} --vary={_RATE}=0.006,0.012 --seeds=1",
+    "e2e_plain": f"{_E2E} --vary={_RATE}=0.001,0.003,0.006 --seeds=1",
     "contrastive": (
         f"{_VIEWS} --vary=views.adversary=none,margin,input --tune=views.margin=1,3 "
         "--tune=views.epsilon=0.1,0.3 --tune=model.temperature=0.15,0.4 "
