@@ -35,6 +35,7 @@ _VIEWS = (
 _BANKING = "--config=llama --config.data.path=runs/texts/few_banking77 --metric=exact_match"
 _E2E = "--config=llama --config.data.path=runs/texts/few_e2e --metric=bleu"
 _RATE = "optimizer.learning_rate"
+_TUNED_BANKING = f"{_BANKING} --config.{_RATE}=0.006"
 
 COMPARISONS = {
     "dropout": (  # which chose the config's, for the plain arm
@@ -51,6 +52,9 @@ COMPARISONS = {
     "copied": f"{_NOISY} --config.data.path=runs/texts/copied",
     "banking_plain": f"{_BANKING} --vary={_RATE}=0.001,0.003 --vary=dropout.hidden=0,0.1 --seeds=1",
     "banking_rate": f"{_BANKING} --vary={_RATE}=0.006,0.012 --seeds=1",
+    "banking_margin": f"{_TUNED_BANKING} --vary=adversary.margin=1,3 --seeds=1",
+    "banking_noise": f"{_TUNED_BANKING} --vary=adversary.input_noise=0.01,0.05 --seeds=1",
+    "banking_input": f"{_TUNED_BANKING} --vary=adversary.input_epsilon=0.3,1 --seeds=1",
     "e2e_plain": f"{_E2E} --vary={_RATE}=0.001,0.003,0.006 --seeds=1",
     "contrastive": (
         f"{_VIEWS} --vary=views.adversary=none,margin,input --tune=views.margin=1,3 "
