@@ -27,7 +27,7 @@ _RECORDED = ("bleu", "chrf", "exact_match", "perplexity", "precision.0.0002")
 _POWERS = "decoding.length_power=1,1.5"
 _PLAIN_KEYS = f"--tune=label_smoothing=0,0.1,0.2 --tune={_POWERS}"
 _TUNED = f"{_SMALL} --tune=label_smoothing=0,0.1 --tune={_POWERS} --seeds=5"
-_NOISY = f"{_TUNED} --tune=adversary.margin=1.5,3 --config.evaluation.tokenizer=13a"
+_NOISY = "--config.evaluation.tokenizer=13a --config.data.path=runs/texts"
 _VIEWS = (
     "--config=experiments/contrastive.py --config.figures=False "
     "--config.data.path=runs/texts/banking77 --config.data.label_column=category"
@@ -48,8 +48,11 @@ COMPARISONS = {
     "reverse": (
         f"{_TUNED} --vary=adversary.margin=0,1.5,3 --config.data.source=de --config.data.target=en"
     ),
-    "misaligned": f"{_NOISY} --config.data.path=runs/texts/misaligned",
-    "copied": f"{_NOISY} --config.data.path=runs/texts/copied",
+    "misaligned": f"{_TUNED} --tune=adversary.margin=1.5,3 {_NOISY}/misaligned",
+    "copied": (  # at the settings that `misaligned` chose
+        f"{_SMALL} --vary=adversary.margin=0,3 --config.decoding.length_power=1 "
+        f"--config.seed=1 --seeds=5 {_NOISY}/copied"
+    ),
     "banking_plain": f"{_BANKING} --vary={_RATE}=0.001,0.003 --vary=dropout.hidden=0,0.1 --seeds=1",
     "banking_rate": f"{_BANKING} --vary={_RATE}=0.006,0.012 --seeds=1",
     "banking_margin": f"{_TUNED_BANKING} --vary=adversary.margin=1,3 --seeds=1",
