@@ -27,7 +27,7 @@ _RECORDED = ("bleu", "chrf", "exact_match", "perplexity", "precision.0.0002")
 _POWERS = "decoding.length_power=1,1.5"
 _PLAIN_KEYS = f"--tune=label_smoothing=0,0.1,0.2 --tune={_POWERS}"
 _TUNED = f"{_SMALL} --tune=label_smoothing=0,0.1 --tune={_POWERS} --seeds=5"
-_NOISY = "--config.evaluation.tokenizer=13a --config.data.path=runs/texts"
+_RAW_BLEU = "--config.evaluation.tokenizer=13a"
 _VIEWS = (
     "--config=experiments/contrastive.py --config.figures=False "
     "--config.data.path=runs/texts/banking77 --config.data.label_column=category"
@@ -48,10 +48,13 @@ COMPARISONS = {
     "reverse": (
         f"{_TUNED} --vary=adversary.margin=0,1.5,3 --config.data.source=de --config.data.target=en"
     ),
-    "misaligned": f"{_TUNED} --tune=adversary.margin=1.5,3 {_NOISY}/misaligned",
+    "misaligned": (
+        f"{_TUNED} --tune=adversary.margin=1.5,3 {_RAW_BLEU} "
+        "--config.data.path=runs/texts/misaligned"
+    ),
     "copied": (  # at the settings that `misaligned` chose
         f"{_SMALL} --vary=adversary.margin=0,3 --config.decoding.length_power=1 "
-        f"--config.seed=1 --seeds=5 {_NOISY}/copied"
+        f"--config.seed=1 --seeds=5 {_RAW_BLEU} --config.data.path=runs/texts/copied"
     ),
     "banking_plain": f"{_BANKING} --vary={_RATE}=0.001,0.003 --vary=dropout.hidden=0,0.1 --seeds=1",
     "banking_rate": f"{_BANKING} --vary={_RATE}=0.006,0.012 --seeds=1",
